@@ -1,0 +1,86 @@
+"""The tuned CPU back end. No result of a row depends, by one bit, on the other rows or on the number of threads."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from forerun.kernels.cpu import attention, layers, linear, sampling
+from forerun.kernels.cpu.job import Job
+from forerun.kernels.cpu.program import Program, Team
+from forerun.kernels.interface import Kernels, KVLayer, Matrix, Noise, Norm, Rotary, Rows, Scoring
+from forerun.kernels.memory import lazy_zeros
+
+_ARENA_BYTES = 256 << 20
+
+
+class CpuKernels(Kernels):
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), torch.float32)
+        self._team = Team()
+        self._recorded: list[Job] | None = None
+        self._arena = torch.empty(0, dtype=torch.uint8)  # small matrices share huge pages
+
+    def _launch(self, job: Job) -> None:
+        if self._recorded is None:
+            self._team.run(Program([job]))
+        else:
+            self._recorded.append(job)
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        self._recorded = []
+        try:
+            operations()
+            return functools.partial(self._team.run, Program(self._recorded))
+        finally:
+            self._recorded = None
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        shape = linear.packed_shape(*weight.shape)
+        size = math.prod(shape) * weight.itemsize
+        if len(self._arena) < size:
+            self._arena = lazy_zeros(max(size, _ARENA_BYTES), torch.uint8)
+        data, self._arena = self._arena[:size], self._arena[size:]
+        return linear.pack(weight.cpu(), None if bias is None else bias.cpu(), data.view(weight.dtype).view(shape))
+
+    def lookup(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
+        self._launch(linear.lookup(matrix, ids, out))
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        self._launch(linear.linear(x, matrix, out))
+
+    def add_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
+        self._launch(layers.add_norm(x, delta, norm, total, out))
+
+    def gated_silu(self, x: Tensor, out: Tensor) -> None:
+        self._launch(layers.gated_silu(x, out))
+
+    def rotate_and_store(
+        self, queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: Rows
+    ) -> None:
+        self._launch(layers.rotate_and_store(queries, keys, values, rotary, layer, rows))
+
+    def attend(self, queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: Tensor) -> None:
+        self._launch(attention.attend(queries, layer, rows, scoring, out))
+
+    def truncate(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        self._launch(sampling.truncate(logits, *(x.contiguous() for x in (temperature, min_p, top_k, top_p))))
+
+    def pick(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+        noise = Noise(noise.seeds.contiguous(), noise.positions.contiguous(), noise.streams.contiguous())
+        tokens, valid = noise.seeds.new_empty(len(logits)), greedy.new_empty(len(logits))
+        self._launch(sampling.pick(logits, greedy.contiguous(), noise, tokens, valid))
+        return tokens, valid
+
+    def score(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        normalisers, ranks = logits.new_empty(len(logits)), tokens.new_empty(len(logits))
+        self._launch(sampling.score(logits, tokens.contiguous(), normalisers, ranks))
+        return normalisers, ranks
+
+    def follow(self, tokens: Tensor, parents: Tensor, lengths: Tensor, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        draft = (tokens.contiguous(), parents.contiguous(), lengths.contiguous())
+        results = (tokens.new_empty(tokens.shape), tokens.new_empty(len(tokens)), tokens.new_empty(len(tokens)))
+        self._launch(sampling.follow(draft, picks.contiguous(), results))
+        return results

@@ -1,0 +1,16 @@
+"""One call of a CPU kernel, as data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Job:
+    """`function(arguments, task, scratch)` is called once for each task, by any thread and in any order."""
+
+    function: Callable[..., None]
+    tasks: int
+    arguments: tuple[Tensor | int | float | None, ...]  # passed as 64-bit words: a tensor as its address, None as 0
+    scratch: int = 0  # float32 values of working space that one task needs

@@ -1,0 +1,109 @@
+"""The operations between a decoder's matrix products: norms, the gated activation, rotation and the KV write."""
+
+import math
+from typing import Any
+
+from numba import float32
+from torch import Tensor
+
+from forerun.kernels.cpu.job import Job
+from forerun.kernels.cpu.machine import LANES
+from forerun.kernels.cpu.native import Pointer, as_float, at, floats, ints, kernel, unpack
+from forerun.kernels.cpu.vector import exp, fma, full, if_less, lane_sum, load, store
+from forerun.kernels.interface import BLOCK, KVLayer, Norm, Rotary, Rows
+
+_SILU_SPAN = 2048  # outputs in a task
+
+
+@kernel
+def _normalise(x: Pointer, width: int, weight: Pointer, eps: Any, out: Pointer) -> None:
+    squares = full(0.0)
+    for i in range(0, width, LANES):
+        lanes = load(x, i, width, 0.0)
+        squares = fma(lanes, lanes, squares)
+    scale = float32(1) / math.sqrt(lane_sum(squares) / float32(width) + eps)
+    for i in range(0, width, LANES):
+        store(out, i, width, load(x, i, width, 0.0) * scale * load(weight, i, width, 0.0))
+
+
+def add_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> Job:
+    sources = (x, x.stride(0), delta, 0 if delta is None else delta.stride(0))
+    targets = (total, total.stride(0), out, out.stride(0))
+    return Job(add_norm_task, len(x), (*sources, x.shape[1], norm.weight, float(norm.eps), *targets))
+
+
+@kernel
+def add_norm_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    x, x_stride, delta, delta_stride, width, weight, eps, total, total_stride, out, out_stride = unpack(arguments, 11)
+    sums = at(floats(total), row * total_stride)
+    for i in range(0, width, LANES):
+        lanes = load(at(floats(x), row * x_stride), i, width, 0.0)
+        if delta:
+            lanes = lanes + load(at(floats(delta), row * delta_stride), i, width, 0.0)
+        store(sums, i, width, lanes)
+    _normalise(sums, width, floats(weight), as_float(eps), at(floats(out), row * out_stride))
+
+
+def gated_silu(x: Tensor, out: Tensor) -> Job:
+    tasks = len(x) * -(-out.shape[1] // _SILU_SPAN)
+    return Job(gated_silu_task, tasks, (x, x.stride(0), len(x), out.shape[1], out, out.stride(0)))
+
+
+@kernel
+def gated_silu_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
+    x, x_stride, count, width, out, out_stride = unpack(arguments, 6)
+    row, start = task % count, task // count * _SILU_SPAN
+    gates = at(floats(x), row * x_stride)
+    for i in range(start, min(start + _SILU_SPAN, width), LANES):
+        gate = load(gates, i, width, 0.0)
+        silu = gate / (1.0 + exp(if_less(gate, -80.0, 80.0, 0.0 - gate)))
+        store(at(floats(out), row * out_stride), i, width, silu * load(at(gates, width), i, width, 0.0))
+
+
+def rotate_and_store(
+    queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: Rows
+) -> Job:
+    sources = [word for x in (queries, keys, values) for word in (x, x.stride(0), x.stride(1))]
+    sizes = (queries.shape[1] // keys.shape[1], keys.shape[1], keys.shape[2], values.shape[2], layer.values.shape[3])
+    norms = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
+    rotation = [word for norm in norms for word in ((norm.weight, float(norm.eps)) if norm else (None, 0.0))]
+    cache = (layer.keys, layer.keys.stride(0), layer.values, layer.values.stride(0))
+    places = (rows.slots, rows.positions, rows.entries, rows.block_table, rows.block_table.stride(0))
+    arguments = (*sources, *sizes, rotary.table if rotary else None, *rotation, *cache, *places, len(keys))
+    return Job(rotate_and_store_task, len(keys) * keys.shape[1], arguments)
+
+
+@kernel
+def _rotate(head: Pointer, dim: int, angles: Pointer, weight: int, eps: int) -> None:
+    if weight:
+        _normalise(head, dim, floats(weight), as_float(eps), head)
+    half = dim // 2
+    for i in range(0, half, LANES):
+        low, high = load(head, i, half, 0.0), load(at(head, half), i, half, 0.0)
+        cos, sin = load(angles, i, half, 0.0), load(at(angles, half), i, half, 0.0)
+        store(head, i, half, low * cos - high * sin)
+        store(at(head, half), i, half, high * cos + low * sin)
+
+
+@kernel
+def rotate_and_store_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
+    queries, q_row, q_head, keys, k_row, k_head, values, v_row, v_head = unpack(arguments, 9)
+    group, _, key_dim, value_dim, padded_dim, table, q_norm, q_eps, k_norm, k_eps = unpack(at(arguments, 9), 10)
+    key_pages, key_stride, value_pages, value_stride = unpack(at(arguments, 19), 4)
+    slots, positions, entries, block_table, table_stride, count = unpack(at(arguments, 23), 6)
+    # Consecutive rows share the cache lines of a transposed page, so a thread's tasks keep to one head.
+    head, row = task // count, task % count
+    key, value = at(floats(keys), row * k_row + head * k_head), at(floats(values), row * v_row + head * v_head)
+    if table:
+        angles = at(floats(table), ints(positions)[row] * key_dim)
+        _rotate(key, key_dim, angles, k_norm, k_eps)
+        for member in range(head * group, (head + 1) * group):
+            _rotate(at(floats(queries), row * q_row + member * q_head), key_dim, angles, q_norm, q_eps)
+    entry = ints(entries)[row]
+    page = ints(block_table)[ints(slots)[row] * table_stride + entry // BLOCK]
+    column = at(floats(key_pages), page * key_stride + head * key_dim * BLOCK + entry % BLOCK)
+    for d in range(key_dim):
+        column[d * BLOCK] = key[d]
+    line = at(floats(value_pages), page * value_stride + (head * BLOCK + entry % BLOCK) * padded_dim)
+    for i in range(0, value_dim, LANES):
+        store(line, i, padded_dim, load(value, i, value_dim, 0.0))

@@ -1,0 +1,112 @@
+"""Matrix products on weights that stay in their stored precision, packed so that they stream from memory in order."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.kernels.cpu.job import Job
+from forerun.kernels.cpu.machine import LANES, TILE_ROWS, WIDE_TILE_ROWS
+from forerun.kernels.cpu.native import Pointer, at, floats, ints, kernel, unpack
+from forerun.kernels.cpu.tile import (
+    read_bfloat16,
+    read_float16,
+    read_float32,
+    tile_bfloat16,
+    tile_float16,
+    tile_float32,
+)
+from forerun.kernels.cpu.vector import full, load, store
+from forerun.kernels.interface import Matrix
+
+_FLOAT32, _BFLOAT16, _FLOAT16 = range(3)
+_KINDS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
+_PAIR = 2 * LANES  # outputs in a task
+_BAND = 16 * TILE_ROWS  # rows in a task: few enough to stay in cache while the weights stream past
+_PREFETCH_BYTES = 2048
+
+
+def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
+    return -(-outputs // _PAIR) * 2, inputs, LANES
+
+
+def pack(weight: Tensor, bias: Tensor | None, data: Tensor) -> Matrix:
+    """Fill `data`, zeros of `packed_shape`, with panels of 16 outputs."""
+    outputs, inputs = weight.shape
+    whole = outputs // LANES
+    last = functional.pad(weight[whole * LANES :], (0, 0, 0, -outputs % LANES))
+    for part, panels in ((weight[: whole * LANES], data[:whole]), (last, data[whole : whole + len(last) // LANES])):
+        if weight.dtype == torch.bfloat16:
+            panels.unflatten(2, (-1, 2)).copy_(part.reshape(-1, 2, LANES // 2, inputs).permute(0, 3, 2, 1))
+        else:
+            panels.copy_(part.reshape(-1, LANES, inputs).transpose(1, 2))
+    if bias is not None:
+        bias = functional.pad(bias.float(), (0, len(data) * LANES - outputs)).clone()
+    return Matrix(data, bias, outputs, inputs)
+
+
+def linear(x: Tensor, matrix: Matrix, out: Tensor) -> Job:
+    tasks = len(matrix.data) // 2 * -(-len(x) // _BAND)
+    weights = (matrix.data, _KINDS[matrix.data.dtype], matrix.bias, matrix.outputs, matrix.inputs)
+    return Job(linear_task, tasks, (x, x.stride(0), len(x), *weights, out, out.stride(0)), (TILE_ROWS + 1) * _PAIR)
+
+
+@kernel
+def linear_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
+    x, x_stride, count, data, kind, bias, outputs, inputs, out, out_stride = unpack(arguments, 10)
+    pairs = (outputs + _PAIR - 1) // _PAIR
+    first_row = task // pairs * _BAND
+    count = min(_BAND, count - first_row)
+    step = LANES * (4 if kind == _FLOAT32 else 2)
+    panel_bytes = inputs * step
+    zeros, edge = scratch, at(scratch, _PAIR)
+    for i in range(0, _PAIR, LANES):
+        store(zeros, i, _PAIR, full(0.0))
+
+    tiles = (count + TILE_ROWS - 1) // TILE_ROWS
+    # Few rows make too few independent sums to hide the latency of a multiply-add, so they take two panels at once.
+    panels = 2 if (count + tiles - 1) // tiles <= WIDE_TILE_ROWS else 1
+    for panel in range(task % pairs * 2, task % pairs * 2 + 2, panels):
+        weights, column = data + panel * panel_bytes, panel * LANES
+        start = at(floats(bias), column) if bias else zeros
+        width = min(panels * LANES, outputs - column)
+        for tile in range(tiles):
+            row = tile * count // tiles
+            rows = (tile + 1) * count // tiles - row
+            source = at(floats(x), (first_row + row) * x_stride)
+            target = at(floats(out), (first_row + row) * out_stride + column)
+            sums, stride = (target, out_stride) if width == panels * LANES else (edge, _PAIR)
+            # Several tiles reread one panel from cache; each fetches its share of the next, so memory never idles.
+            ahead = weights + (_PREFETCH_BYTES if tiles == 1 else panels * panel_bytes + tile * panel_bytes // tiles)
+            job = (rows, panels, source, x_stride, inputs, weights, step, panel_bytes, start, 0 * rows, sums, stride)
+            job_ahead = job + (ahead, (64 + tiles - 1) // tiles)  # noqa: RUF005 (numba cannot unpack into a tuple)
+            if kind == _BFLOAT16:
+                tile_bfloat16(job_ahead)
+            elif kind == _FLOAT16:
+                tile_float16(job_ahead)
+            else:
+                tile_float32(job_ahead)
+            if width < panels * LANES:
+                for r in range(rows):
+                    for i in range(0, width, LANES):
+                        store(at(target, r * out_stride), i, width, load(at(edge, r * _PAIR), i, width, 0.0))
+
+
+def lookup(matrix: Matrix, ids: Tensor, out: Tensor) -> Job:
+    arguments = (matrix.data, _KINDS[matrix.data.dtype], matrix.inputs, ids, out, out.stride(0))
+    return Job(lookup_task, len(ids), arguments, LANES)
+
+
+@kernel
+def lookup_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    data, kind, inputs, ids, out, out_stride = unpack(arguments, 6)
+    token, step = ints(ids)[row], LANES * (4 if kind == _FLOAT32 else 2)
+    for k in range(inputs):
+        address = data + (token // LANES * inputs + k) * step
+        if kind == _BFLOAT16:
+            lanes = read_bfloat16(address)
+        elif kind == _FLOAT16:
+            lanes = read_float16(address)
+        else:
+            lanes = read_float32(address)
+        store(scratch, 0, LANES, lanes)
+        floats(out)[row * out_stride + k] = scratch[token % LANES]

@@ -1,0 +1,23 @@
+"""What the processor that numba compiles for can do, and the register tile that suits it."""
+
+import platform
+
+from numba.core import codegen, config
+
+_listed = config.CPU_FEATURES if config.CPU_FEATURES is not None else codegen.get_host_cpu_features()
+_FEATURES = {feature[1:] for feature in _listed.split(",") if feature.startswith("+")}
+_ARM = platform.machine().lower() in ("aarch64", "arm64")
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+HAS_FMA = _ARM or "fma" in _FEATURES
+HAS_HALF = _ARM or "f16c" in _FEATURES
+
+LANES = 16  # of a `Vector`, which LLVM splits into the machine's registers; also the outputs in a panel of weights
+
+# The most rows whose sums stay in registers, against one panel and against two.
+if "avx512f" in _FEATURES:
+    TILE_ROWS, WIDE_TILE_ROWS = 12, 12
+elif _ARM or "avx" in _FEATURES:
+    TILE_ROWS, WIDE_TILE_ROWS = 6, 2
+else:
+    TILE_ROWS, WIDE_TILE_ROWS = 2, 1

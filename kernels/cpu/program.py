@@ -1,0 +1,195 @@
+"""Runs a list of jobs on a team of threads in one native call, so that a model's pass never returns to Python.
+
+Each thread starts on its own share of a job's tasks and then takes what is left of the others'. A job ends when its
+tasks are done, not when every thread has come by, so a thread that the system has put aside delays little.
+"""
+
+import array
+import ctypes
+import functools
+import hashlib
+import logging
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from numba import types
+
+from forerun.kernels.cpu.attention import attend_task
+from forerun.kernels.cpu.job import Job
+from forerun.kernels.cpu.layers import add_norm_task, gated_silu_task, rotate_and_store_task
+from forerun.kernels.cpu.linear import linear_task, lookup_task
+from forerun.kernels.cpu.native import (
+    Pointer,
+    at,
+    call_address,
+    fetch_add,
+    float_word,
+    floats,
+    ints,
+    kernel,
+    load_acquire,
+    pause,
+    unpack,
+)
+from forerun.kernels.cpu.sampling import follow_task, pick_task, score_task, truncate_task
+
+logger = logging.getLogger("forerun")
+
+_FUNCTIONS = (
+    linear_task,
+    lookup_task,
+    add_norm_task,
+    gated_silu_task,
+    rotate_and_store_task,
+    attend_task,
+    truncate_task,
+    pick_task,
+    score_task,
+    follow_task,
+)
+_JOB_WORDS = 32
+_LINE_WORDS = 8  # each counter has a cache line to itself
+_SPINS_BEFORE_YIELD = 2000
+
+
+@kernel
+def _run_task(function: int, arguments: Pointer, task: int, scratch: Pointer) -> None:
+    # In the order of _FUNCTIONS.
+    if function == 0:
+        linear_task(arguments, task, scratch)
+    elif function == 1:
+        lookup_task(arguments, task, scratch)
+    elif function == 2:
+        add_norm_task(arguments, task, scratch)
+    elif function == 3:
+        gated_silu_task(arguments, task, scratch)
+    elif function == 4:
+        rotate_and_store_task(arguments, task, scratch)
+    elif function == 5:
+        attend_task(arguments, task, scratch)
+    elif function == 6:
+        truncate_task(arguments, task, scratch)
+    elif function == 7:
+        pick_task(arguments, task, scratch)
+    elif function == 8:
+        score_task(arguments, task, scratch)
+    else:
+        follow_task(arguments, task, scratch)
+
+
+def _compile(sources: str, cache: bool) -> Any:
+    def work(launch: Pointer) -> int:
+        jobs, count, threads, counters, all_scratch, scratch_size, give_way = unpack(launch, 7)
+        me = fetch_add(ints(counters), 1)
+        scratch = at(floats(all_scratch), me * scratch_size)
+        for index in range(count):
+            job = at(ints(jobs), index * _JOB_WORDS)
+            done, tasks, finished = at(ints(counters), (1 + index * (threads + 1)) * _LINE_WORDS), job[1], 0
+            for turn in range(threads):
+                owner = (me + turn) % threads
+                taken = at(done, (1 + owner) * _LINE_WORDS)
+                start, end = owner * tasks // threads, (owner + 1) * tasks // threads
+                while start + load_acquire(taken) < end:
+                    task = start + fetch_add(taken, 1)
+                    if task < end:
+                        _run_task(job[0], at(job, 2), task, scratch)
+                        finished += 1
+            fetch_add(done, finished)
+            spins = 0
+            while load_acquire(done) < tasks:
+                pause()
+                spins += 1
+                if spins > _SPINS_BEFORE_YIELD:
+                    call_address(give_way)
+        # numba's cache watches this file alone, but its key covers a closure's variables.
+        return len(sources)
+
+    return numba.cfunc(types.int64(types.CPointer(types.int64)), cache=cache, error_model="numpy")(work)
+
+
+_compiling = threading.Lock()
+
+
+@functools.cache
+def _worker() -> Any:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    try:
+        return _compile(sources, cache=True)
+    except Exception as error:  # an unwritable or damaged cache fails in many ways, and none of them matters
+        logger.warning(
+            "cannot use the kernel cache (%s), so each start compiles the CPU kernels; "
+            "set NUMBA_CACHE_DIR to an empty, writable folder",
+            error,
+        )
+        return _compile(sources, cache=False)
+
+
+@functools.cache
+def _openmp() -> Any:
+    """The entry to PyTorch's own threads, if it has one. A second pool would fight theirs, which spins when idle."""
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel
+
+
+def _word(argument: torch.Tensor | int | float | None) -> int:
+    if isinstance(argument, int):
+        return argument
+    if isinstance(argument, float):
+        return float_word(argument)
+    return 0 if argument is None else argument.data_ptr()
+
+
+class Team:
+    """The threads and working space of one engine."""
+
+    def __init__(self) -> None:
+        with _compiling:
+            self._worker = _worker()
+        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        self._give_way = ctypes.cast(give_way, ctypes.c_void_p).value
+        self._scratch = torch.empty(0, dtype=torch.float32, device="cpu")
+
+    def run(self, program: "Program") -> None:
+        # A team of another size than PyTorch's would make OpenMP stop and start threads.
+        threads = torch.get_num_threads() if program.tasks > 1 else 1
+        if self._scratch.numel() < threads * program.scratch:
+            self._scratch = torch.empty(threads * program.scratch, dtype=torch.float32, device="cpu")
+        count = len(program.jobs)
+        counters = (ctypes.c_int64 * ((1 + count * (threads + 1)) * _LINE_WORDS))()
+        shared = (ctypes.addressof(counters), self._scratch.data_ptr(), program.scratch, self._give_way)
+        launch = (ctypes.c_int64 * 7)(program.address, count, threads, *shared)
+        if threads > 1 and (parallel := _openmp()):
+            parallel(self._worker.address, launch, threads, 0)
+            return
+        helpers = [threading.Thread(target=self._worker.ctypes, args=(launch,)) for _ in range(threads - 1)]
+        for helper in helpers:
+            helper.start()
+        try:
+            self._worker.ctypes(launch)
+        finally:
+            for helper in helpers:
+                helper.join()
+
+
+class Program:
+    """Jobs encoded once, to run in order as often as wanted. It keeps their tensors alive."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        self.tasks = max(job.tasks for job in jobs)
+        self.scratch = -(-max(job.scratch for job in jobs) // 32) * 32  # threads share no cache line
+        self._words = array.array("q")
+        for job in jobs:
+            padding = [0] * (_JOB_WORDS - 2 - len(job.arguments))
+            self._words.extend([_FUNCTIONS.index(job.function), job.tasks, *map(_word, job.arguments), *padding])
+        self.address = self._words.buffer_info()[0]

@@ -1,0 +1,165 @@
+"""Operations on rows of logits, one task to a row. None of them sorts."""
+
+import math
+from typing import Any
+
+from numba import float32
+from torch import Tensor
+
+from forerun.kernels.cpu.job import Job
+from forerun.kernels.cpu.machine import LANES
+from forerun.kernels.cpu.native import Pointer, as_float, at, flags, floats, ints, kernel, unpack
+from forerun.kernels.cpu.vector import (
+    INF,
+    exponentiate,
+    full,
+    hash_lanes,
+    if_less,
+    lane_max,
+    lane_sum,
+    larger,
+    largest,
+    load,
+    log,
+    mix,
+    store,
+)
+from forerun.kernels.interface import Noise
+from forerun.kernels.noise import BELOW_ONE
+
+_INF_BITS = 0x7F800000
+
+
+@kernel
+def _weight_from(x: Pointer, weights: Pointer, weighted: bool, size: int, floor: Any) -> Any:
+    """The weight, or else the number, of the values that are at least `floor`."""
+    total = full(0.0)
+    for i in range(0, size, LANES):
+        lanes = load(weights, i, size, 0.0) if weighted else full(1.0)
+        total = total + if_less(load(x, i, size, -INF), floor, 0.0, lanes)
+    return lane_sum(total)
+
+
+@kernel
+def _nth_float(index: int) -> Any:
+    """The floats in ascending order, with 0.0 at index 0."""
+    return as_float(index if index >= 0 else -index | 0x80000000)
+
+
+@kernel
+def _highest_floor(x: Pointer, weights: Pointer, weighted: bool, size: int, wanted: Any) -> Any:
+    """The highest floor that keeps at least the `wanted` weight, by bisection over all floats."""
+    low, high = -_INF_BITS, _INF_BITS
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if _weight_from(x, weights, weighted, size, _nth_float(middle)) >= wanted:
+            low = middle
+        else:
+            high = middle
+    return _nth_float(low)
+
+
+@kernel
+def _drop_below(x: Pointer, size: int, floor: Any) -> None:
+    for i in range(0, size, LANES):
+        lanes = load(x, i, size, 0.0)
+        store(x, i, size, if_less(lanes, floor, -INF, lanes))
+
+
+def truncate(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Job:
+    arguments = (logits, logits.stride(0), logits.shape[1], temperature, min_p, top_k, top_p)
+    return Job(truncate_task, len(logits), arguments, logits.shape[1])
+
+
+@kernel
+def truncate_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    logits, stride, size, temperature, min_p, top_k, top_p = unpack(arguments, 7)
+    x = at(floats(logits), row * stride)
+    for i in range(0, size, LANES):
+        store(x, i, size, load(x, i, size, 0.0) / floats(temperature)[row])
+    peak = largest(x, 0 * size, size)
+    if not math.isfinite(peak):
+        return
+    if floats(min_p)[row] > 0:
+        _drop_below(x, size, peak + math.log(floats(min_p)[row]))
+    if 0 < ints(top_k)[row] < size:
+        _drop_below(x, size, _highest_floor(x, scratch, False, size, float32(ints(top_k)[row])))
+    if floats(top_p)[row] < 1:
+        wanted = exponentiate(x, 0 * size, size, peak, scratch) * floats(top_p)[row]
+        _drop_below(x, size, min(peak, _highest_floor(x, scratch, True, size, wanted)))
+
+
+def pick(logits: Tensor, greedy: Tensor, noise: Noise, tokens: Tensor, valid: Tensor) -> Job:
+    keys = (noise.seeds, noise.positions, noise.streams)
+    arguments = (logits, logits.stride(0), logits.shape[1], greedy, *keys, tokens, valid)
+    return Job(pick_task, len(logits), arguments, logits.shape[1])
+
+
+@kernel
+def _add_gumbel(x: Pointer, size: int, seed: int, position: int, stream: int, out: Pointer) -> None:
+    offset = mix(mix(seed + mix(stream)) ^ position)
+    mask = mix(mix((seed >> 32) + position) ^ offset)
+    for i in range(0, size, LANES):
+        uniform = (hash_lanes(offset + i, mask) + 0.5) * 2.0**-31
+        uniform = if_less(uniform, BELOW_ONE, uniform, BELOW_ONE)
+        # -log1p(-uniform): the last factor undoes the rounding of `rest`.
+        rest = 1.0 - uniform
+        waiting = if_less(rest, 1.0, log(rest) * (uniform / (rest - 1.0)), uniform)
+        store(out, i, size, load(x, i, size, 0.0) - log(waiting))
+
+
+@kernel
+def pick_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    logits, stride, size, greedy, seeds, positions, streams, tokens, valid = unpack(arguments, 9)
+    x = at(floats(logits), row * stride)
+    if not flags(greedy)[row]:
+        _add_gumbel(x, size, ints(seeds)[row], ints(positions)[row], ints(streams)[row], scratch)
+        x = scratch
+    best = full(-INF)
+    for i in range(0, size, LANES):
+        lanes = load(x, i, size, -INF)
+        best = larger(best, if_less(lanes, INF, lanes, INF))  # NaN counts as +inf
+    peak, token = lane_max(best), 0
+    flags(valid)[row] = math.isfinite(peak)
+    if math.isfinite(peak):
+        while lane_max(load(x, token, size, -INF)) != peak:
+            token += LANES
+        while x[token] != peak:
+            token += 1
+    ints(tokens)[row] = token
+
+
+def score(logits: Tensor, tokens: Tensor, normalisers: Tensor, ranks: Tensor) -> Job:
+    arguments = (logits, logits.stride(0), logits.shape[1], tokens, normalisers, ranks)
+    return Job(score_task, len(logits), arguments, logits.shape[1])
+
+
+@kernel
+def score_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
+    logits, stride, size, tokens, normalisers, ranks = unpack(arguments, 6)
+    x = at(floats(logits), row * stride)
+    peak = largest(x, 0 * size, size)
+    floats(normalisers)[row] = peak + math.log(exponentiate(x, 0 * size, size, peak, scratch))
+    ints(ranks)[row] = min(size, int(_weight_from(x, scratch, False, size, x[ints(tokens)[row]])))
+
+
+def follow(draft: tuple[Tensor, Tensor, Tensor], picks: Tensor, results: tuple[Tensor, Tensor, Tensor]) -> Job:
+    return Job(follow_task, len(picks), (*draft, picks, picks.shape[1] - 1, *results), picks.shape[1])
+
+
+@kernel
+def follow_task(arguments: Pointer, request: int, depths: Pointer) -> None:
+    all_tokens, all_parents, lengths, all_picks, width, paths, accepted, next_tokens = unpack(arguments, 8)
+    tokens, parents = at(ints(all_tokens), request * width), at(ints(all_parents), request * width)
+    picks, path = at(ints(all_picks), request * (width + 1)), at(ints(paths), request * width)
+    depths[0], end = 0, 0
+    for node in range(width):
+        path[node], depths[node + 1], above = 0, -1, parents[node] + 1
+        if node < ints(lengths)[request] and depths[above] >= 0 and tokens[node] == picks[above]:
+            depths[node + 1] = depths[above] + 1
+            if depths[node + 1] > depths[end]:
+                end = node + 1
+    ints(accepted)[request], ints(next_tokens)[request] = depths[end], picks[end]
+    while end:
+        path[int(depths[end]) - 1] = end - 1
+        end = parents[end - 1] + 1
