@@ -1,0 +1,1 @@
+"""The built-in plugins. They use only what `forerun` exports, like any other package's."""

@@ -1,4 +1,4 @@
-"""Paged attention. A query adds up its keys in the order of their positions, wherever they lie and whoever is beside it.
+"""Paged attention. A query adds up its keys in the order of their positions, wherever they lie in the cache.
 
 A task takes a few queries of one KV head. Those of one request share each page that is read, through the register tile.
 """
@@ -62,7 +62,9 @@ def _add_shared_values(sums: Pointer, count: int, weights: Pointer, pitch: int, 
         following = address_of(at(pages, table[min(start + BLOCK, end - 1) // BLOCK] * stride))
         for i in range(0, dim, panels * LANES):
             part, x, ahead = at(sums, i), at(weights, start), following + 4 * BLOCK * i
-            tile_float32((count, panels, x, pitch, depth, lines + 4 * i, 4 * dim, 64, part, dim, part, dim, ahead, 64 * panels))
+            tile_float32(
+                (count, panels, x, pitch, depth, lines + 4 * i, 4 * dim, 64, part, dim, part, dim, ahead, 64 * panels)
+            )
         start += depth
 
 

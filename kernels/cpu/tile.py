@@ -51,7 +51,9 @@ def _emit_tile(builder: Any, widen: Callable[..., Any], size: int, rows: int, pa
         return builder.add(base, builder.mul(index, stride))
 
     def cell(pointer: Any, stride: Any, row: int, panel: int) -> Any:
-        return builder.bitcast(builder.gep(pointer, [offset(I64(panel * LANES), I64(row), stride)]), FLOATS.as_pointer())
+        return builder.bitcast(
+            builder.gep(pointer, [offset(I64(panel * LANES), I64(row), stride)]), FLOATS.as_pointer()
+        )
 
     sums = {(row, panel): cgutils.alloca_once(builder, FLOATS) for row in range(rows) for panel in range(panels)}
     for place, total in sums.items():

@@ -1,4 +1,4 @@
-"""A numba type of 16 float32 lanes, with arithmetic whose every rounding is fixed. Scalars are spread over the lanes."""
+"""A numba type of 16 float32 lanes, with arithmetic whose every rounding is fixed. Scalars fill every lane."""
 
 import math
 import operator
@@ -56,7 +56,9 @@ def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
 
 def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit(builder, *(_as_vector(context, builder, *pair) for pair in zip(values, signature.args, strict=True)))
+        return emit(
+            builder, *(_as_vector(context, builder, *pair) for pair in zip(values, signature.args, strict=True))
+        )
 
     return lower
 
@@ -167,7 +169,7 @@ def _emit_polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
 
 @intrinsic
 def exp(_: Any, x: Any) -> Any:
-    """e ** x to about one rounding, for x up to 88. It is 0 below -80, which keeps slow subnormals out of later sums."""
+    """e ** x to about one rounding, for x up to 88. It is 0 below -80, which keeps out slow subnormals."""
 
     def emit(builder: Any, x: Any) -> Any:
         # Adding 1.5 * 2 ** 23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.

@@ -1,0 +1,83 @@
+"""Pluggable speculative decoding. These names are the public API; everything else is private."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from forerun.core.engine import Engine
+    from forerun.core.errors import ConfigError, ForerunError, ModelError, RequestError
+    from forerun.core.hooks import Register, hookimpl
+    from forerun.core.llm import LLM
+    from forerun.core.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput, SpeculationStats
+    from forerun.core.params import SamplingParams
+    from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
+    from forerun.core.protocol.observer import Observation, Observer, Round, Span
+    from forerun.core.protocol.plugin import PLUGIN_API_VERSION, Feed, KVCache, Model, Setup
+    from forerun.core.protocol.proposer import Admission, Draft, Needs, Proposal, Proposer, TokenProposer
+    from forerun.core.protocol.rule import LogitsRule
+    from forerun.kernels.interface import KVShape
+
+__all__ = [
+    "LLM",
+    "PLUGIN_API_VERSION",
+    "Acceptor",
+    "Admission",
+    "CompletionOutput",
+    "ConfigError",
+    "Draft",
+    "Engine",
+    "EngineStats",
+    "Feed",
+    "ForerunError",
+    "KVCache",
+    "KVShape",
+    "LogitsRule",
+    "Logprob",
+    "Model",
+    "ModelError",
+    "Needs",
+    "Observation",
+    "Observer",
+    "Proposal",
+    "Proposer",
+    "Register",
+    "RequestError",
+    "RequestOutput",
+    "Round",
+    "SamplingParams",
+    "Setup",
+    "Span",
+    "SpeculationStats",
+    "TokenProposer",
+    "Verdict",
+    "Verification",
+    "hookimpl",
+]
+
+# Imported on first use, so that `forerun --help` does not wait for torch. The quick modules come first.
+_MODULES = (
+    "core.errors",
+    "core.hooks",
+    "core.outputs",
+    "core.params",
+    "core.protocol.rule",
+    "core.protocol.plugin",
+    "core.protocol.observer",
+    "core.protocol.proposer",
+    "core.protocol.acceptor",
+    "core.engine",
+    "core.llm",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for path in _MODULES:
+            if (value := getattr(importlib.import_module(f"forerun.{path}"), name, None)) is not None:
+                globals()[name] = value
+                return value
+    raise AttributeError(f"module 'forerun' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,149 @@
+"""The engine, for programs that own their loop."""
+
+import logging
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from forerun.core.assembly import Parts, assemble
+from forerun.core.commit import commit, finish
+from forerun.core.errors import ForerunError, RequestError
+from forerun.core.intake import Prompt
+from forerun.core.outputs import EngineStats, FinishReason, RequestOutput
+from forerun.core.params import SamplingParams
+from forerun.core.request import NO_SLOT, Request
+from forerun.core.runner import Outcome
+from forerun.core.settings import load_settings
+from forerun.core.tree import NO_DRAFT
+from forerun.kernels.interface import BLOCK
+
+logger = logging.getLogger("forerun")
+
+
+class Engine:
+    """Add requests at any time, and call `step` until they finish. Any thread may call; the calls take turns."""
+
+    def __init__(
+        self, model: Any = None, *, config: str | Path | None = None, plugins: Iterable[object] = (), **settings: Any
+    ) -> None:
+        """`model` is a Hub name, a folder or a transformers model. `plugins` are modules or objects with hooks."""
+        with torch.no_grad(), torch.inference_mode(False):
+            self._open_parts: Parts | None = assemble(load_settings(config, {"model": model, **settings}), plugins)
+        self._requests: dict[str, Request] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def _parts(self) -> Parts:
+        if self._open_parts is None:
+            raise ForerunError("this engine is closed; make a new one")
+        return self._open_parts
+
+    def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
+        """Queue a request, or raise `RequestError` and change nothing."""
+        with self._lock:
+            if not isinstance(request_id, str) or request_id in self._requests:
+                raise RequestError(f"request id {request_id!r} must be a string that no unfinished request has")
+            request = self._parts.intake.make_request(
+                request_id, prompt, SamplingParams() if params is None else params
+            )
+            self._requests[request_id] = request
+            self._parts.scheduler.waiting += request.completions
+
+    def step(self) -> list[RequestOutput]:
+        """Run one pass of the model. Returns the results so far of the requests that gained tokens or finished."""
+        with self._lock, torch.no_grad():
+            parts = self._parts
+            if not (chunks := parts.scheduler.schedule()):
+                return []
+            drafts = parts.drafting.propose(chunks) if parts.drafting else [NO_DRAFT] * len(chunks)
+            outcomes = parts.runner.verify(chunks, drafts)
+            passes = [(outcome, commit(outcome, parts.total)) for outcome in outcomes]
+            parts.observing.show(passes)
+            if parts.drafting:
+                for outcome, last_round in passes:
+                    parts.drafting.record(outcome, last_round)
+            return self._settle(outcomes)
+
+    def abort(self, request_id: str) -> RequestOutput | None:
+        """End a request, and return what it had produced. An unknown or finished id gives None."""
+        with self._lock:
+            request = self._requests.get(request_id)
+            return self._end(request, "abort") if request else None
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests)
+
+    def _settle(self, outcomes: Sequence[Outcome]) -> list[RequestOutput]:
+        advanced = [outcome.chunk.completion for outcome in outcomes if outcome.chunk.samples]
+        for completion in advanced:
+            if completion.finish_reason:
+                self._parts.scheduler.remove(completion)
+        requests = dict.fromkeys(completion.request for completion in advanced)
+        return [self._end(one, "error") if one.error or one.finished else one.result() for one in requests]
+
+    def _end(self, request: Request, reason: FinishReason) -> RequestOutput:
+        """Forget a request. `reason` is for those of its completions that are still going."""
+        for completion in request.completions:
+            going = not completion.finish_reason
+            if going:
+                finish(completion, reason)
+            if going or completion.slot != NO_SLOT:
+                self._parts.scheduler.remove(completion)
+        if request.error:
+            logger.warning("request %r failed: %s", request.id, request.error)
+        del self._requests[request.id]
+        self._parts.observing.finish(request)
+        result = request.result()
+        request.completions.clear()  # they point back at it, and would hold its embeddings until a garbage collection
+        return result
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> Prompt:
+        """The prompt that the model's chat template makes of a conversation."""
+        with self._lock:
+            tokenizer = self._parts.intake.tokenizer("a chat")
+            text = tokenizer.render_chat(messages, template_options)
+            return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, special_tokens=False)}
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's transformers tokenizer, or None."""
+        tokenizer = self._parts.intake.model.tokenizer
+        return tokenizer.wrapped if tokenizer else None
+
+    @property
+    def max_model_len(self) -> int:
+        return self._parts.intake.max_model_len
+
+    @property
+    def stats(self) -> EngineStats:
+        with self._lock:
+            parts, blocks = self._parts, self._parts.runner.kv.blocks
+            return EngineStats(
+                speculation=parts.total.snapshot(parts.intake.lossless),
+                acceptor_faults=parts.runner.judge.faults.count,
+                observer_faults=parts.observing.faults.count,
+                preemptions=parts.scheduler.preemptions,
+                running=len(parts.scheduler.running),
+                waiting=len(parts.scheduler.waiting),
+                kv_tokens_used=(blocks.pages - blocks.free) * BLOCK,
+                kv_tokens_total=blocks.pages * BLOCK,
+                kv_bytes_per_token=parts.kv_bytes_per_token,
+            )
+
+    def close(self) -> None:
+        """Abort what is left, close the plugins, and free the model and the cache."""
+        with self._lock:
+            for request_id in list(self._requests):
+                self.abort(request_id)
+            if self._open_parts is not None:
+                self._open_parts.cleanup.close()
+            self._open_parts = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,62 @@
+"""The errors that bad input raises, and the helpers that word them."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ValidationError
+
+
+class ForerunError(ValueError):
+    """Bad input. The message names the cause and the way out."""
+
+
+class ConfigError(ForerunError):
+    """A setting, a config file or a plugin that cannot be honoured."""
+
+
+class ModelError(ForerunError):
+    """A model that cannot be found, loaded or run exactly."""
+
+
+class RequestError(ForerunError):
+    """A prompt or sampling parameter that cannot be honoured. The engine and its other requests are unharmed."""
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number, not true or false")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_refuse_bool)]
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Word the refusal of a name, with the nearest known one."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), choices, 1)
+    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    return f"unknown {kind} {name!r}; {hint}{'choose from: ' + ', '.join(choices) if choices else 'there are none'}"
+
+
+def explain(error: ValidationError, model: type[BaseModel], kind: str) -> str:
+    """Word what pydantic found in one line."""
+    problems = []
+    for problem in error.errors():
+        place, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
+            problems.append(unknown(kind, place, model.model_fields))
+        elif problem["type"] == "missing":
+            problems.append(f"{kind} {place!r} is required")
+        elif place:
+            problems.append(f"{kind} {place!r}: {message[:1].lower()}{message[1:]} (got {problem['input']!r:.60})")
+        else:
+            problems.append(message)
+    return "; ".join(problems)
+
+
+def describe(error: BaseException) -> str:
+    """Another library's or a plugin's exception, in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,41 @@
+"""The pluggy hooks. They run once, at start-up; the step loop calls plain objects."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import pluggy
+
+PROJECT = "forerun"  # also the entry-point group
+hookimpl = pluggy.HookimplMarker(PROJECT)
+_hookspec = pluggy.HookspecMarker(PROJECT)
+
+
+class Register(Protocol):
+    def __call__(
+        self,
+        name: str,
+        plugin: type,
+        *,
+        default: bool = False,
+        spellings: Mapping[tuple[str, str], Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Offer the class `plugin` under `name`.
+
+        `default` makes it the choice when the user names none. `spellings` lists other ways to choose it: each
+        (key, value) of a `speculative_config`, with the options that it implies.
+        """
+
+
+@_hookspec
+def register_proposers(register: Register) -> None:
+    """Register subclasses of `Proposer`."""
+
+
+@_hookspec
+def register_acceptors(register: Register) -> None:
+    """Register subclasses of `Acceptor`."""
+
+
+@_hookspec
+def register_observers(register: Register) -> None:
+    """Register subclasses of `Observer`."""

@@ -1,0 +1,103 @@
+"""Gets the bridge a transformers model of its own, with its linear layers on our kernels."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from forerun.core.errors import ModelError
+from forerun.core.hardware import require_memory
+from forerun.core.models.backbone import multiply, weight_dtype
+from forerun.core.models.checkpoint import Checkpoint, failing_as, with_progress
+from forerun.kernels.interface import Kernels
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+
+
+def unsupported(checkpoint: Checkpoint, reason: str) -> ModelError:
+    return ModelError(
+        f"model {checkpoint.name!r} has the unsupported architecture {checkpoint.config.model_type!r}: {reason}; "
+        "choose a decoder whose only memory is ordinary attention"
+    )
+
+
+class _PackedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, transposed: bool, kernels: Kernels) -> None:
+        super().__init__()
+        self._kernels, self._transposed = kernels, transposed
+        self._matrix = kernels.pack(weight.T if transposed else weight, bias)
+        self.in_features, self.out_features = self._matrix.inputs, self._matrix.outputs
+        self.bias = None if bias is None else bias.to(kernels.device, kernels.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return multiply(self._kernels, x, self._matrix)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """For the few models that read a layer's weight themselves."""
+        rows = torch.empty(self.out_features, self.in_features, dtype=self._kernels.dtype, device=self._kernels.device)
+        self._kernels.lookup(self._matrix, torch.arange(self.out_features, device=rows.device), rows)
+        return rows.T if self._transposed else rows
+
+
+def _refuse_by_config(checkpoint: Checkpoint) -> None:
+    config = checkpoint.text_config
+    if checkpoint.config.is_encoder_decoder:
+        raise unsupported(checkpoint, "it has an encoder")
+    if checkpoint.module is None and type(checkpoint.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise unsupported(checkpoint, "it is not a causal language model")
+    kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
+    if others := kinds - _ATTENTION_LAYERS:
+        raise unsupported(checkpoint, f"a rejected draft cannot be rolled back exactly in its {min(others)!r} layers")
+
+
+def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
+    # In the activations' dtype, not the weights': a model rounds constants such as its embedding scale to that dtype.
+    with failing_as(f"cannot load model {checkpoint.name!r}"):
+        with torch.device("meta"):
+            size = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config)).num_parameters()
+        what = f"model {checkpoint.name!r}, which is loaded in {kernels.dtype},"
+        require_memory(size * kernels.dtype.itemsize, kernels.device, what, "choose a smaller model")
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.download(), dtype=kernels.dtype, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := report["missing_keys"]:
+        raise ModelError(
+            f"model {checkpoint.name!r} lacks the tensor {min(missing)!r}; it must be a whole language model"
+        )
+    return model
+
+
+def adopt(checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> Any:
+    """A model that was passed in memory is left as it was."""
+    _refuse_by_config(checkpoint)
+    if (given := checkpoint.module) is None:
+        model = _load(checkpoint, kernels)
+    else:
+        with failing_as(f"cannot copy the structure of model {checkpoint.name!r}"):
+            model = copy.deepcopy(given, {id(tensor): tensor for tensor in given.parameters()})
+    if getattr(model, "_is_stateful", False):
+        raise unsupported(checkpoint, "it keeps a recurrent state, which cannot be rolled back after a rejected draft")
+
+    def stored(tensor: Tensor) -> Tensor:
+        narrow = tensor.detach().to(weight_dtype(dtype, checkpoint.stored_dtype))
+        # A config may state a narrower dtype than some weights have.
+        return narrow if dtype != "auto" or torch.equal(narrow.to(tensor.dtype), tensor) else tensor.detach().float()
+
+    for path in with_progress(dict(model.named_modules()), f"Preparing {checkpoint.name}"):
+        module = model.get_submodule(path)
+        if type(module) in (nn.Linear, Conv1D):
+            bias = None if module.bias is None else stored(module.bias)
+            model.set_submodule(path, _PackedLinear(stored(module.weight), bias, type(module) is Conv1D, kernels))
+            continue
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            value = stored(parameter).to(kernels.dtype) if parameter.is_floating_point() else parameter
+            setattr(module, name, nn.Parameter(value.to(kernels.device), requires_grad=False))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            widen = buffer.is_floating_point() and kernels.dtype == torch.float32
+            setattr(module, name, buffer.to(kernels.device, torch.float32 if widen else buffer.dtype))
+    return model.eval()

@@ -1,0 +1,51 @@
+"""What the runner needs of a model."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerun.core.buffers import Inputs
+from forerun.core.kv_cache import PagedKV
+from forerun.kernels.interface import Kernels, KVShape, Matrix
+
+
+class Backbone(ABC):
+    kv_layers: tuple[KVShape, ...]
+    vocab_size: int
+    hidden_size: int  # of the input embeddings
+    num_layers: int
+    takes_embeddings = True
+
+    @abstractmethod
+    def forward(
+        self, inputs: Inputs, kv: PagedKV, logit_rows: Tensor, taps: tuple[int, ...] = ()
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Run a ragged batch. Returns float32 logits for `logit_rows`, and each tap's [T, width] states.
+
+        The states may be overwritten by the next pass.
+        """
+
+    @abstractmethod
+    def embed(self, ids: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def head(self, hidden: Tensor) -> Tensor: ...
+
+
+def multiply(kernels: Kernels, x: Tensor, matrix: Matrix) -> Tensor:
+    """`kernels.linear` on any layout of `x`, into a new tensor."""
+    if x.shape[-1] != matrix.inputs:
+        raise ValueError(f"expected rows of width {matrix.inputs}, not {x.shape[-1]}")
+    rows = x.to(kernels.device, kernels.dtype).reshape(-1, matrix.inputs).contiguous()
+    out = rows.new_empty(len(rows), matrix.outputs)
+    kernels.linear(rows, matrix, out)
+    return out.view(*x.shape[:-1], matrix.outputs)
+
+
+def weight_dtype(setting: str, stored: Any) -> torch.dtype:
+    """The dtype to keep a weight in. Any that the kernels lack, such as float64, becomes float32."""
+    if setting != "auto":
+        return getattr(torch, setting)
+    return stored if stored in (torch.bfloat16, torch.float16) else torch.float32

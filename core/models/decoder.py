@@ -1,0 +1,145 @@
+"""Our own decoder for Llama, Mistral, Qwen2 and Qwen3, built from the kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerun.core.buffers import Inputs
+from forerun.core.hardware import zeros
+from forerun.core.kv_cache import PagedKV
+from forerun.core.models.backbone import Backbone, multiply
+from forerun.core.models.checkpoint import Checkpoint, with_progress
+from forerun.core.models.positions import rotary_table
+from forerun.core.models.weights import EMBEDDING, HEAD, Weights, head_dim
+from forerun.kernels.interface import Kernels, KVShape, Matrix, Norm, Rotary, Rows, Scoring
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_RECORDINGS = 64  # passes of different sizes that are kept ready to replay
+
+
+def is_supported(checkpoint: Checkpoint) -> bool:
+    config, module = checkpoint.config, checkpoint.module
+    return (
+        config.model_type in _FAMILIES
+        and config.hidden_act == "silu"
+        and config.rope_parameters.get("partial_rotary_factor", 1) == 1
+        and getattr(config, "is_causal", True)
+        # A subclass or a wrapped layer may compute anything, so it keeps its own code.
+        and (
+            module is None
+            or all(type(part).__module__.startswith(("torch.", "transformers.")) for part in module.modules())
+        )
+    )
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: Norm
+    qkv: Matrix
+    rotary: Rotary
+    scoring: Scoring
+    output: Matrix
+    mlp_norm: Norm
+    gate_up: Matrix
+    down: Matrix
+
+
+def _window(config: Any, index: int) -> int | None:
+    if config.model_type == "mistral" or (
+        config.model_type != "llama" and config.layer_types[index] == "sliding_attention"
+    ):
+        return config.sliding_window
+    return None
+
+
+def _load_layer(weights: Weights, config: Any, index: int, table: Tensor) -> _Layer:
+    attention, mlp = f"layers.{index}.self_attn", f"layers.{index}.mlp"
+    head_norms = [weights.norm(name) for name in (f"{attention}.q_norm", f"{attention}.k_norm") if weights.has(name)]
+    return _Layer(
+        attention_norm=weights.norm(f"layers.{index}.input_layernorm"),
+        qkv=weights.matrix(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
+        rotary=Rotary(table, *head_norms),
+        scoring=Scoring(head_dim(config) ** -0.5, _window(config, index)),
+        output=weights.matrix(f"{attention}.o_proj"),
+        mlp_norm=weights.norm(f"layers.{index}.post_attention_layernorm"),
+        gate_up=weights.matrix(f"{mlp}.gate_proj", f"{mlp}.up_proj"),
+        down=weights.matrix(f"{mlp}.down_proj"),
+    )
+
+
+class Decoder(Backbone):
+    def __init__(self, checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> None:
+        config, weights = checkpoint.config, Weights(checkpoint, dtype, kernels)
+        dim, inner = head_dim(config), config.intermediate_size
+        self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
+        self.num_layers = config.num_hidden_layers
+        self.kv_layers = (KVShape(config.num_key_value_heads, dim, dim),) * self.num_layers
+        self._kernels, self._max_rows = kernels, max_rows
+        self._heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+
+        # The largest tensors go first, while a passing second copy of one cannot raise the peak.
+        tied = config.tie_word_embeddings and weights.head_is_embedding()
+        self._embedding = weights.matrix(EMBEDDING)
+        self._head = self._embedding if tied else weights.matrix(HEAD)
+        self._norm = weights.norm("norm")
+        table = rotary_table(config, dim, max_context).to(kernels.device)
+        indices = with_progress(range(self.num_layers), f"Loading {checkpoint.name}")
+        self._layers = [_load_layer(weights, config, index, table) for index in indices]
+
+        self._residual, self._normed, self._delta = (self._buffer(self.hidden_size) for _ in range(3))
+        self._qkv, self._attended = self._buffer(sum(self._heads) * dim), self._buffer(self._heads[0] * dim)
+        self._gate_up, self._activated = self._buffer(2 * inner), self._buffer(inner)
+        self._tapped: dict[int, Tensor] = {}
+        self._recordings: dict[tuple[Any, ...], Callable[[], None]] = {}
+
+    def _buffer(self, width: int) -> Tensor:
+        return zeros((self._max_rows, width), self._kernels.dtype, self._kernels.device)
+
+    def forward(
+        self, inputs: Inputs, kv: PagedKV, logit_rows: Tensor, taps: tuple[int, ...] = ()
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        count = len(inputs.ids)
+        embeddings = self._residual[:count]
+        self._kernels.lookup(self._embedding, inputs.ids, embeddings)
+        inputs.overlay(embeddings)
+        self._tapped |= {tap: self._buffer(self.hidden_size) for tap in taps if tap not in self._tapped}
+        tapped = {tap: self._tapped[tap][:count] for tap in taps}
+
+        key = (count, taps, kv, inputs.rows.slots.data_ptr())
+        replay = self._recordings.pop(key, None) or self._kernels.record(lambda: self._run(inputs.rows, kv, tapped))
+        self._recordings[key] = replay
+        if len(self._recordings) > _RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        replay()
+        return self.head(self._normed.index_select(0, logit_rows)).float(), tapped
+
+    def _run(self, rows: Rows, kv: PagedKV, tapped: dict[int, Tensor]) -> None:
+        kernels, count = self._kernels, len(rows.slots)
+        residual, normed, delta = self._residual[:count], self._normed[:count], self._delta[:count]
+        qkv, attended = self._qkv[:count], self._attended[:count]
+        gate_up, activated = self._gate_up[:count], self._activated[:count]
+        queries, keys, values = qkv.unflatten(1, (sum(self._heads), -1)).split(self._heads, 1)
+        attended_by_head = attended.view(queries.shape)
+        for index, (layer, pages) in enumerate(zip(self._layers, kv.layers, strict=True)):
+            entering = tapped.get(index, residual)
+            kernels.add_norm(residual, delta if index else None, layer.attention_norm, entering, normed)
+            kernels.linear(normed, layer.qkv, qkv)
+            kernels.rotate_and_store(queries, keys, values, layer.rotary, pages, rows)
+            kernels.attend(queries, pages, rows, layer.scoring, attended_by_head)
+            kernels.linear(attended, layer.output, delta)
+            kernels.add_norm(entering, delta, layer.mlp_norm, residual, normed)
+            kernels.linear(normed, layer.gate_up, gate_up)
+            kernels.gated_silu(gate_up, activated)
+            kernels.linear(activated, layer.down, delta)
+        kernels.add_norm(residual, delta, self._norm, tapped.get(self.num_layers, residual), normed)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        out = torch.empty(len(ids), self.hidden_size, dtype=self._kernels.dtype, device=self._kernels.device)
+        self._kernels.lookup(self._embedding, ids, out)
+        return out
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return multiply(self._kernels, hidden, self._head)

@@ -1,0 +1,48 @@
+"""Shows observers what has been committed, and drops any that raises."""
+
+from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
+
+from forerun.core.protocol.observer import Observation, Observer, Round
+from forerun.core.request import Completion, Request
+from forerun.core.runner import Outcome
+from forerun.core.tally import Faults
+
+
+class Observing:
+    def __init__(self, observers: dict[str, Observer]) -> None:
+        self.faults = Faults()
+        self._observers = dict(observers)
+        self._marks: WeakKeyDictionary[Completion, int] = WeakKeyDictionary()  # they outlast a preemption
+
+    def _each(self, call: Callable[[Observer], None]) -> None:
+        for name, observer in list(self._observers.items()):
+            try:
+                call(observer)
+            except Exception as error:
+                self.faults.report(f"{name} failed, and is dropped", error)
+                del self._observers[name]
+
+    def show(self, passes: Sequence[tuple[Outcome, Round | None]]) -> None:
+        if not self._observers:
+            return
+        news = []
+        for outcome, last_round in passes:
+            completion = outcome.chunk.completion
+            if (mark := self._marks.get(completion, 0)) < completion.computed:
+                news.append((outcome, mark, last_round))
+                self._marks[completion] = completion.computed
+
+        def observe(observer: Observer) -> None:
+            spans = []
+            for outcome, mark, last_round in news:
+                completion, start = outcome.chunk.completion, outcome.chunk.start
+                hidden = outcome.hidden(observer.taps, completion.computed - start)
+                spans.append(completion.span(mark, None if hidden is None else hidden[mark - start :], last_round))
+            observer.observe(Observation(tuple(spans)))
+
+        if news:
+            self._each(observe)
+
+    def finish(self, request: Request) -> None:
+        self._each(lambda observer: observer.finish(request.result()))

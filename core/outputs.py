@@ -1,0 +1,75 @@
+"""What an engine returns. Each result is a snapshot: later steps do not change it."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float  # a logit, in the two logits modes
+    rank: int  # from 1
+    decoded_token: str | None  # None without a tokenizer
+
+
+TokenLogprobs: TypeAlias = dict[int, Logprob]  # the token itself first, then the most likely tokens
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str  # only ever grows, so a stream prints what is new
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None  # one for each of `token_ids`
+    cumulative_logprob: float | None
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None  # the stop string or stop token that ended it
+
+
+@dataclass(frozen=True)
+class SpeculationStats:
+    """Counts over decode passes, with or without a draft. A completion's first token comes from its prompt's pass."""
+
+    target_passes: int
+    emitted: int
+    drafted: int
+    accepted: int  # drafted tokens that were emitted
+    drafted_per_position: list[int]  # by depth below the last committed token
+    accepted_per_position: list[int]
+    proposer_faults: int
+    lossless: bool  # if False, the text is not the model's own
+
+    @property
+    def tokens_per_pass(self) -> float:
+        """Plain decoding scores 1."""
+        return self.emitted / self.target_passes if self.target_passes else 1.0
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int] | None  # None for a prompt of embeddings
+    prompt_logprobs: list[TokenLogprobs | None] | None  # None for the first token, which nothing predicts
+    outputs: list[CompletionOutput]
+    speculation: SpeculationStats
+    finished: bool
+    error: str | None  # why it finished with "error"
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    speculation: SpeculationStats  # of all requests so far
+    acceptor_faults: int
+    observer_faults: int
+    preemptions: int
+    running: int  # completions
+    waiting: int
+    kv_tokens_used: int  # in whole pages
+    kv_tokens_total: int
+    kv_bytes_per_token: int

@@ -1,0 +1,77 @@
+"""What every kind of plugin has in common."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NewType, Protocol
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from forerun.kernels.interface import KVShape
+
+PLUGIN_API_VERSION = 1
+
+KVCache = NewType("KVCache", object)  # a proposer's own pages, which follow the target's block table
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Tokens to run through a lent model, at positions `start` onwards of a request."""
+
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    first: int = 0  # the position that the model takes for the beginning of the text
+
+
+class Model(Protocol):
+    """A language model that the core lends: the target, or one that a plugin had it load."""
+
+    name: str
+    vocab_size: int  # rows of the embedding, padding included
+    hidden_size: int
+    num_layers: int
+    max_context: int
+    kv_layers: tuple[KVShape, ...]
+
+    def vocabulary(self) -> Mapping[int, str] | None:
+        """Each token's text by id, or None if the model came without a tokenizer."""
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """[T] ids to [T, hidden_size] input embeddings."""
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """[T, hidden_size] normed states to [T, vocab_size] outputs of the last linear layer."""
+
+    def extend(self, kv: KVCache, feeds: Sequence[Feed]) -> Tensor:
+        """Run the feeds, one to a slot, writing their KV. Returns the float32 logits after each feed's last token."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a plugin is built from."""
+
+    options: Any  # an instance of the plugin's `Options`
+    target: Model
+    num_speculative_tokens: int | None  # as the user gave it
+    max_num_seqs: int  # slots run from 0 up to this
+    device: torch.device
+    load_model: Callable[..., Model]  # (model, revision=None): load another with the engine's kernels and dtype
+
+
+class _NoOptions(BaseModel):
+    pass
+
+
+class Plugin:
+    """One instance serves one engine, which calls it from one thread at a time."""
+
+    Options: ClassVar[type[BaseModel]] = _NoOptions
+    api_version: ClassVar[int] = 1  # the least PLUGIN_API_VERSION that it needs
+
+    def __init__(self, setup: Setup) -> None:
+        self.options = setup.options
+
+    def close(self) -> None:
+        """Called once, when the engine closes."""

@@ -1,0 +1,33 @@
+"""Seeds and streams. No generator has state: a draw is keyed by a completion's seed, a position and a purpose."""
+
+import hashlib
+import secrets
+from collections.abc import Sequence
+from enum import IntEnum
+
+import torch
+
+from forerun.kernels.interface import Noise
+
+
+class Stream(IntEnum):
+    TARGET = 0  # keyed by the position of the token that is drawn
+    # The rest are keyed by the position that a draft follows. Block verification looks at draws beyond the tokens that
+    # it keeps, so a later round that met the same draws again would be biased.
+    DRAFT = 1
+    ACCEPT = 2
+    RESIDUAL = 3
+
+
+def substream(stream: Stream, index: int) -> int:
+    return stream + len(Stream) * index
+
+
+def completion_seed(seed: int | None, choice: int) -> int:
+    if seed is None:
+        return secrets.randbits(62)
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest()) >> 2
+
+
+def make_noise(seeds: Sequence[int], positions: Sequence[int], stream: int, device: torch.device) -> Noise:
+    return Noise(*torch.tensor([seeds, positions, [stream] * len(seeds)], dtype=torch.int64, device=device))

@@ -1,0 +1,50 @@
+"""Running counts of speculation, and of the faults of plugins."""
+
+import logging
+from collections import Counter
+
+from forerun.core.errors import describe
+from forerun.core.outputs import SpeculationStats
+
+logger = logging.getLogger("forerun")
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.passes = self.emitted = self.proposer_faults = 0
+        self._drafted: Counter[int] = Counter()
+        self._accepted: Counter[int] = Counter()
+
+    def add_pass(self, draft_depths: list[int], accepted: int, emitted: int) -> None:
+        self.passes += 1
+        self.emitted += emitted
+        self._drafted.update(draft_depths)
+        self._accepted.update(range(1, accepted + 1))
+
+    def snapshot(self, lossless: bool) -> SpeculationStats:
+        depths = range(1, len(self._drafted) + 1)
+        return SpeculationStats(
+            target_passes=self.passes,
+            emitted=self.emitted,
+            drafted=self._drafted.total(),
+            accepted=self._accepted.total(),
+            drafted_per_position=[self._drafted[depth] for depth in depths],
+            accepted_per_position=[self._accepted[depth] for depth in depths],
+            proposer_faults=self.proposer_faults,
+            lossless=lossless,
+        )
+
+
+class Faults:
+    """Counts one kind of plugin's faults. It warns once for each kind of fault, as one may recur at every step."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._warned: set[tuple[str, type]] = set()
+
+    def report(self, what: str, error: Exception) -> None:
+        self.count += 1
+        if (what, type(error)) not in self._warned:
+            self._warned.add((what, type(error)))
+            logger.warning("%s: %s", what, describe(error))
+            logger.debug("its traceback:", exc_info=error)

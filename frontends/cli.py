@@ -1,0 +1,30 @@
+"""The `forerun` command."""
+
+import logging
+import sys
+
+import typer
+
+from forerun.core.errors import ForerunError
+from forerun.frontends.generate import generate
+from forerun.frontends.plugin_list import plugins
+
+app = typer.Typer(
+    help="Speculative decoding that never changes the answer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate)
+app.command()(plugins)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("forerun").addHandler(handler)
+    try:
+        app(prog_name="forerun")
+    except ForerunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,63 @@
+"""Makes command-line flags of pydantic models' fields, so that a setting is declared once."""
+
+import inspect
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+import typer
+from pydantic import BaseModel
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+
+def _flag_type(annotation: Any) -> tuple[Any, str | None]:
+    """The type that typer should parse, and what to call it. Everything else is left for pydantic to check."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Annotated, Union, types.UnionType):
+        return _flag_type(arguments[0])
+    if origin is tuple:
+        return list[_flag_type(arguments[0])[0]], None  # type: ignore[misc]
+    if origin is dict:
+        return str, "JSON"
+    if origin is Literal:
+        return str, "NAME"
+    return annotation if annotation in (bool, int, float) else str, None
+
+
+def flags_from(
+    model: type[BaseModel], panel: str, skip: Collection[str] = (), aliases: Mapping[str, str] | None = None
+) -> Callable[[_Command], _Command]:
+    """Give a command that takes `**flags` one flag for each field. A flag that is not given arrives as None."""
+
+    def decorate(command: _Command) -> _Command:
+        parameters = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
+        for name, field in model.model_fields.items():
+            if name in skip:
+                continue
+            (kind, metavar), flag = _flag_type(field.annotation), name.replace("_", "-")
+            names = [f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"]
+            names += [aliases[name]] if aliases and name in aliases else []
+            notes = [field.description or ""]
+            if metavar == "NAME":
+                notes.append(f"One of {', '.join(get_args(field.annotation))}.")
+            if get_origin(kind) is list:
+                notes.append("Repeatable.")
+            elif isinstance(field.default, int | float | str):
+                notes.append(f"Default: {field.default}.")
+            option = typer.Option(
+                *names, help=" ".join(notes), metavar=metavar, rich_help_panel=panel, show_default=False
+            )
+            annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def given(flags: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+    """The flags that were given, of those made from `model`."""
+    return {name: value for name, value in flags.items() if name in model.model_fields and value is not None}

@@ -1,0 +1,125 @@
+"""`forerun generate`."""
+
+import dataclasses
+import json
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import forerun
+from forerun.core.config_files import parse_json
+from forerun.core.params import SamplingParams
+from forerun.core.settings import Settings
+from forerun.frontends.flags import flags_from, given
+
+_SETTINGS = "Settings"
+
+
+def _shortcut(key: str) -> Any:
+    return typer.Option(help=f"Sets '{key}' in the speculative config.", rich_help_panel=_SETTINGS)
+
+
+def _with_shortcuts(config: str | None, shortcuts: dict[str, Any]) -> Any:
+    table = {} if config is None else parse_json(config, "--speculative-config")
+    if not isinstance(table, dict):
+        raise forerun.ConfigError(f'--speculative-config must be a JSON object such as {{"method": ...}}, not {config}')
+    for key, value in shortcuts.items():
+        if value is not None and table.setdefault(key, value) != value:
+            raise forerun.ConfigError(f"{key!r} is set both in --speculative-config and by its own flag; drop one")
+    return table
+
+
+def _read_params(flags: dict[str, Any], as_json: bool) -> SamplingParams:
+    values = {"max_tokens": None} | given(flags, SamplingParams)
+    if "logit_bias" in values:
+        values["logit_bias"] = parse_json(flags["logit_bias"], "--logit-bias")
+    if not as_json and values.keys() & {"logprobs", "prompt_logprobs"}:
+        raise forerun.RequestError("logprobs are printed only as data; add --json")
+    return SamplingParams(**values)
+
+
+def _run(engine: "forerun.Engine", stream: bool) -> tuple["forerun.RequestOutput", dict[str, float | None]]:
+    start, first, first_count, printed = time.perf_counter(), None, 0, 0
+    while True:
+        for result in engine.step():
+            now, count = time.perf_counter(), sum(len(output.token_ids) for output in result.outputs)
+            if first is None:
+                first, first_count = now, count
+            if stream:
+                print(result.outputs[0].text[printed:], end="", flush=True)
+                printed = len(result.outputs[0].text)
+            if result.finished:
+                rate = (count - first_count) / (now - first) if now > first else None
+                return result, {"first_token_seconds": first - start, "seconds": now - start, "tokens_per_second": rate}
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity, so an excluded token's logprob is written as -9999, as in OpenAI's API."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return -9999.0 if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _as_json(result: "forerun.RequestOutput", timing: dict[str, float | None]) -> str:
+    data, counts = dataclasses.asdict(result), result.speculation
+    data["speculation"] |= {"tokens_per_pass": counts.tokens_per_pass, "acceptance_rate": counts.acceptance_rate}
+    return json.dumps(_finite(data | {"timing": timing}))
+
+
+def _summary(result: "forerun.RequestOutput", timing: dict[str, float | None]) -> str:
+    counts, tokens = result.speculation, sum(len(output.token_ids) for output in result.outputs)
+    rate = timing["tokens_per_second"] or tokens / (timing["seconds"] or 1)
+    return (
+        f"{tokens} tokens, {rate:.1f} tokens per second, {counts.tokens_per_pass:.2f} tokens per pass "
+        f"({counts.accepted} of {counts.drafted} drafted tokens accepted; "
+        f"first token after {timing['first_token_seconds']:.2f} s)"
+    )
+
+
+@flags_from(Settings, _SETTINGS, aliases={"speculative_config": "-sc"})
+@flags_from(SamplingParams, "Sampling", skip=["logits_processors", "max_tokens"])
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt as it is, without the chat template.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result and the timings as JSON.")] = False,
+    config: Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of settings.")] = None,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(help="Most tokens to generate. Default: to the context's end.", rich_help_panel="Sampling"),
+    ] = None,
+    spec_method: Annotated[str | None, _shortcut("method")] = None,
+    spec_model: Annotated[str | None, _shortcut("model")] = None,
+    spec_tokens: Annotated[int | None, _shortcut("num_speculative_tokens")] = None,
+    **flags: Any,
+) -> None:
+    """Stream the model's reply to a prompt, then print the speed on standard error."""
+    params, settings = _read_params(flags | {"max_tokens": max_tokens}, as_json), given(flags, Settings)
+    shortcuts = {"method": spec_method, "model": spec_model, "num_speculative_tokens": spec_tokens}
+    settings["speculative_config"] = _with_shortcuts(flags["speculative_config"], shortcuts)
+    if not (text := sys.stdin.read() if prompt == "-" else prompt):
+        raise forerun.RequestError("the prompt is empty; give some text")
+
+    with forerun.Engine(config=config, **settings) as engine:
+        if not raw and engine.tokenizer is not None and not engine.tokenizer.chat_template:
+            print("note: this model has no chat template, so the prompt is continued as it is", file=sys.stderr)
+            raw = True
+        engine.add_request("0", text if raw else engine.chat_prompt([{"role": "user", "content": text}]), params)
+        result, timing = _run(engine, stream=not as_json)
+
+    if as_json:
+        print(_as_json(result, timing))
+    else:
+        print("".join(f"\n\n--- completion {one.index + 1} ---\n{one.text}" for one in result.outputs[1:]), flush=True)
+        print(_summary(result, timing), file=sys.stderr)
+    if not result.speculation.lossless:
+        print("note: this acceptor is lossy, so the text is not the model's own", file=sys.stderr)
+    if result.error:  # the engine has logged it
+        raise typer.Exit(1)

@@ -1,0 +1,3 @@
+from forerun.frontends.cli import main
+
+main()
