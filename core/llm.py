@@ -36,7 +36,8 @@ class LLM:
         if len(params) != len(batch):
             raise RequestError(f"got {len(batch)} prompts and {len(params)} SamplingParams; pass one, or one for each")
         with self._lock:
-            ids, results = list(itertools.islice(self._ids, len(batch))), {}
+            ids = list(itertools.islice(self._ids, len(batch)))
+            results: dict[str, RequestOutput] = {}
             try:
                 for index, request_id in enumerate(ids):
                     try:

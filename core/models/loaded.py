@@ -62,7 +62,8 @@ class LoadedModel:
     def _passes(self, feeds: Sequence[Feed]) -> Iterator[tuple[list[Segment], list[int]]]:
         """Cut the feeds into passes that fit the buffers, each with the rows at which a feed ends."""
         segments: list[Segment] = []
-        ends, used = [], 0
+        ends: list[int] = []
+        used = 0
         for feed in feeds:
             done = 0
             while done < len(feed.tokens):

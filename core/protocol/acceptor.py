@@ -67,7 +67,7 @@ class Acceptor(Plugin):
     lossless: bool = False  # the output has exactly the target's distribution
     trees: bool = False  # it can judge drafts that branch
     # It emits the target's picks and nothing else, so a seed fixes the text whatever is drafted. A sampling proposer
-    # then shares the target's noise, which raises acceptance but would bias any other rule.
+    # then shares the target's noise, so that similar distributions give the same token.
     follows_picks: bool = False
 
     def accept(self, verification: Verification) -> Verdict:

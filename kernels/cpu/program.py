@@ -155,8 +155,11 @@ class Team:
     def __init__(self) -> None:
         with _compiling:
             self._worker = _worker()
-        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-        self._give_way = ctypes.cast(give_way, ctypes.c_void_p).value
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        self._give_way: Any = ctypes.cast(give_way, ctypes.c_void_p).value
         self._scratch = torch.empty(0, dtype=torch.float32, device="cpu")
 
     def run(self, program: "Program") -> None:

@@ -1,0 +1,103 @@
+import io
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from forerun import LLM, SamplingParams
+from forerun.frontends.cli import main
+from support import build, byte_tokenizer, greedy, run, save
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["forerun", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_generate_prints_the_chat_reply_and_then_the_speed_on_standard_error(cli, text_model):
+    code, out, err = cli("generate", "--model", text_model, "--temperature", 0, "--max-tokens", 30, "hi")
+    [expected] = LLM(text_model).chat([{"role": "user", "content": "hi"}], greedy(30))
+    assert (code, out) == (0, expected.outputs[0].text + "\n")
+    assert re.search(r"[\d.]+ tokens per second, [\d.]+ tokens per pass", err)
+
+
+def test_json_holds_what_the_python_api_gives_for_the_same_flags(cli, text_model, monkeypatch):
+    flags = "--seed 3 --top-k 9 --n 2 --logprobs 0 --max-tokens 12 --stop zz --stop yy --ignore-eos --spec-tokens 2"
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi"))
+    more = ["--logit-bias", '{"70": 2}', "-sc", json.dumps({"model": text_model}), "--raw", "--json", "-"]
+    code, out, _ = cli("generate", "--model", text_model, *flags.split(), *more)
+    params = SamplingParams(seed=3, top_k=9, n=2, logprobs=0, max_tokens=12, ignore_eos=True, logit_bias={70: 2})
+    data, expected = json.loads(out), run(text_model, params, "hi")
+    assert code == 0 and data["prompt"] == "hi" and data["timing"]["tokens_per_second"] > 0
+    assert len(data["speculation"]["drafted_per_position"]) == 2 and data["speculation"]["tokens_per_pass"] >= 1
+    for printed, output in zip(data["outputs"], expected.outputs, strict=True):
+        assert (printed["text"], printed["token_ids"]) == (output.text, output.token_ids)
+        assert printed["cumulative_logprob"] == output.cumulative_logprob and len(printed["logprobs"]) == 12
+
+
+def test_a_flag_beats_the_config_file_and_generation_runs_to_the_contexts_end(cli, text_model, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"model: {text_model}\nmax_model_len: 100\n")
+    _, out, _ = cli(
+        "generate", "--config", tmp_path / "c.yaml", "--max-model-len", 20, "--ignore-eos", "--raw", "--json", "hi"
+    )
+    assert len(json.loads(out)["outputs"][0]["token_ids"]) == 18
+
+
+def test_a_model_without_a_chat_template_continues_the_prompt_and_says_so(cli, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = None
+    _, out, err = cli("generate", "--model", save(tmp_path, build(vocab_size=257), tokenizer), "--json", "hi")
+    assert json.loads(out)["prompt"] == "hi" and "no chat template" in err
+
+
+def test_synthetic_text_is_flagged(cli, text_model):
+    config = {"acceptance": "synthetic", "synthetic_acceptance_length": 2, "num_speculative_tokens": 2}
+    assert "not the model's own" in cli("generate", "--model", text_model, "-sc", json.dumps(config), "hi")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--spec-method", "ngarm", "hi"], "did you mean 'ngram'"),
+        (["--speculative-config", "{method}", "hi"], "--speculative-config is not valid JSON"),
+        (["--speculative-config", "[]", "hi"], "must be a JSON object"),
+        (["-sc", '{"method": "none"}', "--spec-method", "ngram", "hi"], "set both"),
+        (["--top-p", "2", "hi"], "'top_p'"),
+        (["--logprobs", "0", "hi"], "add --json"),
+        (["--dtype", "int8", "hi"], "'dtype'"),
+        (["x" * 200], "too long for the context"),
+        ([""], "prompt is empty"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_traceback(cli, text_model, arguments, message):
+    code, out, err = cli("generate", "--model", text_model, *arguments)
+    assert (code, out, err.count("\n")) == (2, "", 1) and err.startswith("error: ") and message in err
+
+
+def test_plugins_lists_each_plugin_with_its_options(cli):
+    _, out, _ = cli("plugins")
+    for expected in (
+        "proposer ngram",
+        "prompt_lookup_max",
+        "model (required)",
+        "acceptor greedy",
+        "block_verification",
+    ):
+        assert expected in out
+    listed = {one["name"]: one for one in json.loads(cli("plugins", "--json")[1])}
+    assert listed["ngram"]["default"] and "synthetic_acceptance_rates" in listed["synthetic"]["options"]
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "forerun", "generate", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "temperature" in done.stdout and not re.search(r"\| +torch$", done.stderr, re.MULTILINE)

@@ -1,0 +1,80 @@
+"""The CPU kernels on machines unlike this one. Each case needs a process of its own."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support import PROMPT, baseline, build, greedy, run, save, tiny
+
+GENERATE = """
+import json, sys
+{prepare}
+from forerun import LLM, SamplingParams
+for dtype in ("float32", "bfloat16", "float16"):
+    outputs = []
+    for config in ({{"method": "none"}}, {{"model": sys.argv[1], "num_speculative_tokens": 9}}):
+        llm = LLM(sys.argv[1], dtype=dtype, speculative_config=config)
+        outputs += llm.generate({{"prompt_token_ids": {prompt}}}, SamplingParams(temperature=0, logprobs=2))[0].outputs
+    assert outputs[0] == outputs[1]
+    print(json.dumps([outputs[0].token_ids, outputs[0].cumulative_logprob]))
+"""
+
+
+def check_in_a_process(tmp_path, prepare="", **environment):
+    model = build()
+    for parameter in model.parameters():  # the same weights in every dtype
+        parameter.data = parameter.data.bfloat16().half().float()
+    script = GENERATE.format(prepare=prepare, prompt=PROMPT)
+    command = [sys.executable, "-c", script, save(tmp_path / "model", model)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    tokens, logits, _ = baseline(model, PROMPT, 16)
+    expected = [tokens, pytest.approx(float(logits.log_softmax(1).amax(1).sum()), abs=2e-3)]
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [expected] * 3
+    return done.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for the oldest x86-64")
+def test_a_processor_without_avx2_and_an_unwritable_cache_are_still_right(tmp_path):
+    (tmp_path / "file").touch()  # not even root can make a folder inside a file
+    warnings = check_in_a_process(
+        tmp_path,
+        NUMBA_CPU_NAME="generic",
+        NUMBA_CPU_FEATURES="",
+        NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"),
+        NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
+    )
+    assert "cannot use the kernel cache" in warnings
+
+
+def test_the_tiles_for_avx512_are_right_and_triton_is_not_needed(tmp_path):
+    prepare = """
+sys.modules["triton"] = None
+import importlib.util, pathlib, forerun
+name, path = "forerun.kernels.cpu.machine", pathlib.Path(forerun.__file__).parent / "kernels/cpu/machine.py"
+spec = importlib.util.spec_from_file_location(name, path)
+sys.modules[name] = machine = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(machine)
+machine.TILE_ROWS = machine.WIDE_TILE_ROWS = 12
+"""
+    check_in_a_process(tmp_path, prepare, NUMBA_CACHE_DIR=str(tmp_path / "cache"))
+
+
+def test_a_pytorch_without_openmp_gets_threads_of_our_own(tmp_path):
+    check_in_a_process(tmp_path, "import torch; torch.set_num_threads(3); torch._C.__file__ = 'missing.so'")
+
+
+def test_the_number_of_threads_changes_no_bit():
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(run(tiny(), greedy(logprobs=3)).outputs)
+    finally:
+        torch.set_num_threads(before)
+    assert results[0] == results[1] == results[2]

@@ -1,0 +1,206 @@
+"""Target models against transformers in float32."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from forerun import LLM, ConfigError, ModelError, RequestError
+from support import PLAIN, PROMPT, SMOL, baseline, build, greedy, ids, logits_of, oracle, run, save, tiny
+
+ALTERNATING = ["sliding_attention", "full_attention"]
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+NO_GROUPS = {"num_key_value_heads": "omit", "head_dim": "omit"}
+
+
+def rope(kind, **values):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **values}}
+
+
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama with biases, tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama 3 rope": ("llama", rope("llama3", **LLAMA3)),
+    "llama with gelu": ("llama", {"hidden_act": "gelu"}),
+    "mistral": ("mistral", {"sliding_window": 8}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 24}),
+    "qwen3 with yarn": ("qwen3", rope("yarn", factor=4.0, original_max_position_embeddings=32)),
+    "gemma2": ("gemma2", {"sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", {"sliding_window": 6, "layer_types": ALTERNATING}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, **NO_GROUPS}),
+    "gpt_neox": ("gpt_neox", {"hidden_size": 64, **NO_GROUPS}),
+    "gpt_oss": ("gpt_oss", {"sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "granite": ("granite", {"logits_scaling": 2.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.4}),
+    "opt": ("opt", {"ffn_dim": 56, "word_embed_proj_dim": 24, **NO_GROUPS}),
+    "phi3": ("phi3", {"sliding_window": 7}),
+    "olmo2": ("olmo2", {}),
+    "qwen2_moe": ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 12, **EXPERTS}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS),
+}
+
+
+def assert_matches(result, model, prompt, count):
+    tokens, logits, _ = baseline(model, prompt, count)
+    assert result.outputs[0].token_ids == tokens
+    for row, expected in zip(result.outputs[0].logprobs, logits.log_softmax(1), strict=True):
+        assert {token: entry.logprob for token, entry in row.items()} == pytest.approx(
+            {token: float(expected[token]) for token in row}, abs=2e-3
+        )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_gives_transformers_tokens_and_logprobs_through_trees_and_chunks(name, tmp_path):
+    family, overrides = FAMILIES[name]
+    model = build(family, **overrides)
+    answer, params = baseline(model, PROMPT, 30)[0], greedy(30, logprobs=3)
+    with torch.no_grad():
+        embeds = {"prompt_embeds": model.get_input_embeddings()(torch.tensor(PROMPT))}
+    assert_matches(run(save(tmp_path, model), params), model, PROMPT, 30)
+    for kernels in ("cpu", "reference"):
+        with LLM(model, kernels=kernels, max_num_batched_tokens=13, **oracle(answer, 6, trees=True)) as llm:
+            for result in llm.generate([ids(), embeds], params):
+                assert result.speculation.accepted > 5
+                assert_matches(result, model, PROMPT, 30)
+
+
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
+def test_published_models_give_transformers_tokens_and_logprobs(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    text = "One, two, three, four, five, six. " * 3 + "One, two,"
+    result = run(name, greedy(24, logprobs=3, ignore_eos=True), text, speculative_config={"prompt_lookup_max": 2})
+    assert result.speculation.accepted > 0
+    assert_matches(result, model, result.prompt_token_ids, 24)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    assert result.prompt_token_ids == tokenizer.encode(text)
+    assert result.outputs[0].text == tokenizer.decode(result.outputs[0].token_ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bit_weights_are_computed_with_in_float32(family, dtype, tmp_path):
+    folder = save(tmp_path, build(family).to(getattr(torch, dtype)))
+    widened = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    stored = run(folder, greedy(logprobs=2))
+    assert_matches(stored, widened, PROMPT, 20)
+    assert run(tiny(family), greedy(logprobs=2), dtype=dtype).outputs == stored.outputs
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_model_in_memory_is_left_as_it_was(family):
+    model = build(family).double().train()
+    config, before = copy.deepcopy(model.config.to_dict()), logits_of(model, PROMPT)
+    assert run(model, greedy(5)).outputs[0].token_ids == baseline(model, PROMPT, 5)[0]
+    assert model.training and model.dtype == torch.float64 and model.config.to_dict() == config
+    assert torch.equal(logits_of(model, PROMPT), before)
+
+
+def test_sharded_and_pickled_weights_load(tmp_path):
+    expected = run(tiny(), greedy(logprobs=1)).outputs
+    assert run(save(tmp_path / "shards", tiny(), max_shard_size="20KB"), greedy(logprobs=1)).outputs == expected
+    tiny().config.save_pretrained(tmp_path / "pickled")
+    torch.save(tiny().state_dict(), tmp_path / "pickled" / "pytorch_model.bin")
+    assert run(tmp_path / "pickled", greedy(logprobs=1)).outputs == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("mamba", {}),
+        ("bloom", NO_GROUPS),
+        ("bert", NO_GROUPS),
+        ("llama4_text", {"attention_chunk_size": 16, "num_local_experts": 2, "intermediate_size_mlp": 56}),
+    ],
+)
+def test_architectures_that_cannot_be_run_exactly_are_refused_by_name(family, overrides):
+    with pytest.raises(ModelError, match=f"unsupported architecture '{family}'"):
+        LLM(build(family, **overrides))
+
+
+def test_state_outside_attention_is_found_by_the_probe_whatever_the_model_declares():
+    model = build("olmo2")
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, x: x + x.cumsum(1) * 0.05)
+    with pytest.raises(ModelError, match="state outside attention"):
+        LLM(model)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "limit"),
+    [
+        ({"max_position_embeddings": 32, **rope("dynamic", factor=4.0)}, 32),
+        (
+            rope(
+                "longrope",
+                factor=4.0,
+                short_factor=[1.5] * 5,
+                long_factor=[4.0] * 5,
+                original_max_position_embeddings=32,
+            ),
+            32,
+        ),
+    ],
+)
+def test_rope_that_follows_the_batch_is_held_to_the_length_where_it_is_fixed(overrides, limit):
+    model = build(**overrides)
+    assert_matches(run(model, greedy(None, logprobs=1)), model, PROMPT, limit - len(PROMPT))
+    with pytest.raises(ConfigError, match=overrides["rope_parameters"]["rope_type"]):
+        LLM(model, max_model_len=limit + 1)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_missing_tensor_is_named(family, tmp_path):
+    folder = save(tmp_path, tiny(family))
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    for name in [name for name in tensors if ".layers.0." not in name]:
+        save_file({key: value for key, value in tensors.items() if key != name}, tmp_path / "model.safetensors")
+        with pytest.raises(ModelError, match="lacks the tensor"):
+            LLM(folder)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "damage", "message"),
+    [
+        ("llama", lambda f: edit_config(f, num_hidden_layers=1), "no use for the tensor 'layers.1"),
+        ("llama", lambda f: edit_config(f, intermediate_size=48), r"gate_proj.weight.*\[56, 40\].*\[48, 40\]"),
+        ("llama", lambda f: edit_config(f, vocab_size=10**11), "does not fit: it needs .* GB"),
+        ("gemma2", lambda f: edit_config(f, vocab_size=10**11), "does not fit: it needs .* GB"),
+        ("llama", lambda f: edit_config(f, model_type="new_thing"), "unsupported architecture 'new_thing'"),
+        ("llama", lambda f: edit_config(f, model_type="t5", is_encoder_decoder=True), "unsupported architecture 't5'"),
+        ("llama", lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "quantised"),
+        ("llama", lambda f: (f / "config.json").write_text("{"), "config.json is damaged"),
+        ("llama", lambda f: (f / "config.json").unlink(), "has no config.json"),
+        ("llama", lambda f: (f / "model.safetensors").unlink(), "has no weights"),
+        ("llama", lambda f: (f / "model.safetensors").write_bytes(b"cut short"), "is damaged"),
+    ],
+)
+def test_a_bad_checkpoint_gets_one_clear_error(family, damage, message, tmp_path):
+    save(tmp_path, tiny(family))
+    damage(tmp_path)
+    with pytest.raises(ModelError, match=message):
+        LLM(tmp_path)
+
+
+def test_a_path_that_is_not_there_is_named(tmp_path):
+    with pytest.raises(ModelError, match="absent' is not a folder"):
+        LLM(tmp_path / "absent")
+
+
+def test_a_model_without_a_tokenizer_refuses_only_what_needs_text(text_model):
+    llm = LLM(tiny(), speculative_config=PLAIN)
+    for prompt, params in (("hi", greedy()), (ids(), greedy(stop="x")), (ids(), greedy(bad_words=["x"]))):
+        with pytest.raises(RequestError, match="needs a tokenizer"):
+            llm.generate(prompt, params)
+    assert run(tiny(vocab_size=257), greedy(), "hi", tokenizer=text_model).outputs[0].text
