@@ -68,6 +68,16 @@ def test_each_family_gives_transformers_tokens_and_logprobs_through_trees_and_ch
                 assert_matches(result, model, PROMPT, 30)
 
 
+def test_a_model_with_shared_keys_and_per_layer_embeddings_runs_from_ids_alone():
+    per_layer = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2}
+    layers = {"num_hidden_layers": 4, "layer_types": ALTERNATING * 2, "sliding_window": 6}
+    model = build("gemma4_text", head_dim=8, global_head_dim=16, **layers, **per_layer)
+    drafting = oracle(baseline(model, PROMPT, 20)[0], trees=True)
+    assert_matches(run(model, greedy(logprobs=2), **drafting), model, PROMPT, 20)
+    with pytest.raises(RequestError, match="pass prompt_token_ids"):
+        run(model, greedy(), {"prompt_embeds": torch.zeros(3, 40)})
+
+
 @pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
 def test_published_models_give_transformers_tokens_and_logprobs(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

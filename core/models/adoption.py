@@ -50,6 +50,9 @@ def _refuse_by_config(checkpoint: Checkpoint) -> None:
         raise unsupported(checkpoint, "it has an encoder")
     if checkpoint.module is None and type(checkpoint.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise unsupported(checkpoint, "it is not a causal language model")
+    given = checkpoint.module
+    if getattr(MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)] if given is None else given, "_is_stateful", False):
+        raise unsupported(checkpoint, "it keeps a recurrent state, which cannot be rolled back after a rejected draft")
     kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
     if others := kinds - _ATTENTION_LAYERS:
         raise unsupported(checkpoint, f"a rejected draft cannot be rolled back exactly in its {min(others)!r} layers")
@@ -80,8 +83,6 @@ def adopt(checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> Any:
     else:
         with failing_as(f"cannot copy the structure of model {checkpoint.name!r}"):
             model = copy.deepcopy(given, {id(tensor): tensor for tensor in given.parameters()})
-    if getattr(model, "_is_stateful", False):
-        raise unsupported(checkpoint, "it keeps a recurrent state, which cannot be rolled back after a rejected draft")
 
     def stored(tensor: Tensor) -> Tensor:
         narrow = tensor.detach().to(weight_dtype(dtype, checkpoint.stored_dtype))

@@ -31,10 +31,10 @@ def _dispatch(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *arg
     return _attention.get()(query, key, value, mask, options), None
 
 
-def _labelled_mask(*args: Any, **options: Any) -> Tensor:
+def _labelled_mask(*args: Any, **options: Any) -> Tensor | None:
     """Some models tell their window only to the mask, so the survey reads every layer's window from there."""
-    mask = eager_mask(*args, **options)
-    mask.forerun_window = options.get("local_size")
+    if (mask := eager_mask(*args, **options)) is not None:
+        mask.forerun_window = options.get("local_size")
     return mask
 
 
@@ -100,14 +100,14 @@ class Bridge(Backbone):
 
         def note(query: Tensor, key: Tensor, value: Tensor, mask: Any, _: Any) -> Tensor:
             if not hasattr(mask, "forerun_window"):
-                raise unsupported(checkpoint, "it builds an attention mask of its own")
+                raise unsupported(checkpoint, "its attention does not use transformers' causal mask")
             self.kv_layers += (KVShape(key.shape[1], key.shape[3], value.shape[3]),)
             self._windows.append(mask.forerun_window)
             return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
         self.kv_layers = ()
         self._use_attention(_SURVEY)
-        self._call(note, input_ids=ids[None])
+        self._call(note, input_ids=ids[None], logits_to_keep=ids.new_zeros(1))  # a tensor, as in every real pass
         self._use_attention(_PAGED)
         if not self.kv_layers:
             raise unsupported(checkpoint, "its layers do not use transformers' AttentionInterface")

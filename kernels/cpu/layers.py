@@ -64,7 +64,7 @@ def rotate_and_store(
     queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: Rows
 ) -> Job:
     sources = [word for x in (queries, keys, values) for word in (x, x.stride(0), x.stride(1))]
-    sizes = (queries.shape[1] // keys.shape[1], keys.shape[1], keys.shape[2], values.shape[2], layer.values.shape[3])
+    sizes = (queries.shape[1] // keys.shape[1], keys.shape[2], values.shape[2], layer.values.shape[3])
     norms = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
     rotation = [word for norm in norms for word in ((norm.weight, float(norm.eps)) if norm else (None, 0.0))]
     cache = (layer.keys, layer.keys.stride(0), layer.values, layer.values.stride(0))
@@ -88,9 +88,9 @@ def _rotate(head: Pointer, dim: int, angles: Pointer, weight: int, eps: int) -> 
 @kernel
 def rotate_and_store_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
     queries, q_row, q_head, keys, k_row, k_head, values, v_row, v_head = unpack(arguments, 9)
-    group, _, key_dim, value_dim, padded_dim, table, q_norm, q_eps, k_norm, k_eps = unpack(at(arguments, 9), 10)
-    key_pages, key_stride, value_pages, value_stride = unpack(at(arguments, 19), 4)
-    slots, positions, entries, block_table, table_stride, count = unpack(at(arguments, 23), 6)
+    group, key_dim, value_dim, padded_dim, table, q_norm, q_eps, k_norm, k_eps = unpack(at(arguments, 9), 9)
+    key_pages, key_stride, value_pages, value_stride = unpack(at(arguments, 18), 4)
+    slots, positions, entries, block_table, table_stride, count = unpack(at(arguments, 22), 6)
     # Consecutive rows share the cache lines of a transposed page, so a thread's tasks keep to one head.
     head, row = task // count, task % count
     key, value = at(floats(keys), row * k_row + head * k_head), at(floats(values), row * v_row + head * v_head)
