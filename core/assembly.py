@@ -77,10 +77,16 @@ def _size_cache(settings: Settings, kernels: Kernels, context: int, slack: int, 
 
 
 def _check_needs(name: str, needs: Any, model: LoadedModel) -> None:
-    if not isinstance(needs, Needs) or needs.lookahead < 0 or needs.default_tokens < 0:
-        raise ConfigError(f"{name}: `needs` must be a forerun.Needs with no negative counts, not {needs!r:.80}")
-    for tap in needs.taps:
-        if not 0 <= tap <= model.num_layers:
+    if not isinstance(needs, Needs):
+        raise ConfigError(f"{name}: `needs` must be a forerun.Needs, not {needs!r:.80}")
+    _check_taps(name, needs.taps, model)
+
+
+def _check_taps(name: str, taps: Any, model: LoadedModel) -> None:
+    if not isinstance(taps, tuple):
+        raise ConfigError(f"{name}: `taps` must be a tuple of layer numbers, not {taps!r:.80}")
+    for tap in taps:
+        if tap not in range(model.num_layers + 1):
             raise ConfigError(f"{name} taps hidden state {tap}, but {model.name!r} has only 0 to {model.num_layers}")
 
 
@@ -130,11 +136,14 @@ def assemble(settings: Settings, plugins: Iterable[object]) -> Parts:
         needs = proposer.needs if proposer else Needs(default_tokens=0)
         _check_needs(proposer_name, needs, model)
         for name, observer in observers.items():
-            _check_needs(name, Needs(taps=observer.taps), model)
+            _check_taps(name, observer.taps, model)
         if needs.trees and not acceptor.trees:
             raise ConfigError(
                 f"{proposer_name} drafts trees, which {acceptor_name} cannot judge as it is set; change one"
             )
+
+        if (selection.max_model_len or 0) > (most := min(context, needs.max_context or context)):
+            raise ConfigError(f"speculative_config: 'max_model_len' exceeds the {most} that the models allow; lower it")
 
         nodes = min(selection.num_speculative_tokens or needs.default_tokens, max_rows - 1, context)
         token_bytes = bytes_per_token(model.kv_layers + tuple(needs.kv_layers), kernels.dtype)

@@ -1,6 +1,7 @@
 """Reads settings written as TOML, YAML or JSON."""
 
 import json
+import os
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -52,6 +53,8 @@ def parse_json(text: str, source: str) -> Any:
 
 
 def read_config(path: str | Path) -> dict[str, Any]:
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"`config` is the path of a file, not {path!r:.60}; pass settings themselves as keywords")
     path = Path(path).expanduser()
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:

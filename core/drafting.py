@@ -86,7 +86,7 @@ class Drafting:
             slot=completion.slot,
             request_id=request.id,
             choice=completion.choice,
-            params=request.params,
+            params=request.params.model_copy(update={"logit_bias": request.params.logit_bias.copy()}),
             prompt_length=request.prompt_length,
             embedded=request.embedded,
             prompt_embeds=None if embeds is None else embeds.clone(),

@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +24,13 @@ from forerun.kernels.interface import BLOCK
 logger = logging.getLogger("forerun")
 
 
+@contextmanager
+def _own_torch_state() -> Iterator[None]:
+    """Keep the caller's autograd and autocast from changing what we compute."""
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
+
+
 class Engine:
     """Add requests at any time, and call `step` until they finish. Any thread may call; the calls take turns."""
 
@@ -30,16 +38,28 @@ class Engine:
         self, model: Any = None, *, config: str | Path | None = None, plugins: Iterable[object] = (), **settings: Any
     ) -> None:
         """`model` is a Hub name, a folder or a transformers model. `plugins` are modules or objects with hooks."""
-        with torch.no_grad(), torch.inference_mode(False):
+        with torch.inference_mode(False), _own_torch_state():
             self._open_parts: Parts | None = assemble(load_settings(config, {"model": model, **settings}), plugins)
         self._requests: dict[str, Request] = {}
         self._lock = threading.RLock()
+        self._stepping = False
 
     @property
     def _parts(self) -> Parts:
         if self._open_parts is None:
             raise ForerunError("this engine is closed; make a new one")
         return self._open_parts
+
+    @contextmanager
+    def _between_steps(self) -> Iterator[None]:
+        with self._lock:
+            if self._stepping:
+                raise ForerunError("a plugin or processor cannot step, abort or close its engine; do so between steps")
+            self._stepping = True
+            try:
+                yield
+            finally:
+                self._stepping = False
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
         """Queue a request, or raise `RequestError` and change nothing."""
@@ -54,7 +74,7 @@ class Engine:
 
     def step(self) -> list[RequestOutput]:
         """Run one pass of the model. Returns the results so far of the requests that gained tokens or finished."""
-        with self._lock, torch.no_grad():
+        with self._between_steps(), _own_torch_state():
             parts = self._parts
             if not (chunks := parts.scheduler.schedule()):
                 return []
@@ -69,7 +89,7 @@ class Engine:
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """End a request, and return what it had produced. An unknown or finished id gives None."""
-        with self._lock:
+        with self._between_steps():
             request = self._requests.get(request_id)
             return self._end(request, "abort") if request else None
 
@@ -135,9 +155,9 @@ class Engine:
 
     def close(self) -> None:
         """Abort what is left, close the plugins, and free the model and the cache."""
-        with self._lock:
-            for request_id in list(self._requests):
-                self.abort(request_id)
+        with self._between_steps():
+            for request in list(self._requests.values()):
+                self._end(request, "abort")
             if self._open_parts is not None:
                 self._open_parts.cleanup.close()
             self._open_parts = None

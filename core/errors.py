@@ -58,5 +58,8 @@ def explain(error: ValidationError, model: type[BaseModel], kind: str) -> str:
 
 def describe(error: BaseException) -> str:
     """Another library's or a plugin's exception, in one line."""
+    if isinstance(error, ValidationError):
+        problem = error.errors()[0]
+        return f"{'.'.join([error.title, *map(str, problem['loc'])])}: {problem['msg']} (got {problem['input']!r:.60})"
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -40,6 +40,7 @@ class Intake:
     def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected forerun.SamplingParams, not {type(params).__name__}")
+        params = SamplingParams(**vars(params))  # the caller's own may have changed, and may yet
         text, ids, embeds = self._read_prompt(prompt)
         tokens = ids if embeds is None else [0] * len(embeds)
         if not tokens:
@@ -129,7 +130,8 @@ class Intake:
             raise RequestError("prompt_logprobs needs token ids, which prompt_embeds lacks; drop one of the two")
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
-        wanted = params.max_tokens or max(self.max_model_len - prompt_length, params.min_tokens, 1)
+        end = min(self.max_model_len, self.kv_cache_tokens)
+        wanted = params.max_tokens or max(end - prompt_length, params.min_tokens, 1)
         limits = (
             ("the context", "max_model_len", self.max_model_len),
             ("the KV cache", "kv_cache_tokens", self.kv_cache_tokens),
@@ -145,7 +147,5 @@ class Intake:
         return wanted
 
     def _banned(self, words: Iterable[str]) -> list[list[int]]:
-        """A word has other tokens after a space than at the start of a line, so both spellings are banned."""
-        spellings = {lead + word.lstrip() for word in words for lead in ("", " ")}
-        encoded = (self.tokenizer("`bad_words`").encode(spelling, special_tokens=False) for spelling in spellings)
-        return [self._check_ids(ids, "bad_words") for ids in encoded if ids]
+        spellings = {ids for word in words for ids in self.tokenizer("`bad_words`").spellings(word)}
+        return [self._check_ids(ids, "bad_words") for ids in spellings]

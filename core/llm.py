@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from tqdm import tqdm
+
 from forerun.core.engine import Engine
 from forerun.core.errors import RequestError
 from forerun.core.intake import Prompt
@@ -26,7 +28,9 @@ class LLM:
         self._ids = map(str, itertools.count())
         self._lock = threading.Lock()  # two loops over one engine would take each other's results
 
-    def generate(self, prompts: Prompt | Iterable[Prompt], sampling_params: _Params = None) -> list[RequestOutput]:
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: _Params = None, *, use_tqdm: bool = False
+    ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is refused, none is run.
 
         A request that fails while running comes back with its `error` set, beside the others' results.
@@ -35,7 +39,9 @@ class LLM:
         params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(batch)
         if len(params) != len(batch):
             raise RequestError(f"got {len(batch)} prompts and {len(params)} SamplingParams; pass one, or one for each")
-        with self._lock:
+        with self._lock, tqdm(total=len(batch), unit="request", disable=not use_tqdm) as progress:
+            if self.engine.has_unfinished_requests():
+                raise RequestError("the engine holds other requests, whose results would be lost; finish or abort them")
             ids = list(itertools.islice(self._ids, len(batch)))
             results: dict[str, RequestOutput] = {}
             try:
@@ -46,6 +52,7 @@ class LLM:
                         raise RequestError(f"prompt {index}: {error}" if len(batch) > 1 else str(error)) from None
                 while self.engine.has_unfinished_requests():
                     results |= {result.request_id: result for result in self.engine.step() if result.finished}
+                    progress.update(len(results) - progress.n)
             finally:
                 for request_id in ids:
                     self.engine.abort(request_id)
@@ -56,13 +63,17 @@ class LLM:
         messages: _Conversation | Sequence[_Conversation],
         sampling_params: _Params = None,
         *,
+        use_tqdm: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the model's chat template."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         prompts = [self.engine.chat_prompt(one, **(chat_template_kwargs or {})) for one in conversations]
-        return self.generate(prompts, sampling_params)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        return self.engine.tokenizer
 
     def close(self) -> None:
         self.engine.close()

@@ -12,11 +12,11 @@ _Text = Annotated[str, Field(min_length=1)]
 
 
 class SamplingParams(BaseModel):
-    """Sampling parameters, with vLLM's names and meanings. They are immutable, so requests can share them."""
+    """Sampling parameters, with vLLM's names and meanings. A request keeps a checked copy of its own."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    n: Whole = Field(default=1, ge=1, description="Number of completions.")
+    n: Whole = Field(default=1, ge=1, le=16384, description="Number of completions.")
     temperature: float = Field(default=1.0, ge=0, le=1e30, description="0 takes the most likely token.")
     top_k: Whole = Field(default=0, ge=-1, description="Keep the k most likely tokens; 0 or -1 keeps all.")
     top_p: float = Field(default=1.0, gt=0, le=1, description="Keep the most likely tokens that hold this probability.")

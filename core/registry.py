@@ -50,6 +50,8 @@ class Registration:
             return Choice(self, self.plugin.Options.model_validate(options))
         except ValidationError as error:
             raise ConfigError(f"{self}: {explain(error, self.plugin.Options, 'option')}") from None
+        except Exception as error:
+            raise ConfigError(f"{self} failed to check its options: {describe(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Registry:
             except Exception as error:
                 self._broken.append(f"plugin {entry.name!r} from {package} failed to load: {describe(error)}")
                 logger.warning(self._broken[-1])
-        for plugin in plugins:
+        for plugin in plugins if isinstance(plugins, Iterable) else filter(None, [plugins]):
             package = getattr(plugin, "__name__", type(plugin).__name__)
             try:
                 self._add(plugin, package)
@@ -112,6 +114,9 @@ class Registry:
         def register(name: str, plugin: type, *, default: bool = False, spellings: Any = None) -> None:
             if not (isinstance(plugin, type) and issubclass(plugin, _BASES[kind])):
                 raise TypeError(f"{kind} {name!r} must be a subclass of forerun.{_BASES[kind].__name__}")
+            options, version = plugin.Options, plugin.api_version
+            if not (isinstance(options, type) and issubclass(options, BaseModel) and isinstance(version, int)):
+                raise TypeError(f"{kind} {name!r} needs a pydantic model as Options, and a whole number as api_version")
             if rival := self.registered[kind].get(name):
                 raise ConfigError(f"{rival} is registered by both {rival.package} and {package}; remove or rename one")
             self.registered[kind][name] = Registration(kind, name, plugin, package, default, spellings or {})

@@ -1,16 +1,28 @@
 """Reads a `speculative_config`: which proposer and acceptor it means, and whose each option is."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from forerun.core.errors import ConfigError, Whole, explain, unknown
+from forerun.core.errors import ConfigError, Whole, describe, explain, unknown
 from forerun.core.models.checkpoint import read_config_json
 from forerun.core.registry import Choice, Registration, Registry
 
+logger = logging.getLogger("forerun")
+
 NO_METHOD = "none"
+# vLLM's configs spell out what they leave unset: null, or false for these switches, which we do not have.
+_SWITCHES = (
+    "disable_eagle_block_drop",
+    "disable_padded_drafter_batch",
+    "enable_adaptive_verification",
+    "parallel_drafting",
+    "use_heterogeneous_vocab",
+    "use_local_argmax_reduction",
+)
 
 
 class _CoreKeys(BaseModel):
@@ -52,9 +64,17 @@ def _default(registry: Registry, kind: str, key: str) -> Registration:
     return defaults[0]
 
 
+def _claim(registration: Registration, config: Mapping[str, Any]) -> int:
+    try:
+        return int(registration.plugin.recognises(config))
+    except Exception as error:
+        logger.warning("%s failed in recognises(), and is passed over: %s", registration, describe(error))
+        return 0
+
+
 def _by_checkpoint(registry: Registry, model: Any, revision: Any) -> Registration:
     config = read_config_json(model, revision)
-    claims = [(one.plugin.recognises(config), one) for one in registry.registered["proposer"].values()]
+    claims = [(_claim(one, config), one) for one in registry.registered["proposer"].values()]
     strongest = max((strength for strength, _ in claims), default=0)
     claimants = [one for strength, one in claims if strength == strongest > 0]
     if len(claimants) != 1:
@@ -78,6 +98,7 @@ def _refuse_key(registry: Registry, key: str, value: Any, chosen: list[Registrat
 
 
 def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
+    config = {key: value for key, value in config.items() if value is not None and (value or key not in _SWITCHES)}
     if isinstance(config.get("method"), list | tuple):
         raise ConfigError("speculative_config: combining methods is not available yet; set 'method' to one name")
     try:
@@ -88,7 +109,7 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
 
     proposer: Registration | None = None
     if core.method == NO_METHOD:
-        for key in (key for key, value in config.items() if key != "method" and value is not None):
+        for key in (key for key in config if key != "method"):
             raise ConfigError(f"speculative_config: {key!r} has no effect with method {NO_METHOD!r}; drop one of them")
     elif (method := _by_spelling(registry, "proposer", options, core.method)) is not None:
         proposer = registry.find("proposer", method, "method", [NO_METHOD])
@@ -103,12 +124,12 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
 
     chosen = [one for one in (proposer, acceptor) if one]
     for key, value in options.items():
-        # vLLM's configs spell out null for the keys that they leave unset.
-        if value is not None and not any(key in one.option_names for one in chosen):
+        if not any(key in one.option_names for one in chosen):
             raise _refuse_key(registry, key, value, chosen)
 
     def with_options(one: Registration) -> Choice:
-        return one.choose({key: options[key] for key in one.option_names if key in options})
+        known = core.model_dump(exclude_unset=True) | options
+        return one.choose({key: known[key] for key in one.option_names if key in known})
 
     return Selection(
         with_options(proposer) if proposer else None,

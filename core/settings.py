@@ -31,7 +31,7 @@ class Settings(BaseSettings):
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field(default="auto", description="The kernel back end.")
     max_model_len: Whole | None = Field(default=None, ge=2, description="Most tokens in a prompt plus its completion.")
-    max_num_seqs: Whole = Field(default=64, ge=1, description="Most completions running at once.")
+    max_num_seqs: Whole = Field(default=64, ge=1, le=65536, description="Most completions running at once.")
     max_num_batched_tokens: Whole = Field(default=1024, ge=1, description="Most rows in one pass of the model.")
     kv_cache_tokens: Whole | None = Field(default=None, ge=2, description="Tokens that the KV cache holds.")
     enable_prefix_caching: bool = Field(default=False, description="Not available yet; true is refused.")
@@ -44,6 +44,12 @@ class Settings(BaseSettings):
     observers: Annotated[dict[str, dict[str, Any]], NoDecode] = Field(
         default_factory=dict, description="The observers to run: each one's name, with its options."
     )
+
+    @field_validator("dtype", "device", mode="before")
+    @classmethod
+    def _as_name(cls, value: Any) -> Any:
+        name = str(value).removeprefix("torch.")  # the objects themselves will do
+        return {"half": "float16", "float": "float32"}.get(name, name)
 
     @field_validator("enable_prefix_caching")
     @classmethod
@@ -79,9 +85,9 @@ def _overlay(settings: dict[str, Any], layer: dict[str, Any], source: str) -> No
         if name in _TABLES and isinstance(value, str):
             value = parse_json(value, f"{name} in {source}")
         below = settings.get(name)
-        # A table that names a method starts afresh. Any other adjusts the table below it.
+        # A table that names another method starts afresh. Any other adjusts the table below it.
         if name == "speculative_config" and isinstance(below, dict) and isinstance(value, dict):
-            value = value if "method" in value else below | value
+            value = below | value if value.get("method") in (None, below.get("method")) else value
         if value is not None:
             settings[name] = value
 

@@ -7,6 +7,16 @@ from forerun.core.errors import RequestError, describe
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 5  # prompt tokens that the first output token is decoded after
+_CHARACTER_BYTES = 4
+
+
+def _as_text(content: Any) -> Any:
+    """A message's content, with a list of parts joined."""
+    if not isinstance(content, list | tuple):
+        return content
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+        raise RequestError("only text is supported; give a message's content as a string, or as parts with a 'text'")
+    return "\n".join(part["text"] for part in content)
 
 
 class Tokenizer:
@@ -29,9 +39,18 @@ class Tokenizer:
         return self.wrapped.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def piece(self, token: int) -> str:
+        """A token's text in the middle of a line: alone, SentencePiece would drop its leading space."""
         if token not in self._pieces:
-            self._pieces[token] = self.decode([token])
+            lead = self.encode("a", special_tokens=False)
+            self._pieces[token] = self.decode([*lead, token])[len(self.decode(lead)) :]
         return self._pieces[token]
+
+    def spellings(self, word: str) -> set[tuple[int, ...]]:
+        """A word's tokens at the start of the text, after a space and after a line break, which may all differ."""
+        word, line_break = word.lstrip(), self.encode("\n", special_tokens=False)
+        bare, spaced, broken = (self.encode(lead + word, special_tokens=False) for lead in ("", " ", "\n"))
+        after_break = broken[len(line_break) :] if broken[: len(line_break)] == line_break else []
+        return {tuple(ids) for ids in (bare, spaced, after_break) if ids}
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         if not self.wrapped.chat_template and "chat_template" not in options:
@@ -39,10 +58,9 @@ class Tokenizer:
         well_formed = isinstance(messages, list | tuple) and all(isinstance(message, Mapping) for message in messages)
         if not (well_formed and messages and all({"role", "content"} <= message.keys() for message in messages)):
             raise RequestError("a conversation is a non-empty list of messages, each with a 'role' and a 'content'")
+        plain = [{**message, "content": _as_text(message["content"])} for message in messages]
         try:
-            return self.wrapped.apply_chat_template(
-                list(messages), tokenize=False, **{"add_generation_prompt": True, **options}
-            )
+            return self.wrapped.apply_chat_template(plain, tokenize=False, **{"add_generation_prompt": True, **options})
         except Exception as error:  # a template is a program, and refuses in its own ways
             raise RequestError(f"the chat template refused these messages ({describe(error)})") from error
 
@@ -56,12 +74,22 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special if skip_special else set()
-        self._restart([token for token in prompt[-_CONTEXT:] if token not in self._skipped])
+        shown = [token for token in prompt[-_CONTEXT - _CHARACTER_BYTES :] if token not in self._skipped]
+        # Byte fallback spoils a whole run of bytes if the run begins inside a character.
+        contexts = [shown[-_CONTEXT - extra :] for extra in range(_CHARACTER_BYTES)]
+        self._restart(next((one for one in contexts if tokenizer.decode(one)[:1] != _INCOMPLETE), contexts[0]))
 
     def _restart(self, context: list[int]) -> None:
         self._window, self._context = context, len(context)
-        self._decoded = self._tokenizer.decode(context)
-        self._given = len(self._decoded.rstrip(_INCOMPLETE))
+        self._decoded = self._lead = self._tokenizer.decode(context)
+        self._given = len(self._lead.rstrip(_INCOMPLETE))
+
+    def _give(self, text: str) -> str:
+        if text.startswith(self._lead):  # what looked unfinished in the prompt has stayed so, and is the prompt's
+            self._given = max(self._given, len(self._lead))
+        new = text[self._given :]
+        self._given += len(new)
+        return new
 
     def push(self, token: int) -> str:
         """The text that this token completes."""
@@ -69,12 +97,11 @@ class Detokenizer:
             return ""
         self._window.append(token)
         self._decoded = self._tokenizer.decode(self._window)
-        new = self._decoded.rstrip(_INCOMPLETE)[self._given :]
-        self._given += len(new)
+        new = self._give(self._decoded.rstrip(_INCOMPLETE))
         if new and self._given == len(self._decoded):
             self._restart(self._window[self._context :])
         return new
 
     def flush(self) -> str:
         """What is still held back, when the completion ends."""
-        return self._decoded[self._given :] if len(self._window) > self._context else ""
+        return self._give(self._decoded)

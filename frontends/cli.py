@@ -1,5 +1,6 @@
 """The `forerun` command."""
 
+import io
 import logging
 import sys
 
@@ -23,8 +24,10 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("forerun").addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal cannot show
     try:
         app(prog_name="forerun")
-    except ForerunError as error:
+    except (ForerunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -42,6 +42,18 @@ def _read_params(flags: dict[str, Any], as_json: bool) -> SamplingParams:
     return SamplingParams(**values)
 
 
+def _read_prompt(argument: str) -> str:
+    try:
+        text = sys.stdin.read() if argument == "-" else argument
+    except UnicodeDecodeError as error:
+        raise forerun.RequestError(
+            f"standard input is not {error.encoding} at byte {error.start}; convert it"
+        ) from None
+    if not text:
+        raise forerun.RequestError("the prompt is empty; give some text")
+    return text
+
+
 def _run(engine: "forerun.Engine", stream: bool) -> tuple["forerun.RequestOutput", dict[str, float | None]]:
     start, first, first_count, printed = time.perf_counter(), None, 0, 0
     while True:
@@ -104,8 +116,7 @@ def generate(
     params, settings = _read_params(flags | {"max_tokens": max_tokens}, as_json), given(flags, Settings)
     shortcuts = {"method": spec_method, "model": spec_model, "num_speculative_tokens": spec_tokens}
     settings["speculative_config"] = _with_shortcuts(flags["speculative_config"], shortcuts)
-    if not (text := sys.stdin.read() if prompt == "-" else prompt):
-        raise forerun.RequestError("the prompt is empty; give some text")
+    text = _read_prompt(prompt)
 
     with forerun.Engine(config=config, **settings) as engine:
         if not raw and engine.tokenizer is not None and not engine.tokenizer.chat_template:

@@ -222,3 +222,39 @@ def test_a_batch_with_a_bad_prompt_runs_none_and_leaves_the_engine_clean():
     with pytest.raises(RequestError, match="2 prompts and 1 SamplingParams"):
         llm.generate([ids(), ids()], [greedy()])
     assert llm.engine.stats.waiting == 0 and llm.generate(ids(), greedy())[0].outputs[0].token_ids == answer()
+
+
+def test_a_request_keeps_a_checked_copy_of_its_parameters():
+    engine, params = Engine(tiny()), greedy()
+    engine.add_request("first", ids(), params)
+    params.max_tokens, params.logit_bias[7] = 3, 100
+    engine.add_request("second", ids(), params)
+    params.logit_bias[999] = 1
+    with pytest.raises(RequestError, match="'max_tokens'"):
+        engine.add_request("third", ids(), params.model_copy(update={"max_tokens": 0}))
+    assert {name: one.outputs[0].token_ids for name, one in drain(engine).items()} == {
+        "first": answer(),
+        "second": [7] * 3,
+    }
+
+
+def test_a_processor_that_aborts_in_mid_step_fails_only_its_request():
+    llm = LLM(tiny())
+    failed, spared = llm.generate(
+        [ids()] * 2, [greedy(logits_processors=[lambda _, x: llm.engine.abort("1")]), greedy()]
+    )
+    assert "between steps" in failed.error and spared.outputs[0].token_ids == answer()
+
+
+def test_generate_does_not_swallow_the_results_of_requests_added_to_its_engine():
+    llm = LLM(tiny())
+    llm.engine.add_request("mine", ids(), greedy())
+    with pytest.raises(RequestError, match="holds other requests"):
+        llm.generate(ids())
+    assert drain(llm.engine)["mine"].outputs[0].token_ids == answer()
+
+
+def test_a_plugin_that_fails_to_recognise_a_checkpoint_is_passed_over(caplog):
+    nosy = plugin(nosy=type("Nosy", (forerun.Proposer,), {"recognises": fail}))
+    assert run(tiny(), greedy(), speculative_config={"model": tiny()}, plugins=nosy).speculation.accepted > 0
+    assert "'nosy' failed in recognises()" in caplog.text

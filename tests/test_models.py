@@ -111,6 +111,19 @@ def test_a_model_in_memory_is_left_as_it_was(family):
     assert torch.equal(logits_of(model, PROMPT), before)
 
 
+@pytest.mark.parametrize("layer", ["model.layers.0", "model.layers.1.mlp.down_proj"])
+def test_a_users_hook_on_a_model_in_memory_is_honoured(layer):
+    model = build()
+    model.get_submodule(layer).register_forward_hook(lambda _, __, x: x * 0.1 + 1)
+    assert_matches(run(model, greedy(logprobs=1)), model, PROMPT, 20)
+
+
+def test_the_callers_autocast_changes_nothing():
+    expected = run(tiny("gemma2"), greedy(logprobs=1)).outputs
+    with torch.autocast("cpu"):
+        assert run(tiny("gemma2"), greedy(logprobs=1), dtype=torch.float32).outputs == expected
+
+
 def test_sharded_and_pickled_weights_load(tmp_path):
     expected = run(tiny(), greedy(logprobs=1)).outputs
     assert run(save(tmp_path / "shards", tiny(), max_shard_size="20KB"), greedy(logprobs=1)).outputs == expected

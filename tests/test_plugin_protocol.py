@@ -120,6 +120,7 @@ def test_a_proposer_that_scribbles_on_all_it_is_handed_changes_nothing():
 
         def add(self, admission):
             super().add(admission)
+            admission.params.logit_bias[999], admission.params.temperature = 1, 5
             if admission.embedded:
                 admission.prompt_embeds.fill_(torch.nan)
 

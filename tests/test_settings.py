@@ -38,6 +38,8 @@ def test_a_keyword_beats_the_environment_which_beats_the_file(tmp_path, text_mod
     llm = LLM(max_model_len=70, speculative_config={"num_speculative_tokens": 5})
     assert (llm.engine.max_model_len, depth(llm)) == (70, 5)
     assert depth(LLM(speculative_config={"method": "none"})) == 0  # the other method's options do not leak in
+    monkeypatch.setenv("FORERUN_SPECULATIVE_CONFIG", '{"method": "ngram", "num_speculative_tokens": 1}')
+    assert depth(LLM(speculative_config={"method": "ngram", "prompt_lookup_min": 1})) == 1  # the same method's do
 
 
 @pytest.mark.parametrize(
@@ -78,6 +80,8 @@ def test_a_bad_variable_is_refused(monkeypatch, variable, value, message):
     [
         ({"max_num_seq": 1}, "did you mean 'max_num_seqs'"),
         ({"max_num_batched_tokens": 0}, "'max_num_batched_tokens'.*greater than or equal to 1"),
+        ({"max_num_seqs": 10**9}, "'max_num_seqs'.*less than"),
+        ({"config": {"dtype": "auto"}}, "the path of a file"),
         ({"logprobs_mode": "raw"}, "'raw_logprobs'"),
         ({"max_model_len": 129}, "at most 128"),
         ({"device": "tpu"}, "'tpu' is not supported"),
@@ -115,6 +119,7 @@ SYNTHETIC = {"rejection_sample_method": "synthetic", "num_speculative_tokens": 2
         ({"method": "draft_model"}, "'model' is required"),
         ({"method": "none", "num_speculative_tokens": 3}, "no effect with method 'none'"),
         ({"method": ["ngram", "draft_model"]}, "not available yet"),
+        ({"max_model_len": 129}, "exceeds the 128"),
         ({"parallel_drafting": True}, "unknown option 'parallel_drafting'"),
         ({"rejection_sample_method": "blocks"}, "did you mean 'block'"),
         ({"rejection_sample_method": "block", "acceptance": "greedy"}, "'greedy' is chosen too"),
@@ -138,6 +143,7 @@ def test_a_speculative_config_that_cannot_be_honoured_is_refused_by_name(config,
     [
         {"model": "[ngram]", "num_speculative_tokens": 2, "prompt_lookup_max": 1},
         {"method": "ngram", "model": None, "num_speculative_tokens": 2, "prompt_lookup_max": 1, "quantization": None},
+        {"num_speculative_tokens": 2, "prompt_lookup_max": 1, "draft_sample_method": None, "parallel_drafting": False},
         json.dumps({"num_speculative_tokens": 2, "prompt_lookup_min": 1, "rejection_sample_method": "standard"}),
     ],
 )
@@ -153,6 +159,10 @@ def test_plugins_that_clash_or_are_malformed_are_refused():
         def __init__(self, setup):
             raise OSError("no table")
 
+    class Vague(forerun.TokenProposer):
+        def __init__(self, setup):
+            self.needs = forerun.Needs(lookahead=1.5)
+
     class Misspelt:
         @forerun.hookimpl
         def register_proposer(self, register):
@@ -162,6 +172,8 @@ def test_plugins_that_clash_or_are_malformed_are_refused():
         ([plugin(ngram=Oracle)], "registered by both forerun and Hooks"),
         ([plugin(mine=Future)], "needs plugin API 2"),
         ([plugin(mine=Crashes)], "proposer 'mine' failed to start: OSError: no table"),
+        ([plugin(mine=Vague)], r"failed to start: Needs.lookahead: .*\(got 1.5\)"),
+        ([plugin(mine=type("Odd", (forerun.Proposer,), {"Options": dict}))], "pydantic model as Options"),
         ([Misspelt()], "unknown hook 'register_proposer'"),
         ([Oracle], "no function marked"),
     ):

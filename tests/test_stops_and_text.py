@@ -4,7 +4,7 @@ import random
 
 import pytest
 import transformers
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from forerun import LLM, Engine, RequestError
 from support import PROMPT, baseline, byte_tokenizer, forcing, greedy, ids, oracle, read_trace, run, tiny
@@ -84,15 +84,39 @@ def test_any_bytes_end_as_the_tokenizer_decodes_them(text_model):
         assert text == tokenizer.decode(wanted, skip_special_tokens=True)
 
 
-def test_sentencepiece_spaces_and_byte_fallback_continue_the_prompt():
-    pieces = ["<s>", "▁the", "▁sea", "s", "<0xE6>", "<0xBD>", "<0xAE>"]
-    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
+def sentencepiece():
+    pieces = ["<s>", "▁the", "▁sea", "s", "<0xE6>", "<0xBD>", "<0xAE>", "<0x0A>", "▁", "▁s", "a"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    core = Tokenizer(models.BPE(vocabulary, [("▁", "s")], byte_fallback=True))
+    core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     core.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
-    results = stream(tiny(), [2, 3, 0, 1, 4, 5, 6, 4, 5, 6, 2], 2, ids([0, 1]), {"tokenizer": tokenizer})
-    assert results[-1].outputs[0].text == " seas the潮潮 sea"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "output", "text"),
+    [
+        ([0, 1], [2, 3, 0, 1, 4, 5, 6, 4, 5, 6, 2], " seas the潮潮 sea"),
+        *(([4, 5, 6] * 3 + [7] * breaks, [7, 4, 5, 6, 2], "\n潮 sea") for breaks in range(3)),
+        ([1, 4, 5], [6, 2], "潮 sea"),
+        ([1, 4], [2, 3], " seas"),
+    ],
+)
+def test_sentencepiece_spaces_and_byte_fallback_continue_the_prompt(prompt, output, text):
+    assert stream(tiny(), output, 2, ids(prompt), {"tokenizer": sentencepiece()})[-1].outputs[0].text == text
+
+
+def test_sentencepiece_tokens_keep_their_space_and_a_bad_word_is_banned_in_each_spelling():
+    params = greedy(1, logprobs=0, bad_words=["s"], logit_bias={3: 100, 9: 90, 2: 80})
+    [row] = run(tiny(), params, ids([7]), tokenizer=sentencepiece()).outputs[0].logprobs
+    assert {token: entry.decoded_token for token, entry in row.items()} == {2: " sea"}
+
+
+def test_a_replacement_character_in_the_prompt_stays_out_of_the_output(text_model):
+    output = byte_tokenizer().encode("ab")
+    assert run(text_model, greedy(2, logits_processors=[forcing(output)]), "x\ufffd").outputs[0].text == "ab"
 
 
 @pytest.mark.parametrize("room", range(1, 7))
@@ -101,6 +125,7 @@ def test_max_tokens_none_runs_to_the_contexts_end_with_drafts_cut_to_fit(room):
     expected = run(tiny(), greedy(room, logprobs=2)).outputs
     drafting = oracle(baseline(tiny(), PROMPT, 20)[0])
     assert run(tiny(), greedy(None, logprobs=2), max_model_len=limit, **drafting).outputs == expected
+    assert run(tiny(), greedy(None, logprobs=2), kv_cache_tokens=limit, **drafting).outputs == expected
     assert expected[0].finish_reason == "length"
 
 
@@ -112,3 +137,6 @@ def test_chat_applies_the_template_to_one_conversation_or_several(text_model):
     for bad in ([], "hi", [{"content": "hi"}]):
         with pytest.raises(RequestError, match="list of messages"):
             llm.chat(bad)
+    assert llm.chat([{"role": "user", "content": [{"type": "text", "text": "hi"}]}])[0].prompt == expected.prompt
+    with pytest.raises(RequestError, match="only text"):
+        llm.chat([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}])

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from forerun.core.errors import ModelError
 from forerun.core.hardware import require_memory
-from forerun.core.models.backbone import multiply, weight_dtype
+from forerun.core.models.backbone import is_customised, multiply, weight_dtype
 from forerun.core.models.checkpoint import Checkpoint, failing_as, with_progress
 from forerun.kernels.interface import Kernels
 
@@ -21,7 +21,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 def unsupported(checkpoint: Checkpoint, reason: str) -> ModelError:
     return ModelError(
         f"model {checkpoint.name!r} has the unsupported architecture {checkpoint.config.model_type!r}: {reason}; "
-        "choose a decoder whose only memory is ordinary attention"
+        "choose a decoder of a supported kind, such as Llama, Qwen or Gemma"
     )
 
 
@@ -55,7 +55,7 @@ def _refuse_by_config(checkpoint: Checkpoint) -> None:
         raise unsupported(checkpoint, "it keeps a recurrent state, which cannot be rolled back after a rejected draft")
     kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
     if others := kinds - _ATTENTION_LAYERS:
-        raise unsupported(checkpoint, f"a rejected draft cannot be rolled back exactly in its {min(others)!r} layers")
+        raise unsupported(checkpoint, f"its {min(others)!r} layers are neither full nor sliding-window attention")
 
 
 def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
@@ -91,7 +91,7 @@ def adopt(checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> Any:
 
     for path in with_progress(dict(model.named_modules()), f"Preparing {checkpoint.name}"):
         module = model.get_submodule(path)
-        if type(module) in (nn.Linear, Conv1D):
+        if type(module) in (nn.Linear, Conv1D) and not is_customised(module):
             bias = None if module.bias is None else stored(module.bias)
             model.set_submodule(path, _PackedLinear(stored(module.weight), bias, type(module) is Conv1D, kernels))
             continue

@@ -34,6 +34,12 @@ class Backbone(ABC):
     def head(self, hidden: Tensor) -> Tensor: ...
 
 
+def is_customised(module: torch.nn.Module) -> bool:
+    """A subclass, a wrapped layer or a user's hook may compute anything, so such a module keeps its own code."""
+    parts = (type(module), *module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return not all(str(getattr(part, "__module__", "")).startswith(("torch.", "transformers.")) for part in parts)
+
+
 def multiply(kernels: Kernels, x: Tensor, matrix: Matrix) -> Tensor:
     """`kernels.linear` on any layout of `x`, into a new tensor."""
     if x.shape[-1] != matrix.inputs:

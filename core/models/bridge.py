@@ -146,7 +146,7 @@ class Bridge(Backbone):
             agrees(Segment(0, 0, tokens[:last]), last - 1) and agrees(Segment(0, last - 1, tokens[-2:-1], fork), last)
         ):
             raise unsupported(
-                checkpoint, "a trial pass in pieces gave other logits, so it keeps state outside attention"
+                checkpoint, "a trial pass in pieces gave other logits: it has state outside attention, or own positions"
             )
         self.takes_embeddings = agrees(Segment(0, 0, [0] * length, embeds=self.embed(ids)), last)
 

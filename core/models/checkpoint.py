@@ -36,7 +36,7 @@ def failing_as(message: str) -> Iterator[None]:
 
 
 def with_progress(items: Iterable[_Item], label: str) -> Iterable[_Item]:
-    return track(list(items), label, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    return track(list(items), label, console=Console(stderr=True), transient=True) if sys.stderr.isatty() else items
 
 
 class _Files:
@@ -104,7 +104,10 @@ def _read_tensor(path: Path, name: str) -> Tensor:
 
 
 def _as_ids(value: Any) -> list[int]:
-    return [] if value is None else [value] if isinstance(value, int) else list(value)
+    ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(token, int) for token in ids):
+        raise ModelError(f"the model's eos_token_id is {value!r:.60}; correct its config to one or more token ids")
+    return ids
 
 
 def _in_memory(model: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from forerun.core.buffers import Inputs
 from forerun.core.hardware import zeros
 from forerun.core.kv_cache import PagedKV
-from forerun.core.models.backbone import Backbone, multiply
+from forerun.core.models.backbone import Backbone, is_customised, multiply
 from forerun.core.models.checkpoint import Checkpoint, with_progress
 from forerun.core.models.positions import rotary_table
 from forerun.core.models.weights import EMBEDDING, HEAD, Weights, head_dim
@@ -27,11 +27,7 @@ def is_supported(checkpoint: Checkpoint) -> bool:
         and config.hidden_act == "silu"
         and config.rope_parameters.get("partial_rotary_factor", 1) == 1
         and getattr(config, "is_causal", True)
-        # A subclass or a wrapped layer may compute anything, so it keeps its own code.
-        and (
-            module is None
-            or all(type(part).__module__.startswith(("torch.", "transformers.")) for part in module.modules())
-        )
+        and (module is None or not any(map(is_customised, module.modules())))
     )
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+import pydantic
 import torch
+from pydantic import InstanceOf, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from forerun.core.params import SamplingParams
@@ -15,18 +17,18 @@ from forerun.core.protocol.plugin import KVCache, Plugin
 from forerun.kernels.interface import KVShape
 
 
-@dataclass(frozen=True)
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config={"extra": "forbid"})
 class Needs:
     """What a proposer asks of the core, which sizes memory from this alone."""
 
     taps: tuple[int, ...] = ()  # j is the residual stream entering layer j; num_layers is the one before the final norm
-    kv_layers: tuple[KVShape, ...] = ()
+    kv_layers: tuple[InstanceOf[KVShape], ...] = ()
     logits: bool = False  # fill `Round.logits`
     prompt_embeds: bool = False  # fill `Admission.prompt_embeds`
-    lookahead: int = 0  # KV entries that it writes beyond the draft's own
-    max_context: int | None = None  # a longer request goes on without drafts
+    lookahead: NonNegativeInt = 0  # KV entries that it writes beyond the draft's own
+    max_context: PositiveInt | None = None  # a longer request goes on without drafts
     trees: bool = False  # whether its drafts may branch
-    default_tokens: int = 4  # nodes to draft when `num_speculative_tokens` is not given
+    default_tokens: NonNegativeInt = 4  # nodes to draft when `num_speculative_tokens` is not given
 
 
 def _padded(rows: Iterable[Iterable[int]]) -> tuple[Tensor, Tensor]:

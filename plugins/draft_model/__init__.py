@@ -102,7 +102,8 @@ class DraftModel(forerun.Proposer):
         states, depth_limit = [self._states[slot] for slot in proposal.slots], max(proposal.limits)
         drafts: list[list[int]] = [[] for _ in states]
         sampled = self.options.draft_sample_method == "probabilistic"
-        probs = torch.zeros(len(states), depth_limit, self._vocab_size, device=self._device) if sampled else None
+        shape = (len(states), depth_limit, self._vocab_size)
+        probs = torch.zeros(shape, dtype=torch.float32, device=self._device) if sampled else None
         for state in states:
             state.cached, state.ahead = min(state.cached, len(state.tokens) - 1), []
         for depth in range(depth_limit):
