@@ -44,18 +44,7 @@ _steps: Steps
 def start_forerun(model: str, config: dict[str, Any]) -> None:
     import forerun
 
-    class Filler(forerun.TokenProposer):
-        """Always fills the draft, and is as good as never right."""
-
-        def guess(self, tokens: list[int], limit: int) -> list[int]:
-            return [0] * limit
-
-    class Hooks:
-        @forerun.hookimpl
-        def register_proposers(self, register: forerun.Register) -> None:
-            register("filler", Filler)
-
-    engine = forerun.Engine(model, speculative_config=config, plugins=[Hooks()])
+    engine = forerun.Engine(model, speculative_config=config)
 
     def steps(prompt: list[int], max_tokens: int) -> Iterator[tuple[list[int], int]]:
         params = forerun.SamplingParams(temperature=0, max_tokens=max_tokens)

@@ -1,19 +1,24 @@
 """Builds an engine's parts from its settings: loads the model, starts the plugins and sizes the memory."""
 
+import dataclasses
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
+
+import torch
 
 from forerun.core import hardware
 from forerun.core.buffers import InputBuffers
 from forerun.core.drafting import Drafting
 from forerun.core.errors import ConfigError, describe
+from forerun.core.graphs import Region
 from forerun.core.intake import Intake
 from forerun.core.judging import Judge
 from forerun.core.kv_cache import BlockTable, PagedKV, bytes_per_token, pages_for
 from forerun.core.logprobs import Scorer
+from forerun.core.memory import Demand, size_cache
 from forerun.core.models.backbone import weight_dtype
 from forerun.core.models.checkpoint import Checkpoint, load_tokenizer
 from forerun.core.models.loaded import LoadedModel
@@ -21,21 +26,21 @@ from forerun.core.models.positions import context_limit
 from forerun.core.observing import Observing
 from forerun.core.protocol.acceptor import Acceptor
 from forerun.core.protocol.observer import Observer
-from forerun.core.protocol.plugin import KVCache, Plugin, Setup
+from forerun.core.protocol.plugin import Plugin, Setup
 from forerun.core.protocol.proposer import Needs, Proposer
-from forerun.core.registry import Registry
+from forerun.core.protocol.tensor_proposer import TensorProposer
+from forerun.core.registry import Choice, Registry
 from forerun.core.runner import Runner
-from forerun.core.scheduler import DraftPolicy, Scheduler
-from forerun.core.selection import select
+from forerun.core.sampler import Sampler
+from forerun.core.scheduler import SCORED_ROWS, DraftPolicy, Scheduler
+from forerun.core.selection import Selection, select
 from forerun.core.settings import Settings
 from forerun.core.tally import Tally
+from forerun.core.tensor_drafting import TensorDrafting
 from forerun.core.trace import Trace
-from forerun.kernels.interface import BLOCK, Kernels
+from forerun.kernels.interface import Kernels
 
 logger = logging.getLogger("forerun")
-
-_Started = TypeVar("_Started", bound=Plugin)
-_CACHE_SHARE = 0.5  # of the memory that is free once the models are loaded
 
 
 @dataclass(frozen=True)
@@ -57,29 +62,13 @@ def _context(settings: Settings, checkpoint: Checkpoint) -> int:
     return settings.max_model_len or limit
 
 
-def _size_cache(settings: Settings, kernels: Kernels, context: int, slack: int, token_bytes: int) -> tuple[int, int]:
-    """The tokens that the cache holds, and the context that is left."""
-    if given := settings.kv_cache_tokens:
-        what = f"a KV cache of {given} tokens"
-        hardware.require_memory(given * token_bytes, kernels.device, what, "lower kv_cache_tokens")
-        return given, context
-    affordable = int(hardware.free_bytes(kernels.device) * _CACHE_SHARE) // token_bytes // BLOCK * BLOCK
-    if settings.max_model_len or affordable < BLOCK:
-        what = f"the KV cache for a context of {context} tokens"
-        hardware.require_memory(context * token_bytes, kernels.device, what, "lower max_model_len")
-        affordable = max(affordable, context)
-    elif affordable < context:
-        logger.warning(
-            "memory limits the context to %d of the model's %d tokens; set max_model_len", affordable, context
-        )
-    tokens = min(affordable, settings.max_num_seqs * pages_for(context + slack) * BLOCK)
-    return tokens, min(context, tokens)
-
-
-def _check_needs(name: str, needs: Any, model: LoadedModel) -> None:
-    if not isinstance(needs, Needs):
+def _needs_of(name: str, proposer: Proposer, model: LoadedModel) -> Needs:
+    if not isinstance(needs := proposer.needs, Needs):
         raise ConfigError(f"{name}: `needs` must be a forerun.Needs, not {needs!r:.80}")
+    if needs.kv_layers and not isinstance(proposer, TensorProposer):
+        raise ConfigError(f"{name} needs KV layers, which only a forerun.TensorProposer can use")
     _check_taps(name, needs.taps, model)
+    return needs
 
 
 def _check_taps(name: str, taps: Any, model: LoadedModel) -> None:
@@ -97,82 +86,118 @@ def _close(plugin: Plugin) -> None:
         logger.warning("%s failed to close: %s", type(plugin).__name__, describe(error))
 
 
-def assemble(settings: Settings, plugins: Iterable[object]) -> Parts:
-    # Whatever can be refused without the model is refused first.
-    registry = Registry(plugins)
-    selection = select(registry, settings.speculative_config)
-    watchers = [
-        registry.find("observer", name, "observer").choose(options) for name, options in settings.observers.items()
-    ]
-    device = hardware.choose_device(settings.device, settings.kernels)
-    checkpoint = Checkpoint(settings.model, settings.revision)
+@dataclass(frozen=True)
+class _Plugins:
+    acceptor_name: str
+    acceptor: Acceptor
+    proposer_name: str
+    proposer: Proposer | None
+    needs: Needs
+    observers: dict[str, Observer]
+
+
+def _load_target(settings: Settings, kernels_name: str, device: torch.device) -> tuple[Setup, LoadedModel, Kernels]:
+    dummy = settings.load_format == "dummy"
+    checkpoint = Checkpoint(settings.model, settings.revision, dummy)
     context = _context(settings, checkpoint)
     tokenizer = checkpoint.tokenizer() if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
-    kernels = hardware.make_kernels(settings.kernels, device, weight_dtype(settings.dtype, checkpoint.stored_dtype))
+    kernels = hardware.make_kernels(kernels_name, device, weight_dtype(settings.dtype, checkpoint.stored_dtype))
     max_rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * context)
-    model = LoadedModel(checkpoint, settings.dtype, kernels, context, max_rows)
-    model.tokenizer = tokenizer
+    model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows)
+    if dummy:
+        logger.warning("the weights of %s are random, so its text means nothing", model.name)
 
     def load_model(source: Any, revision: str | None = None) -> LoadedModel:
-        other = Checkpoint(source, revision)
-        loaded = LoadedModel(
-            other, settings.dtype, kernels, min(context, context_limit(other.text_config)[0]), max_rows
-        )
-        loaded.tokenizer = other.tokenizer()
-        return loaded
+        other = Checkpoint(source, revision, dummy)
+        limit = min(context, context_limit(other.text_config)[0])
+        return LoadedModel(other, other.tokenizer(), settings.dtype, kernels, limit, max_rows)
 
-    setup = Setup(None, model, selection.num_speculative_tokens, settings.max_num_seqs, device, load_model)
-    with ExitStack() as cleanup:
+    return Setup(None, model, None, settings.max_num_seqs, device, load_model), model, kernels
 
-        def started(plugin: _Started) -> _Started:
-            cleanup.callback(_close, plugin)
-            return plugin
 
-        acceptor: Acceptor = started(selection.acceptor.build(setup))
-        proposer: Proposer | None = started(selection.proposer.build(setup)) if selection.proposer else None
-        observers: dict[str, Observer] = {str(one.registration): started(one.build(setup)) for one in watchers}
-        acceptor_name = str(selection.acceptor.registration)
-        proposer_name = str(selection.proposer and selection.proposer.registration)
-        needs = proposer.needs if proposer else Needs(default_tokens=0)
-        _check_needs(proposer_name, needs, model)
-        for name, observer in observers.items():
-            _check_taps(name, observer.taps, model)
-        if needs.trees and not acceptor.trees:
-            raise ConfigError(
-                f"{proposer_name} drafts trees, which {acceptor_name} cannot judge as it is set; change one"
-            )
+def _start_plugins(
+    selection: Selection, watchers: Sequence[Choice], setup: Setup, model: LoadedModel, cleanup: ExitStack
+) -> _Plugins:
+    def start(choice: Choice) -> tuple[str, Any]:
+        plugin = choice.build(dataclasses.replace(setup, num_speculative_tokens=selection.num_speculative_tokens))
+        cleanup.callback(_close, plugin)
+        return str(choice.registration), plugin
 
-        if (selection.max_model_len or 0) > (most := min(context, needs.max_context or context)):
-            raise ConfigError(f"speculative_config: 'max_model_len' exceeds the {most} that the models allow; lower it")
+    acceptor_name, acceptor = start(selection.acceptor)
+    proposer_name, proposer = start(selection.proposer) if selection.proposer else ("", None)
+    observers = dict(map(start, watchers))
+    needs = _needs_of(proposer_name, proposer, model) if proposer else Needs(default_tokens=0)
+    for name, observer in observers.items():
+        _check_taps(name, observer.taps, model)
+    if needs.trees and not acceptor.trees:
+        raise ConfigError(f"{proposer_name} drafts trees, which {acceptor_name} cannot judge as it is set; change one")
+    if (selection.max_model_len or 0) > (most := min(model.max_context, needs.max_context or model.max_context)):
+        raise ConfigError(f"speculative_config: 'max_model_len' exceeds the {most} that the models allow; lower it")
+    return _Plugins(acceptor_name, acceptor, proposer_name, proposer, needs, observers)
 
-        nodes = min(selection.num_speculative_tokens or needs.default_tokens, max_rows - 1, context)
-        token_bytes = bytes_per_token(model.kv_layers + tuple(needs.kv_layers), kernels.dtype)
-        cache_tokens, context = _size_cache(settings, kernels, context, needs.lookahead, token_bytes)
-        blocks = BlockTable(pages_for(cache_tokens), settings.max_num_seqs, context + needs.lookahead, device)
-        draft_context = min(limit for limit in (context, needs.max_context, selection.max_model_len) if limit)
-        total, drafting = Tally(), None
-        if proposer:
-            kv = KVCache(PagedKV(needs.kv_layers, blocks, kernels)) if needs.kv_layers else None
-            shares_noise = acceptor.follows_picks
-            drafting = Drafting(
-                proposer_name, proposer, kernels, kv, model.vocab_size, draft_context, shares_noise, total
-            )
-        policy = DraftPolicy(nodes, needs.lookahead, draft_context, not acceptor.follows_picks)
-        scheduler = Scheduler(
-            blocks, settings.max_num_seqs, max_rows, policy, drafting.release if drafting else lambda _: None
-        )
-        runner = Runner(
-            model=model.backbone,
-            kernels=kernels,
-            buffers=InputBuffers(max_rows, nodes if needs.trees else 0, model.hidden_size, blocks, kernels),
-            kv=PagedKV(model.kv_layers, blocks, kernels),
-            judge=Judge(acceptor_name, acceptor, kernels),
-            scorer=Scorer(kernels, tokenizer, settings.logprobs_mode),
-            taps=tuple(sorted({*needs.taps, *(tap for observer in observers.values() for tap in observer.taps)})),
-        )
-        eos = [*checkpoint.eos_token_ids(), tokenizer.wrapped.eos_token_id if tokenizer else None]
-        eos_ids = frozenset(token for token in eos if token is not None and 0 <= token < model.vocab_size)
-        intake = Intake(model, kernels, eos_ids, context, cache_tokens, settings.max_logprobs, acceptor.lossless)
-        if settings.trace:
-            observers["the trace"] = started(Trace(settings.trace))
-        return Parts(intake, scheduler, drafting, runner, Observing(observers), total, token_bytes, cleanup.pop_all())
+
+def _connect(
+    settings: Settings,
+    selection: Selection,
+    plugins: _Plugins,
+    model: LoadedModel,
+    kernels: Kernels,
+    used: int,
+    cleanup: ExitStack,
+) -> Parts:
+    needs, acceptor, device, slots = plugins.needs, plugins.acceptor, kernels.device, settings.max_num_seqs
+    rows, vocab_size = model.max_rows, model.vocab_size
+    nodes = min(selection.num_speculative_tokens or needs.default_tokens, rows - 1, model.max_context)
+    logit_rows = min(rows, slots * (nodes + 1) + SCORED_ROWS)
+    demand = Demand(rows, logit_rows, slots, nodes, needs.probs, model.hidden_size, vocab_size, kernels.dtype.itemsize)
+    token_bytes = bytes_per_token(model.kv_layers, kernels) + bytes_per_token(needs.kv_layers, kernels)
+    cache_tokens, context = size_cache(settings, device, used, demand, model.max_context, needs.lookahead, token_bytes)
+    blocks = BlockTable(pages_for(cache_tokens), slots, context + needs.lookahead, device)
+    draft_context = min(limit for limit in (context, needs.max_context, selection.max_model_len) if limit)
+    policy = DraftPolicy(nodes, needs.lookahead, draft_context, not acceptor.follows_picks)
+    probs = hardware.zeros((slots if needs.probs else 0, nodes, vocab_size), torch.float32, device)
+    graphs, total, drafting = kernels.capturable and not settings.enforce_eager, Tally(), None
+    if proposer := plugins.proposer:
+        name, shares_noise, on_device = plugins.proposer_name, acceptor.follows_picks, None
+        if isinstance(proposer, TensorProposer):
+            own_kv = PagedKV(needs.kv_layers, blocks, kernels)
+            sizes = (slots, rows, model.hidden_size)
+            on_device = TensorDrafting(name, proposer, kernels, own_kv, policy, *sizes, probs, graphs, shares_noise)
+        drafting = Drafting(name, proposer, kernels, on_device, probs, draft_context, shares_noise, total)
+    kv, sampler = PagedKV(model.kv_layers, blocks, kernels), Sampler(logit_rows, vocab_size, kernels)
+    runner = Runner(
+        model=model.backbone,
+        kernels=kernels,
+        buffers=InputBuffers(rows, nodes if needs.trees else 0, blocks, kernels),
+        kv=kv,
+        sampler=sampler,
+        judge=Judge(plugins.acceptor_name, acceptor, kernels, sampler, kv.pages, probs),
+        scorer=Scorer(kernels, model.tokenizer, settings.logprobs_mode),
+        taps=tuple(sorted({*needs.taps, *(tap for observer in plugins.observers.values() for tap in observer.taps)})),
+        region=Region("the model's pass", device),
+        graphs=graphs and model.capturable,
+        slots=slots,
+        nodes=nodes,
+    )
+    observers = dict(plugins.observers)
+    if settings.trace:
+        observers["the trace"] = Trace(settings.trace)
+        cleanup.callback(_close, observers["the trace"])
+    scheduler = Scheduler(blocks, slots, rows, policy, drafting.release if drafting else lambda _: None)
+    intake = Intake(model, kernels, context, cache_tokens, settings.max_logprobs, acceptor.lossless)
+    return Parts(intake, scheduler, drafting, runner, Observing(observers), total, token_bytes, cleanup.pop_all())
+
+
+def assemble(settings: Settings, extra_plugins: Iterable[object]) -> Parts:
+    # Whatever can be refused without the model is refused first.
+    registry = Registry(extra_plugins)
+    selection = select(registry, settings.speculative_config)
+    watchers = [registry.find("observer", name, "observer").choose(given) for name, given in settings.observers.items()]
+    device = hardware.choose_device(settings.device, settings.kernels)
+    kernels_name = hardware.choose_kernels(settings.kernels, device)
+    with hardware.current(device), ExitStack() as cleanup:
+        before = hardware.used_bytes(device)
+        setup, model, kernels = _load_target(settings, kernels_name, device)
+        plugins = _start_plugins(selection, watchers, setup, model, cleanup)
+        used = max(hardware.used_bytes(device) - before, 0)
+        return _connect(settings, selection, plugins, model, kernels, used, cleanup)

@@ -1,28 +1,27 @@
-"""A pass's inputs and masks, in buffers that are allocated once."""
+"""A pass's inputs and masks. The host states each request's segment, and a kernel derives every row from that."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from forerun.core.hardware import zeros
 from forerun.core.kv_cache import BlockTable
-from forerun.core.tree import NO_DRAFT, Tree
-from forerun.kernels.interface import Kernels, Rows
+from forerun.core.transfer import integers, upload
+from forerun.kernels.interface import SIZE, Kernels, Nodes, Rows
 
-_CPU = torch.device("cpu")
+Embedded = tuple[tuple[int, Tensor], ...]  # the runs of rows that are given as embeddings: where each begins, and it
 
 
 @dataclass(frozen=True)
 class Segment:
-    """One request's rows in a pass: committed positions from `start`, then a draft that hangs from the last."""
+    """One request's rows in a pass: committed positions from `start`, then room for a draft after the last."""
 
     slot: int
     start: int
     tokens: Sequence[int]
-    draft: Tree = NO_DRAFT
+    nodes: int = 0
     embeds: Tensor | None = None  # [n, hidden] stands in for the first n tokens
     first: int = 0  # the entry that counts as position 0
 
@@ -31,46 +30,46 @@ class Segment:
 class Inputs:
     ids: Tensor  # [T] always inside the vocabulary
     rows: Rows
-    embedded: tuple[Tensor, Tensor] | None  # a [T, 1] mask, and the [T, hidden] rows that replace those ids' embeddings
+    embedded: Embedded = ()
 
-    def overlay(self, embeddings: Tensor) -> None:
-        if self.embedded is not None:
-            torch.where(*self.embedded, embeddings, out=embeddings)
+
+def overlay(embeddings: Tensor, embedded: Embedded) -> None:
+    for begin, rows in embedded:
+        embeddings[begin : begin + len(rows)] = rows
+
+
+def lay_out(segments: Sequence[Segment], requests: int = 0, rows: int = 0) -> tuple[Tensor, Tensor, Embedded]:
+    """`Rows.segments` and the committed ids, on the host, padded to at least `requests` and `rows`."""
+    table, ids, embedded = [], list[int](), []
+    for one in segments:
+        table.append([len(ids), len(one.tokens) + one.nodes, one.slot, one.start, len(one.tokens), one.first])
+        if one.embeds is not None:
+            embedded.append((len(ids), one.embeds))
+        ids += [*one.tokens, *[0] * one.nodes]
+    table[-1][SIZE] += max(rows - len(ids), 0)
+    ids += [0] * (rows - len(ids))
+    table += [[len(ids), 0, 0, 0, 0, 0]] * (requests - len(table))
+    return integers(table), integers(ids), tuple(embedded)
 
 
 class InputBuffers:
-    def __init__(self, max_rows: int, tree_width: int, hidden_size: int, blocks: BlockTable, kernels: Kernels) -> None:
-        self._table = blocks.table
-        self._embeds = zeros((max_rows, hidden_size), kernels.dtype, kernels.device)
-        layout = [((6, max_rows), torch.int64), ((max_rows, tree_width), torch.bool), ((max_rows, 1), torch.bool)]
-        self._host = [zeros(shape, dtype, _CPU) for shape, dtype in layout]
-        self._device = [buffer.to(kernels.device) for buffer in self._host]  # on a CPU, the same memory
-        self._arrays = [buffer.numpy() for buffer in self._host]
+    """Allocated once. Each use overwrites the last one's rows."""
 
-    def fill(self, segments: Sequence[Segment]) -> Inputs:
-        (ids, slots, positions, entries, first, seen), tree, embedded = self._arrays
-        end = 0
-        for segment in segments:
-            draft, begin = segment.draft, end
-            nodes = begin + len(segment.tokens)
-            end = nodes + len(draft)
-            own = np.arange(segment.start, segment.start + end - begin)
-            ids[begin:end] = [*segment.tokens, *draft.tokens]
-            slots[begin:end], entries[begin:end], first[begin:end] = segment.slot, own, segment.first
-            positions[begin:end], seen[begin:end] = own - segment.first, own + 1
-            tree[begin:end] = embedded[begin:end] = False
-            if draft.branches:
-                positions[nodes:end] = positions[nodes - 1] + draft.depths
-                seen[nodes:end] = seen[nodes - 1]
-                for row, path in enumerate(draft.paths[1:], nodes):
-                    tree[row, list(path)] = True
-            if segment.embeds is not None:
-                embedded[begin : begin + len(segment.embeds)] = True
-                self._embeds[begin : begin + len(segment.embeds)] = segment.embeds
-        for host, device in zip(self._host, self._device, strict=True):
-            if device is not host:
-                device.copy_(host)
-        indices, masks, is_embedded = self._device
-        token_ids, *places = indices[:, :end]
-        overlay = (is_embedded[:end], self._embeds[:end]) if embedded[:end].any() else None
-        return Inputs(token_ids, Rows(*places, masks[:end], self._table), overlay)  # type: ignore[call-arg]
+    def __init__(self, max_rows: int, tree_width: int, blocks: BlockTable, kernels: Kernels) -> None:
+        self._table, self._kernels = blocks.table, kernels
+        self._columns = zeros((6, max_rows), torch.int64, kernels.device)
+        self._tree = zeros((max_rows, tree_width), torch.bool, kernels.device)
+
+    def place(
+        self, segments: Tensor, count: int, nodes: Nodes | None, skip: int = 0, ids: Tensor | None = None
+    ) -> Rows:
+        assert count <= len(self._tree), "the pass is larger than its buffers"
+        slots, positions, entries, first, seen, ends = self._columns[:, :count].unbind()
+        rows = Rows(segments, slots, positions, entries, first, seen, ends, self._tree[:count], self._table)
+        self._kernels.prepare(rows, nodes, skip, ids)
+        return rows
+
+    def fill(self, segments: Sequence[Segment], nodes: Nodes | None = None) -> Inputs:
+        table, ids, embedded = lay_out(segments)
+        table, ids = upload(table, self._kernels.device), upload(ids, self._kernels.device)
+        return Inputs(ids, self.place(table, len(ids), nodes, ids=ids), embedded)

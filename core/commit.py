@@ -1,10 +1,10 @@
 """Takes a pass's tokens into a completion, singly, until the first stop of any sort. Every figure derives from here."""
 
+from forerun.core.outcome import Outcome
 from forerun.core.outputs import FinishReason, TokenLogprobs
 from forerun.core.processors import processor_failure
 from forerun.core.protocol.observer import Round
 from forerun.core.request import Completion
-from forerun.core.runner import Outcome
 from forerun.core.tally import Tally
 
 

@@ -13,16 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from forerun.core.dice import Dice, dice_tables
+from forerun.core.drafts import Drafts, as_nodes
+from forerun.core.outcome import Outcome, committed_states
 from forerun.core.protocol.observer import Observation, Round
-from forerun.core.protocol.plugin import KVCache
 from forerun.core.protocol.proposer import Admission, Proposal, Proposer
-from forerun.core.randomness import Stream, make_noise, substream
 from forerun.core.request import Completion
-from forerun.core.runner import Outcome
 from forerun.core.scheduler import Chunk
 from forerun.core.tally import Faults, Tally
+from forerun.core.tensor_drafting import TensorDrafting
+from forerun.core.transfer import integers, upload
 from forerun.core.tree import NO_DRAFT, Tree
-from forerun.core.untrusted import read_draft
+from forerun.core.untrusted import REASONS, read_draft
 from forerun.kernels.interface import Kernels
 
 _WAITING_ROWS = 1024  # of features that one completion may hold for the proposer, beyond the newest pass's
@@ -42,38 +44,52 @@ class Drafting:
     name: str
     proposer: Proposer
     kernels: Kernels
-    kv: KVCache | None
-    vocab_size: int
+    on_device: TensorDrafting | None  # if it is a `TensorProposer`
+    probs: Tensor  # [slots, nodes, V] for sampled drafts, in the order of the step's `Drafts`
     max_context: int
     shares_noise: bool
     total: Tally
     _faults: Faults = field(default_factory=Faults)
     _backlogs: dict[Completion, _Backlog] = field(default_factory=dict)
 
-    def propose(self, chunks: Sequence[Chunk]) -> list[Tree]:
+    def propose(self, chunks: Sequence[Chunk]) -> Drafts | None:
         # Observing waits while no draft is wanted, but a prompt is shown chunk by chunk, or its features would pile up.
         self._catch_up([chunk.completion for chunk in chunks if chunk.draft_limit or not chunk.decoding])
-        asking = [chunk for chunk in chunks if chunk.draft_limit and chunk.completion.drafting]
-        drafts = dict(zip(map(id, asking), self._ask(asking) if asking else (), strict=True))
-        return [drafts.get(id(chunk), NO_DRAFT) for chunk in chunks]
+        asking = {index: chunk for index, chunk in enumerate(chunks) if chunk.draft_limit and chunk.completion.drafting}
+        if not asking:
+            return None
+        return self._draft_on_device(self.on_device, asking) if self.on_device else self._draft_on_host(asking)
 
-    def record(self, outcome: Outcome, last_round: Round | None) -> None:
+    def record(self, passes: Sequence[tuple[Outcome, Round | None]], drafts: Drafts | None) -> None:
         """Keep what the proposer needs of a committed pass."""
-        completion, start, needs = outcome.chunk.completion, outcome.chunk.start, self.proposer.needs
+        if drafts and drafts.faults is not None:
+            for index, reason in zip(drafts.chunks, drafts.faults.tolist(), strict=True):
+                if reason:
+                    self._fault("draft", ValueError(REASONS[reason - 1]), [passes[index][0].chunk.completion])
+        needs = self.proposer.needs
+        followed = [(outcome, last_round) for outcome, last_round in passes if self._follows(outcome.chunk)]
+        states = committed_states([outcome for outcome, _ in followed], needs.taps)
+        for (outcome, last_round), hidden in zip(followed, states, strict=True):
+            backlog = self._backlogs[outcome.chunk.completion]
+            if hidden is not None:  # rows that wait must not keep the whole batch's alive
+                backlog.hidden.append(hidden.clone() if backlog.hidden else hidden)
+            if last_round and needs.logits and outcome.logits is not None:
+                last_round = dataclasses.replace(last_round, logits=outcome.logits.clone())
+            backlog.last_round = last_round
+
+    def _follows(self, chunk: Chunk) -> bool:
+        completion = chunk.completion
         if not completion.drafting or completion.finish_reason:
-            return
-        backlog = self._backlogs.get(completion) or self._admit(completion)
-        if len(completion.tokens) >= self.max_context or (needs.taps and start - backlog.mark > _WAITING_ROWS):
+            return False
+        waiting = chunk.start - (self._backlogs.get(completion) or self._admit(completion)).mark
+        if len(completion.tokens) >= self.max_context or (self.proposer.needs.taps and waiting > _WAITING_ROWS):
             self._give_up(completion)
-            return
-        if (hidden := outcome.hidden(needs.taps, completion.computed - start)) is not None:
-            backlog.hidden.append(hidden)
-        if last_round and needs.logits and outcome.logits is not None:
-            last_round = dataclasses.replace(last_round, logits=outcome.logits.clone())
-        backlog.last_round = last_round
+        return completion.drafting
 
     def release(self, completion: Completion) -> None:
         if self._backlogs.pop(completion, None) is not None:
+            if self.on_device:
+                self.on_device.remove(completion.slot)
             try:
                 self.proposer.remove(completion.slot)
             except Exception as error:
@@ -93,6 +109,8 @@ class Drafting:
         )
         try:
             self.proposer.add(admission)
+            if self.on_device:
+                self.on_device.add(admission)
             self._backlogs[completion] = backlog
         except Exception as error:
             self._fault("add", error, [completion])
@@ -114,52 +132,62 @@ class Drafting:
         spans = []
         for completion in behind:
             backlog, self._backlogs[completion] = self._backlogs[completion], _Backlog(completion.computed)
-            hidden = torch.cat(backlog.hidden) if backlog.hidden else None
+            hidden = torch.cat(backlog.hidden) if len(backlog.hidden) > 1 else next(iter(backlog.hidden), None)
             spans.append(completion.span(backlog.mark, hidden, backlog.last_round))
         try:
             if spans:
-                self.proposer.observe(Observation(tuple(spans), self.kv))
+                self.proposer.observe(Observation(tuple(spans)))
+                if self.on_device:
+                    self.on_device.observe(spans)
         except Exception as error:
             # What it has seen of these is now unknown, so they go on without it.
             self._fault("observe", error, behind)
             for completion in behind:
                 self._give_up(completion)
 
-    def _ask(self, chunks: Sequence[Chunk]) -> list[Tree]:
+    def _draft_on_device(self, drafter: TensorDrafting, asking: dict[int, Chunk]) -> Drafts | None:
+        completions, limits = [one.completion for one in asking.values()], [one.draft_limit for one in asking.values()]
+        try:
+            nodes, sampled, faults = drafter.propose(completions, limits)
+        except Exception as error:
+            self._fault("draft", error, completions)
+            return None
+        drafts = Drafts(list(asking), limits, nodes, sampled, faults=faults)
+        # Where reading is free, it spares the rows that a short draft leaves empty. Processors need the tokens.
+        if not self.kernels.capturable or any(completion.processors.active for completion in completions):
+            drafts.read_now(self.kernels.device)
+        return drafts
+
+    def _draft_on_host(self, asking: dict[int, Chunk]) -> Drafts | None:
+        answers = {index: one for index, one in zip(asking, self._ask(list(asking.values())), strict=True) if one[0]}
+        if not answers:
+            return None
+        trees = [tree for tree, _ in answers.values()]
+        if sampled := any(probs is not None for _, probs in answers.values()):
+            for row, (tree, probs) in enumerate(answers.values()):
+                q = functional.one_hot(integers(tree.tokens), self.probs.shape[2]) if probs is None else probs
+                self.probs[row, : len(tree)] = q
+        return Drafts(list(answers), [len(tree) for tree in trees], as_nodes(trees), sampled, trees)
+
+    def _ask(self, chunks: Sequence[Chunk]) -> list[tuple[Tree, Tensor | None]]:
         completions, limits = [chunk.completion for chunk in chunks], [chunk.draft_limit for chunk in chunks]
         proposal = Proposal(
             tuple(completion.slot for completion in completions),
             tuple(limits),
             tuple(chunk.start for chunk in chunks),
             tuple(completion.tokens[-1] for completion in completions),
-            self.kv,
             partial(self._sample, completions),
         )
         try:
-            return read_draft(self.proposer.propose(proposal), limits, self.vocab_size, self.proposer.needs.trees)
+            return read_draft(self.proposer.propose(proposal), limits, self.proposer.needs, self.probs.shape[2])
         except Exception as error:
             if len(chunks) > 1:  # ask for each alone, so that one request cannot cost the others their drafts
                 return [self._ask([chunk])[0] for chunk in chunks]
             self._fault("propose", error, completions)
-            return [NO_DRAFT]
+            return [(NO_DRAFT, None)]
 
     def _sample(
         self, batch: Sequence[Completion], logits: Tensor, depth: int, rows: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
-        owners, device = [batch[row] for row in rows], self.kernels.device
-        if logits.shape != (len(owners), self.vocab_size):
-            raise ValueError(
-                f"sample() takes logits of shape {[len(owners), self.vocab_size]}, not {list(logits.shape)}"
-            )
-        params, seeds = [owner.request.params for owner in owners], [owner.seed for owner in owners]
-        if self.shares_noise:
-            noise = make_noise(seeds, [len(owner.tokens) + depth for owner in owners], Stream.TARGET, device)
-        else:
-            noise = make_noise(
-                seeds, [len(owner.tokens) - 1 for owner in owners], substream(Stream.DRAFT, depth), device
-            )
-        greedy = torch.tensor([one.greedy for one in params], device=device)
-        temperatures = torch.tensor([[1.0 if one.greedy else one.temperature] for one in params], device=device)
-        scaled = (logits.to(device) / temperatures).float().contiguous()
-        tokens, _ = self.kernels.pick(scaled, greedy, noise)
-        return tokens, torch.where(greedy[:, None], functional.one_hot(tokens, self.vocab_size), scaled.softmax(1))
+        keys, heat = (upload(table, self.kernels.device) for table in dice_tables([batch[row] for row in rows]))
+        return Dice(keys, heat, self.kernels, self.probs.shape[2], self.shares_noise).sample(logits, depth)

@@ -9,16 +9,16 @@ from typing import Any, Self
 
 import torch
 
+from forerun.core import hardware
 from forerun.core.assembly import Parts, assemble
 from forerun.core.commit import commit, finish
 from forerun.core.errors import ForerunError, RequestError
 from forerun.core.intake import Prompt
+from forerun.core.outcome import Outcome
 from forerun.core.outputs import EngineStats, FinishReason, RequestOutput
 from forerun.core.params import SamplingParams
 from forerun.core.request import NO_SLOT, Request
-from forerun.core.runner import Outcome
 from forerun.core.settings import load_settings
-from forerun.core.tree import NO_DRAFT
 from forerun.kernels.interface import BLOCK
 
 logger = logging.getLogger("forerun")
@@ -27,7 +27,12 @@ logger = logging.getLogger("forerun")
 @contextmanager
 def _own_torch_state() -> Iterator[None]:
     """Keep the caller's autograd and autocast from changing what we compute."""
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
         yield
 
 
@@ -38,7 +43,7 @@ class Engine:
         self, model: Any = None, *, config: str | Path | None = None, plugins: Iterable[object] = (), **settings: Any
     ) -> None:
         """`model` is a Hub name, a folder or a transformers model. `plugins` are modules or objects with hooks."""
-        with torch.inference_mode(False), _own_torch_state():
+        with _own_torch_state():
             self._open_parts: Parts | None = assemble(load_settings(config, {"model": model, **settings}), plugins)
         self._requests: dict[str, Request] = {}
         self._lock = threading.RLock()
@@ -74,17 +79,16 @@ class Engine:
 
     def step(self) -> list[RequestOutput]:
         """Run one pass of the model. Returns the results so far of the requests that gained tokens or finished."""
-        with self._between_steps(), _own_torch_state():
+        with self._between_steps(), _own_torch_state(), hardware.current(self._parts.runner.kernels.device):
             parts = self._parts
             if not (chunks := parts.scheduler.schedule()):
                 return []
-            drafts = parts.drafting.propose(chunks) if parts.drafting else [NO_DRAFT] * len(chunks)
+            drafts = parts.drafting.propose(chunks) if parts.drafting else None
             outcomes = parts.runner.verify(chunks, drafts)
             passes = [(outcome, commit(outcome, parts.total)) for outcome in outcomes]
             parts.observing.show(passes)
             if parts.drafting:
-                for outcome, last_round in passes:
-                    parts.drafting.record(outcome, last_round)
+                parts.drafting.record(passes, drafts)
             return self._settle(outcomes)
 
     def abort(self, request_id: str) -> RequestOutput | None:

@@ -1,6 +1,7 @@
 """The device, its kernels and its memory."""
 
 import contextlib
+import logging
 import math
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from forerun.kernels.interface import Kernels
 from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.reference import ReferenceKernels
 
+logger = logging.getLogger("forerun")
+
 
 def choose_device(name: str, kernels: str) -> torch.device:
     if name == "auto":
@@ -22,21 +25,47 @@ def choose_device(name: str, kernels: str) -> torch.device:
         raise ConfigError(f"setting 'device': {name!r} is not supported; choose auto, cpu, cuda or cuda:N")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise ConfigError(f"setting 'device': PyTorch finds no {name!r}; choose cpu, or install a CUDA build of torch")
-    if kernels == "triton":
-        raise ConfigError("setting 'kernels': the Triton kernels are not available yet; choose auto, cpu or reference")
     if kernels == "cpu" and kind != "cpu":
         raise ConfigError(f"setting 'kernels': the cpu kernels cannot run on {name!r}; choose auto or reference")
-    return torch.device(name)
+    return torch.device(kind, int(index or torch.cuda.current_device())) if kind == "cuda" else torch.device(name)
+
+
+def choose_kernels(name: str, device: torch.device) -> str:
+    if name == "auto" and device.type == "cpu":
+        return "cpu"
+    if name not in ("auto", "triton"):
+        return name
+    try:
+        import triton
+    except ImportError:
+        if name == "triton":
+            raise ConfigError("setting 'kernels': Triton is not installed; install it, or choose auto") from None
+        logger.warning("Triton is not installed, so the GPU runs the slow reference kernels")
+        return "reference"
+    if device.type == "cpu" and not triton.knobs.runtime.interpret:
+        raise ConfigError(
+            "setting 'kernels': the Triton kernels need a CUDA device; choose auto, "
+            "or start with TRITON_INTERPRET=1 to run them, very slowly, on a CPU"
+        )
+    return "triton"
 
 
 def make_kernels(name: str, device: torch.device, weight_dtype: torch.dtype) -> Kernels:
-    if device.type != "cpu":
-        return ReferenceKernels(device, weight_dtype)
+    dtype = torch.float32 if device.type == "cpu" else weight_dtype
     if name == "reference":
-        return ReferenceKernels(device, torch.float32)
+        return ReferenceKernels(device, dtype)
+    if name == "triton":
+        from forerun.kernels.triton import TritonKernels
+
+        return TritonKernels(device, dtype)
     from forerun.kernels.cpu import CpuKernels  # importing numba takes half a second
 
     return CpuKernels()
+
+
+def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches, and graphs replay, on the thread's current device."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -48,6 +77,7 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError, KeyError):  # there is no container, or it has no limit
@@ -57,8 +87,17 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def require_memory(needed: int, device: torch.device, what: str, way_out: str) -> None:
-    if needed > (free := free_bytes(device)):
+def total_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+
+
+def used_bytes(device: torch.device) -> int:
+    """By this process."""
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def require_memory(needed: int, device: torch.device, what: str, way_out: str, free: int | None = None) -> None:
+    if needed > (free := free_bytes(device) if free is None else free):
         raise ModelError(
             f"{what} does not fit: it needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of {device.type} memory "
             f"are free; {way_out}"

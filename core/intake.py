@@ -26,7 +26,6 @@ _FORMS = ("prompt", "prompt_token_ids", "prompt_embeds")
 class Intake:
     model: LoadedModel
     kernels: Kernels
-    eos_ids: frozenset[int]
     max_model_len: int
     kv_cache_tokens: int
     max_logprobs: int
@@ -53,14 +52,14 @@ class Intake:
             prompt_ids=ids or None,
             prompt_embeds=embeds,
             max_tokens=self._max_tokens(len(tokens), params),
-            stop_ids=frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.eos_ids),
+            stop_ids=frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.model.eos_ids),
             lossless=self.lossless or not params.speculation,
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
         )
         banned, tokenizer = self._banned(params.bad_words), self.model.tokenizer
         for choice in range(params.n):
             detokenizer = Detokenizer(tokenizer, ids, params.skip_special_tokens) if tokenizer else None
-            processors = Processors(params, ids, request.stop_ids | self.eos_ids, banned)
+            processors = Processors(params, ids, request.stop_ids | self.model.eos_ids, banned)
             seed, output = completion_seed(params.seed, choice), Text(detokenizer, params)
             completion = Completion(request, choice, seed, tokens.copy(), output, processors, params.speculation)
             request.completions.append(completion)

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from forerun.core.batch import Batch
 from forerun.core.errors import describe
+from forerun.core.graphs import Region
 from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
 from forerun.core.protocol.proposer import Draft
-from forerun.core.randomness import make_noise
-from forerun.core.sampler import Sample
+from forerun.core.sampler import Picks, Sampler
 from forerun.core.tally import Faults
+from forerun.core.transfer import download, integers, upload
 from forerun.core.tree import Tree
-from forerun.core.untrusted import read_integers
-from forerun.kernels.interface import Kernels, Noise
+from forerun.core.untrusted import require_integers
+from forerun.kernels.interface import Kernels, Nodes, Noise, Pages
 
 
 @dataclass(frozen=True)
@@ -26,83 +28,123 @@ class Ruling:
     error: str | None = None
 
 
-def _stack(rows: Sequence[Tensor], width: int) -> Tensor:
-    """Pad [n, V] tensors with zeros to [B, width, V]."""
-    table = rows[0].new_zeros(len(rows), width, rows[0].shape[1])
-    for target, source in zip(table, rows, strict=True):
-        target[: len(source)] = source
-    return table
+@dataclass(frozen=True)
+class Hearing:
+    """What the acceptor answered, on the device and on its way to the host; or how it failed."""
+
+    verdict: Verdict | Exception
+    copies: Sequence[Tensor | None] = ()
 
 
-def _distribution(draft: Tree, like: Tensor) -> Tensor:
-    if draft.probs is not None:
-        return draft.probs
-    return functional.one_hot(torch.tensor(draft.tokens), like.shape[1]).to(like)
+def _in_bounds(verdict: Verdict, nodes: Nodes) -> tuple[Tensor, Tensor]:
+    """The path [B, N] and its length, forced inside each draft: the device acts on them before the host can object."""
+    assert nodes.tokens is not None
+    count, width = nodes.tokens.shape
+    path = torch.arange(width, device=nodes.tokens.device).expand(count, -1) if verdict.path is None else verdict.path
+    path = functional.pad(path, (0, width - path.shape[1])).minimum(nodes.lengths[:, None] - 1).clamp(min=0)
+    return path.contiguous(), verdict.lengths.minimum(nodes.lengths).clamp(min=0)
 
 
 class Judge:
-    def __init__(self, name: str, acceptor: Acceptor, kernels: Kernels) -> None:
+    def __init__(
+        self, name: str, acceptor: Acceptor, kernels: Kernels, sampler: Sampler, pages: Pages, probs: Tensor
+    ) -> None:
         self.faults = Faults()
         self._name, self._acceptor, self._kernels = name, acceptor, kernels
+        self._sampler, self._pages, self._probs = sampler, pages, probs
+        self._region = Region(name, kernels.device)
 
-    def rule(self, samples: Sequence[Sample]) -> list[Ruling]:
-        """With no draft there is nothing to judge: the target's pick stands."""
-        drafted = [sample for sample in samples if sample.draft]
-        rulings = iter(self._ask(drafted) if drafted else ())
-        return [next(rulings) if sample.draft else Ruling((), sample.picks[0]) for sample in samples]
-
-    def _ask(self, samples: list[Sample]) -> list[Ruling]:
+    def hear(self, batch: Batch, segments: Tensor, nodes: Nodes, sampled: bool, picks: Picks, static: bool) -> Hearing:
+        """Ask the acceptor, and move each accepted path's KV to its positions. Nothing is read yet."""
+        static = static and self._acceptor.capturable
+        count, drafted = len(segments) if static else batch.drafted, batch.sampling[: batch.drafted]
+        keys = [
+            (start, one.seed, len(one.tokens) - 1, one.request.params.greedy)
+            for start, one in zip(batch.logit_starts, drafted, strict=False)
+        ]
+        table = integers(list(zip(*keys, *[(0, 0, 0, True)] * (count - len(keys)), strict=True)))
+        inputs = [None if x is None else x[:count] for x in (segments, nodes.lengths, nodes.tokens, nodes.parents)]
         try:
-            verdict = self._acceptor.accept(self._verification(samples))
-            if not isinstance(verdict, Verdict):
-                raise TypeError(f"it returned {type(verdict).__name__}, not a forerun.Verdict")
-            lengths = read_integers(verdict.lengths, "Verdict.lengths", len(samples), 1)
-            tokens = read_integers(verdict.next_tokens, "Verdict.next_tokens", len(samples), 1)
-            if verdict.path is None:
-                paths = [range(len(sample.draft)) for sample in samples]
-            else:
-                paths = read_integers(verdict.path, "Verdict.path", len(samples), 2)
+            verdict = self._region.run(
+                self._accept, static, table, picks.tokens, *inputs, sampled=sampled, processed=picks.processed
+            )
         except Exception as error:
-            return [self._fault(error) for _ in samples]
-        return [self._check(*ruling) for ruling in zip(samples, paths, lengths, tokens, strict=True)]
+            return Hearing(error)
+        parts = (verdict.lengths, verdict.next_tokens, verdict.path)
+        return Hearing(verdict, [None if x is None else download(x) for x in parts])
 
-    def _check(self, sample: Sample, nodes: Sequence[int], length: int, token: int) -> Ruling:
+    def _accept(
+        self, table: Tensor, picks: Tensor, segments: Tensor, *draft: Any, sampled: bool, processed: bool
+    ) -> Verdict:
+        nodes, (starts, seeds, positions, greedy) = Nodes(*draft), table.unbind()
+        lengths, tokens, parents = (None if x is None else x.clone() for x in draft)
+        assert lengths is not None and tokens is not None
+        count, width = tokens.shape
+        rows = starts[:, None] + torch.arange(width + 1, device=picks.device).minimum(lengths[:, None])
+        verdict = self._acceptor.accept(
+            Verification(
+                draft=Draft(tokens, lengths, parents, self._probs[:count, :width] if sampled else None),
+                picks=picks[rows],
+                greedy=greedy.bool(),
+                _nodes=nodes,
+                _logits=self._sampler.logits(processed)[: len(picks)],
+                _rows=rows,
+                _noise=lambda stream: Noise(seeds, positions, torch.full_like(seeds, stream)),
+                _kernels=self._kernels,
+            )
+        )
+        if not isinstance(verdict, Verdict):
+            raise TypeError(f"it returned {type(verdict).__name__}, not a forerun.Verdict")
+
+        def checked(name: str, ndim: int) -> Tensor:
+            tensor = require_integers(getattr(verdict, name), f"Verdict.{name}", count, ndim)
+            return upload(tensor, picks.device).long()
+
+        path = None if verdict.path is None else checked("path", 2)
+        verdict = Verdict(checked("lengths", 1), checked("next_tokens", 1), path)
+        if nodes.parents is not None:  # rejected entries need no undoing: no later row sees them
+            self._kernels.move(self._pages, segments, *_in_bounds(verdict, nodes))
+        return verdict
+
+    def emitted(
+        self, batch: Batch, hearing: Hearing | None, nodes: Nodes | None, picks: Picks
+    ) -> tuple[Tensor, Tensor]:
+        """From each completion's first row of logits on: the tokens that it emits, and the row that chose each."""
+        device = self._kernels.device
+        tokens, rows = picks.tokens.clone(), torch.arange(len(picks.tokens), device=device)
+        if hearing is None or nodes is None or nodes.tokens is None or not isinstance(hearing.verdict, Verdict):
+            return tokens, rows
+        heard, count = len(hearing.verdict.lengths), batch.drafted
+        path, lengths = (
+            x[:count] for x in _in_bounds(hearing.verdict, Nodes(nodes.lengths[:heard], nodes.tokens[:heard]))
+        )
+        starts = upload(integers(batch.logit_starts[:count]), device)
+        last = hearing.verdict.next_tokens[:count].clamp(0, self._sampler.raw.shape[1] - 1)
+        last = torch.where(nodes.lengths[:count] > 0, last, tokens[starts])
+        said = functional.pad(nodes.tokens[:count].gather(1, path), (0, 1)).scatter(1, lengths[:, None], last[:, None])
+        turns = torch.arange(said.shape[1], device=device).minimum(lengths[:, None])
+        tokens[starts[:, None] + turns] = said.gather(1, turns)
+        rows[starts[:, None] + turns] = starts[:, None] + functional.pad(path + 1, (1, 0)).gather(1, turns)
+        return tokens, rows
+
+    def rule(self, hearing: Hearing, drafts: Sequence[Tree]) -> list[Ruling | None]:
+        """Call it once the device is done. An empty draft gets None: the target's pick stands."""
+        if isinstance(hearing.verdict, Exception):
+            return [self._fault(hearing.verdict) if draft else None for draft in drafts]
+        lengths, tokens, paths = ([] if x is None else x.tolist() for x in hearing.copies)
+        return [
+            self._check(draft, paths[row] if paths else range(len(draft)), lengths[row], tokens[row]) if draft else None
+            for row, draft in enumerate(drafts)
+        ]
+
+    def _check(self, draft: Tree, nodes: Sequence[int], length: int, token: int) -> Ruling:
         path = tuple(nodes[:length])
-        if len(path) != length or path not in sample.draft.paths:
+        if len(path) != length or path not in draft.paths:
             return self._fault(ValueError(f"{length} nodes of {list(nodes)} are not a path from the draft's root"))
-        if not 0 <= token < sample.raw.shape[1]:
+        if not 0 <= token < self._sampler.raw.shape[1]:
             return self._fault(ValueError(f"its next token, {token}, is outside the vocabulary"))
         return Ruling(path, token)
 
     def _fault(self, error: Exception) -> Ruling:
         self.faults.report(f"{self._name} failed, and so did its requests", error)
         return Ruling(error=f"{self._name} failed ({describe(error)})")
-
-    def _verification(self, samples: list[Sample]) -> Verification:
-        device, drafts = self._kernels.device, [sample.draft for sample in samples]
-        width = max(map(len, drafts))
-
-        def table(rows: list[Any], size: int, fill: int) -> Tensor:
-            return torch.tensor([[*row, *[fill] * (size - len(row))] for row in rows], device=device)
-
-        def noise(stream: int) -> Noise:
-            owners = [sample.completion for sample in samples]
-            return make_noise([one.seed for one in owners], [len(one.tokens) - 1 for one in owners], stream, device)
-
-        branching, sampled = any(draft.branches for draft in drafts), any(draft.probs is not None for draft in drafts)
-        draft = Draft(
-            tokens=table([draft.tokens for draft in drafts], width, 0),
-            lengths=torch.tensor([len(draft) for draft in drafts], device=device),
-            parents=table([draft.parents for draft in drafts], width, -1) if branching else None,
-            probs=_stack([_distribution(draft, samples[0].raw) for draft in drafts], width) if sampled else None,
-        )
-        picks = table([sample.picks for sample in samples], width + 1, 0)
-        greedy = torch.tensor([sample.completion.request.params.greedy for sample in samples], device=device)
-        return Verification(
-            draft,
-            picks,
-            greedy,
-            lambda: _stack([sample.processed for sample in samples], width + 1),
-            noise,
-            self._kernels,
-        )

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 
 from forerun.core.hardware import zeros
-from forerun.kernels.interface import BLOCK, Kernels, KVLayer, KVShape
+from forerun.core.transfer import copy_into, integers
+from forerun.kernels.interface import BLOCK, Kernels, KVLayer, KVShape, Pages
 
 _MEMORY_PAGE = 4096
 
@@ -19,17 +20,21 @@ def _padded(shape: KVShape) -> int:
     return -(-shape.value_dim // 16) * 16
 
 
-def bytes_per_token(shapes: Sequence[KVShape], dtype: torch.dtype) -> int:
-    return sum(shape.heads * (shape.key_dim + _padded(shape)) for shape in shapes) * dtype.itemsize
+def bytes_per_token(shapes: Sequence[KVShape], kernels: Kernels) -> int:
+    size = sum(shape.heads * (shape.key_dim + _padded(shape)) for shape in shapes) * kernels.dtype.itemsize
+    if not shapes or kernels.device.type != "cpu":
+        return size
+    # An odd number of memory pages apart, or one head's pages would all compete for the same few cache sets.
+    return (-(-size * BLOCK // _MEMORY_PAGE) | 1) * _MEMORY_PAGE // BLOCK
 
 
 class BlockTable:
-    """Which pages each slot owns. Page 0 is no one's: stray writes land there."""
+    """Which pages each slot owns. Page 0 is no one's: padding, which has a last slot of its own, writes there."""
 
     def __init__(self, pages: int, slots: int, max_entries: int, device: torch.device) -> None:
         self.pages = pages
         self.max_entries = max_entries
-        self.table = zeros((slots, pages_for(max_entries)), torch.int64, device)
+        self.table = zeros((slots + 1, pages_for(max_entries)), torch.int64, device)
         self._owned: list[list[int]] = [[] for _ in range(slots)]
         self._returned: list[int] = []  # a heap, so that memory already touched is used again first
         self._ever_used = 0
@@ -50,7 +55,7 @@ class BlockTable:
         owned = self._owned[slot]
         if (have := len(owned)) < pages_for(entries):
             owned += [self._take() for _ in range(have, pages_for(entries))]
-            self.table[slot, have : len(owned)] = torch.tensor(owned[have:])
+            copy_into(self.table[slot, have : len(owned)], integers(owned[have:]))
 
     def _take(self) -> int:
         if self._returned:
@@ -60,12 +65,9 @@ class BlockTable:
         return self._ever_used
 
     def release(self, slot: int) -> None:
-        self.table[slot, : len(self._owned[slot])] = 0
+        self.table[slot, : len(self._owned[slot])].zero_()
         while self._owned[slot]:
             heapq.heappush(self._returned, self._owned[slot].pop())
-
-    def locate(self, slot: int, entry: int) -> tuple[int, int]:
-        return self._owned[slot][entry // BLOCK], entry % BLOCK
 
 
 class PagedKV:
@@ -74,28 +76,19 @@ class PagedKV:
     def __init__(self, shapes: Sequence[KVShape], blocks: BlockTable, kernels: Kernels) -> None:
         self.shapes = tuple(shapes)
         self.blocks = blocks
-        # An odd number of memory pages apart, or one head's pages would all compete for the same few cache sets.
-        stride = -(-bytes_per_token(shapes, kernels.dtype) * BLOCK // _MEMORY_PAGE) | 1
-        self._data = zeros(
-            (blocks.pages + 1, stride * _MEMORY_PAGE // kernels.dtype.itemsize), kernels.dtype, kernels.device
-        )
+        numbers = bytes_per_token(shapes, kernels) * BLOCK // kernels.dtype.itemsize
+        data = zeros((blocks.pages + 1, numbers), kernels.dtype, kernels.device)
         self.layers: list[KVLayer] = []
-        starts, steps, used = [], [], 0
+        starts, steps, used = [integers([])], [integers([])], 0
         for shape in shapes:
             parts = []
             for size, entry_axis in (((shape.key_dim, BLOCK), 2), ((BLOCK, _padded(shape)), 1)):
-                places = torch.arange(used, used + shape.heads * size[0] * size[1]).view(shape.heads, *size)
-                parts.append(self._data[:, used : used + places.numel()].unflatten(1, places.shape))
+                places = torch.arange(used, used + shape.heads * size[0] * size[1], device="cpu").view(
+                    shape.heads, *size
+                )
+                parts.append(data[:, used : used + places.numel()].unflatten(1, places.shape))
                 starts.append(places.select(entry_axis, 0).flatten())
                 steps.append(torch.full_like(starts[-1], places.stride(entry_axis)))
                 used += places.numel()
             self.layers.append(KVLayer(*parts))
-        # Entry e of a page lies at starts + e * steps.
-        self._starts, self._steps = torch.cat(starts).to(kernels.device), torch.cat(steps).to(kernels.device)
-
-    def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
-        """For each (slot, source entry, target entry), copy the entry in every layer. All are read first."""
-        places = [self.blocks.locate(slot, entry) for slot, *entries in moves for entry in entries]
-        pages, offsets = torch.tensor(places, device=self._data.device).T[:, :, None]
-        indices = pages * self._data.stride(0) + self._starts + offsets * self._steps
-        self._data.put_(indices[1::2], self._data.take(indices[::2]))
+        self.pages = Pages(data, torch.cat(starts).to(data.device), torch.cat(steps).to(data.device), blocks.table)

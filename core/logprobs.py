@@ -1,15 +1,20 @@
 """Logprobs, always from the target's own row for a token, however that token came to be emitted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from forerun.core.batch import Batch
 from forerun.core.outputs import Logprob, TokenLogprobs
 from forerun.core.settings import LogprobsMode
 from forerun.core.tokenizer import Tokenizer
+from forerun.core.transfer import download, integers, upload
 from forerun.kernels.interface import Kernels
+
+Scores = Callable[[int], list[TokenLogprobs]]  # the first so many rows; call it once the device is done
 
 
 @dataclass(frozen=True)
@@ -22,18 +27,52 @@ class Scorer:
     def reads_processed(self) -> bool:
         return self.mode.startswith("processed")
 
-    def score(self, logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[TokenLogprobs]:
-        """One entry for each row of `logits`: its token, and its most likely `alternatives`."""
-        chosen = torch.tensor(tokens, device=logits.device)
-        normalisers, ranks = self.kernels.score(logits, chosen)
-        ids = torch.cat([chosen[:, None], logits.topk(min(alternatives, logits.shape[1])).indices], 1)
+    def score_outputs(self, batch: Batch, logits: Tensor, tokens: Tensor, rows: Tensor) -> dict[int, Scores]:
+        """For each completion that asks, by its place in the batch. `tokens` and `rows` are from `Judge.emitted`."""
+        # The order of tied tokens can depend on how many are asked for, so only equal requests are scored together.
+        groups: dict[int, list[int]] = {}
+        for index, completion in enumerate(batch.sampling):
+            if (alternatives := completion.request.params.logprobs) is not None:
+                groups.setdefault(alternatives, []).append(index)
+        scores: dict[int, Scores] = {}
+        for alternatives, members in groups.items():
+            turns, starts = list[int](), []
+            for index in members:
+                starts.append(len(turns))
+                turns += range(batch.logit_starts[index], batch.logit_starts[index + 1])
+            chosen = upload(integers(turns), logits.device)
+            tables = self._score(logits[rows[chosen]], tokens[chosen], alternatives)
+            scores |= {index: partial(self._read, tables, start) for index, start in zip(members, starts, strict=True)}
+        return scores
+
+    def score_prompts(self, batch: Batch, raw: Tensor) -> dict[int, Scores]:
+        scores: dict[int, Scores] = {}
+        start = batch.logit_starts[-1]
+        for index, chunk in enumerate(batch.chunks):
+            if positions := chunk.scored:
+                following = upload(
+                    integers(chunk.completion.tokens[positions.start + 1 : positions.stop + 1]), raw.device
+                )
+                alternatives = chunk.completion.request.params.prompt_logprobs or 0
+                tables = self._score(raw[start : start + len(positions)], following, alternatives)
+                scores[index], start = partial(self._read, tables, 0), start + len(positions)
+        return scores
+
+    def _score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:
+        normalisers, ranks = self.kernels.score(logits, tokens)
+        ids = tokens[:, None]
+        if alternatives:
+            ids = torch.cat([ids, logits.topk(min(alternatives, logits.shape[1])).indices], 1)
         values = logits.gather(1, ids)
         if self.mode.endswith("logprobs"):
             values -= normalisers[:, None]
+        return [download(table) for table in (ids, values, ranks)]
+
+    def _read(self, tables: list[Tensor], start: int, count: int) -> list[TokenLogprobs]:
         rows: list[TokenLogprobs] = []
-        for row_ids, row_values, own_rank in zip(ids.tolist(), values.tolist(), ranks.tolist(), strict=True):
+        for ids, values, own_rank in zip(*(table[start : start + count].tolist() for table in tables), strict=True):
             rows.append({})
-            for place, (token, value) in enumerate(zip(row_ids, row_values, strict=True)):
+            for place, (token, value) in enumerate(zip(ids, values, strict=True)):
                 text = self.tokenizer.piece(token) if self.tokenizer else None
                 rows[-1].setdefault(token, Logprob(value, place or own_rank, text))
         return rows

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
+from forerun.core.outcome import Outcome, committed_states
 from forerun.core.protocol.observer import Observation, Observer, Round
 from forerun.core.request import Completion, Request
-from forerun.core.runner import Outcome
 from forerun.core.tally import Faults
 
 
@@ -34,10 +34,9 @@ class Observing:
                 self._marks[completion] = completion.computed
 
         def observe(observer: Observer) -> None:
-            spans = []
-            for outcome, mark, last_round in news:
+            spans, states = [], committed_states([outcome for outcome, _, _ in news], observer.taps)
+            for (outcome, mark, last_round), hidden in zip(news, states, strict=True):
                 completion, start = outcome.chunk.completion, outcome.chunk.start
-                hidden = outcome.hidden(observer.taps, completion.computed - start)
                 spans.append(completion.span(mark, None if hidden is None else hidden[mark - start :], last_round))
             observer.observe(Observation(tuple(spans)))
 

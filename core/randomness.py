@@ -2,12 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Sequence
 from enum import IntEnum
-
-import torch
-
-from forerun.kernels.interface import Noise
 
 
 class Stream(IntEnum):
@@ -27,7 +22,3 @@ def completion_seed(seed: int | None, choice: int) -> int:
     if seed is None:
         return secrets.randbits(62)
     return int.from_bytes(hashlib.blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest()) >> 2
-
-
-def make_noise(seeds: Sequence[int], positions: Sequence[int], stream: int, device: torch.device) -> Noise:
-    return Noise(*torch.tensor([seeds, positions, [stream] * len(seeds)], dtype=torch.int64, device=device))

@@ -1,51 +1,40 @@
-"""Runs the target over a step's chunks and drafts, and turns its logits into tokens."""
+"""Runs the target over a step's chunks and drafts, and turns its logits into tokens.
+
+All of the work is queued on the device first. The host then waits once, and reads everything.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from forerun.core.buffers import InputBuffers, Segment
+from forerun.core.batch import Batch
+from forerun.core.buffers import Embedded, InputBuffers, Inputs, lay_out
+from forerun.core.drafts import Drafts, fit
+from forerun.core.graphs import Region, padded_requests, padded_rows
 from forerun.core.judging import Judge, Ruling
 from forerun.core.kv_cache import PagedKV
-from forerun.core.logprobs import Scorer
+from forerun.core.logprobs import Scorer, Scores
 from forerun.core.models.backbone import Backbone
-from forerun.core.outputs import TokenLogprobs
-from forerun.core.sampler import Sample, sample
+from forerun.core.outcome import Outcome
+from forerun.core.sampler import NO_DISTRIBUTION, Sampler
 from forerun.core.scheduler import Chunk
-from forerun.core.tree import Tree
-from forerun.kernels.interface import Kernels
+from forerun.core.transfer import download, integers, upload, wait
+from forerun.kernels.interface import Kernels, Nodes
 
 
-@dataclass
-class Outcome:
-    """What the pass found for one chunk. Commit decides how much of it is kept."""
-
-    chunk: Chunk
-    draft: Tree
-    first_row: int  # in the pass
-    path: tuple[int, ...] = ()  # accepted nodes
-    tokens: list[int] = field(default_factory=list)  # theirs, then the target's own
-    logprobs: list[TokenLogprobs] = field(default_factory=list)  # for each of `tokens`, if asked for
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    error: str | None = None  # what the completion meets after `tokens`
-    logits: Tensor | None = None  # [1 + nodes, V] raw
-    tapped: dict[int, Tensor] = field(default_factory=dict)  # the whole pass's, valid until the next
-
-    def hidden(self, taps: tuple[int, ...], count: int) -> Tensor | None:
-        """A copy of the tapped states of the first `count` positions that are now committed."""
-        if not taps:
-            return None
-        rows = [*range(self.chunk.count), *(self.chunk.count + node for node in self.path)][:count]
-        return torch.cat([self.tapped[tap][self.first_row :][rows] for tap in taps], 1)
-
-
-def _segment(chunk: Chunk, draft: Tree) -> Segment:
-    completion, end = chunk.completion, chunk.start + chunk.count
-    embeds = completion.request.prompt_embeds
-    rows = embeds[chunk.start : end] if embeds is not None and chunk.start < len(embeds) else None
-    return Segment(completion.slot, chunk.start, completion.tokens[chunk.start : end], draft, rows)
+def _emit(outcome: Outcome, ruling: Ruling, valid: Sequence[bool], failures: dict[int, str]) -> None:
+    outcome.path, outcome.error = ruling.path, ruling.error
+    if ruling.error:
+        return
+    # Each token was chosen on the row before it.
+    sources = [0, *(node + 1 for node in ruling.path)]
+    for source, token in zip(sources, [*outcome.draft.tokens_to(sources[-1]), ruling.next_token], strict=True):
+        if source in failures or not valid[source]:
+            outcome.error = failures.get(source, NO_DISTRIBUTION)
+            break
+        outcome.tokens.append(token)
 
 
 @dataclass(frozen=True)
@@ -54,64 +43,75 @@ class Runner:
     kernels: Kernels
     buffers: InputBuffers
     kv: PagedKV
+    sampler: Sampler
     judge: Judge
     scorer: Scorer
     taps: tuple[int, ...]
+    region: Region
+    graphs: bool  # passes that hold no prompt are padded and replayed
+    slots: int
+    nodes: int  # the most in a draft
 
-    def verify(self, chunks: Sequence[Chunk], drafts: Sequence[Tree]) -> list[Outcome]:
-        outcomes, sampled_rows, scored_rows, row = [], list[int](), list[int](), 0
-        for chunk, draft in zip(chunks, drafts, strict=True):
-            outcomes.append(Outcome(chunk, draft, row))
-            scored_rows += (row + position - chunk.start for position in chunk.scored)
-            row += chunk.count + len(draft)
-            if chunk.samples:
-                sampled_rows += range(row - 1 - len(draft), row)
+    def verify(self, chunks: Sequence[Chunk], drafts: Drafts | None) -> list[Outcome]:
+        batch, device = Batch(chunks, drafts), self.kernels.device
+        static = self.graphs and batch.decoding
+        requests = padded_requests(len(chunks), self.slots) if static else len(chunks)
+        count = padded_rows(batch.starts[-1], len(self.sampler.raw)) if static else 0
+        table, ids, embedded = lay_out(batch.segments(), requests, count)
+        segments, wanted = upload(table, device), None if batch.decoding else integers(batch.logit_rows())
+        nodes = fit(drafts.nodes, requests, self.nodes if static else max(1, *batch.sizes), device) if drafts else None
+        draft = (nodes.lengths, nodes.tokens, nodes.parents) if nodes else ()
+        positions, tapped = self.region.run(self._pass, static, segments, ids, wanted, *draft, embedded=embedded)
 
-        inputs = self.buffers.fill([_segment(outcome.chunk, outcome.draft) for outcome in outcomes])
-        wanted = torch.tensor(sampled_rows + scored_rows, dtype=torch.int64, device=self.kernels.device)
-        logits, tapped = self.model.forward(inputs, self.kv, wanted, self.taps)
+        outcomes = [Outcome(chunk, row, tapped) for chunk, row in zip(batch.chunks, batch.starts, strict=False)]
+        prompt_scores = self.scorer.score_prompts(batch, self.sampler.raw)
+        if batch.sampling:
+            self._sample(batch, drafts, segments, nodes, positions[: count or batch.logit_starts[-1]], static, outcomes)
+        else:
+            wait(device)
+        for index, scores in prompt_scores.items():
+            outcomes[index].prompt_logprobs = scores(len(batch.chunks[index].scored))
+        return [outcome for _, outcome in sorted(zip(batch.order, outcomes, strict=True), key=lambda pair: pair[0])]
 
-        sampling = [outcome for outcome in outcomes if outcome.chunk.samples]
-        batch = [(outcome.chunk.completion, outcome.draft) for outcome in sampling]
-        samples = sample(self.kernels, logits[: len(sampled_rows)], batch)
-        for outcome, rows, ruling in zip(sampling, samples, self.judge.rule(samples), strict=True):
-            self._emit(outcome, rows, ruling)
-        self._straighten(sampling)
-        row = len(sampled_rows)
-        for outcome in outcomes:
-            outcome.tapped = tapped
-            if scored := len(outcome.chunk.scored):
-                self._score_prompt(outcome, logits[row : row + scored])
-                row += scored
-        return outcomes
+    def _pass(
+        self, segments: Tensor, ids: Tensor, wanted: Tensor | None, *draft: Any, embedded: Embedded
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """Writes the raw logits of the `wanted` rows, or of all. Returns their positions, and the tapped states."""
+        rows = self.buffers.place(segments, len(ids), Nodes(*draft) if draft else None, ids=ids)
+        positions = rows.positions if wanted is None else rows.positions[wanted]
+        logits = self.sampler.raw[: len(positions)]
+        return positions, self.model.forward(Inputs(ids, rows, embedded), self.kv, wanted, logits, self.taps)
 
-    def _emit(self, outcome: Outcome, rows: Sample, ruling: Ruling) -> None:
-        outcome.logits, outcome.path, outcome.error = rows.raw, ruling.path, ruling.error
-        if ruling.error:
-            return
-        # Each token was chosen on the row before it.
-        sources = [0, *(node + 1 for node in ruling.path)]
-        for source, token in zip(sources, [*rows.draft.tokens_to(sources[-1]), ruling.next_token], strict=True):
-            if source in rows.failures:
-                outcome.error = rows.failures[source]
-                break
-            outcome.tokens.append(token)
-        if (alternatives := rows.completion.request.params.logprobs) is not None and outcome.tokens:
-            logits = rows.processed if self.scorer.reads_processed else rows.raw
-            outcome.logprobs = self.scorer.score(logits[sources[: len(outcome.tokens)]], outcome.tokens, alternatives)
+    def _sample(
+        self,
+        batch: Batch,
+        drafts: Drafts | None,
+        segments: Tensor,
+        nodes: Nodes | None,
+        positions: Tensor,
+        static: bool,
+        outcomes: Sequence[Outcome],
+    ) -> None:
+        picks, hearing = self.sampler.sample(batch, (drafts and drafts.trees) or (), positions, static), None
+        if drafts and nodes:
+            drafts.download()
+            hearing = self.judge.hear(batch, segments, nodes, drafts.sampled, picks, static)
+        scores: dict[int, Scores] = {}
+        if any(completion.request.params.logprobs is not None for completion in batch.sampling):
+            logits = self.sampler.logits(picks.processed and self.scorer.reads_processed)
+            scores = self.scorer.score_outputs(batch, logits, *self.judge.emitted(batch, hearing, nodes, picks))
+        copies = download(picks.tokens), download(picks.valid)
 
-    def _straighten(self, outcomes: Sequence[Outcome]) -> None:
-        """Move each accepted path's KV to its positions. Rejected entries need no undoing: no later row sees them."""
-        moves = [
-            (outcome.chunk.completion.slot, outcome.chunk.start + 1 + node, outcome.chunk.start + 1 + depth)
-            for outcome in outcomes
-            for depth, node in enumerate(outcome.path)
-            if node != depth
-        ]
-        if moves:
-            self.kv.move(moves)
-
-    def _score_prompt(self, outcome: Outcome, logits: Tensor) -> None:
-        completion, positions = outcome.chunk.completion, outcome.chunk.scored
-        following = completion.tokens[positions.start + 1 : positions.stop + 1]
-        outcome.prompt_logprobs = self.scorer.score(logits, following, completion.request.params.prompt_logprobs or 0)
+        wait(self.kernels.device)
+        tokens, valid = (copy.tolist() for copy in copies)
+        trees = drafts.downloaded() if drafts else []
+        rulings = dict(enumerate(self.judge.rule(hearing, trees) if hearing else ()))
+        for outcome, tree in zip(outcomes, trees, strict=False):
+            outcome.draft = tree
+        for index, outcome in enumerate(outcomes[: len(batch.sampling)]):
+            first = batch.logit_starts[index]
+            own = slice(first, first + 1 + len(outcome.draft))
+            _emit(outcome, rulings.get(index) or Ruling((), tokens[first]), valid[own], picks.failures.get(index, {}))
+            outcome.logits = self.sampler.raw[own]
+            if index in scores:
+                outcome.logprobs = scores[index](len(outcome.tokens))

@@ -3,64 +3,69 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from forerun.core.batch import Batch
+from forerun.core.graphs import Region
+from forerun.core.hardware import zeros
 from forerun.core.params import SamplingParams
-from forerun.core.randomness import Stream, make_noise
-from forerun.core.request import Completion
-from forerun.core.tree import Tree
-from forerun.kernels.interface import Kernels
+from forerun.core.randomness import Stream
+from forerun.core.transfer import floats, integers
+from forerun.core.tree import NO_DRAFT, Tree
+from forerun.kernels.interface import Kernels, Noise
 
-_UNCUT = (1.0, 0.0, 0, 1.0)
-_NO_DISTRIBUTION = "the logits hold NaN or infinity, or the sampling parameters exclude every token"
+NO_DISTRIBUTION = "the logits hold NaN or infinity, or the sampling parameters exclude every token"
+_UNCUT = (1.0, 0.0, 1.0, 0)
 
 
 @dataclass(frozen=True)
-class Sample:
-    """One completion's rows: its last committed token's, then its draft's."""
-
-    completion: Completion
-    draft: Tree
-    raw: Tensor  # [1 + nodes, V], never modified
-    processed: Tensor
-    picks: list[int]
-    failures: dict[int, str]  # rows that fail the request if it reaches them
+class Picks:
+    tokens: Tensor  # [R]
+    valid: Tensor  # [R] whether the row is a distribution at all
+    processed: bool  # whether any logits were changed
+    failures: dict[int, dict[int, str]]  # for a completion, the rows that fail its request if it reaches them
 
 
-def _cut(params: SamplingParams, vocab_size: int) -> tuple[float, float, int, float]:
+def _cut(params: SamplingParams, vocab_size: int) -> tuple[float, float, float, int]:
     if params.greedy:
         return _UNCUT
-    return params.temperature, params.min_p, params.top_k if 0 < params.top_k < vocab_size else 0, params.top_p
+    return params.temperature, params.min_p, params.top_p, params.top_k if 0 < params.top_k < vocab_size else 0
 
 
-def sample(kernels: Kernels, raw: Tensor, batch: Sequence[tuple[Completion, Tree]]) -> list[Sample]:
-    """`raw` holds the rows of each completion in turn."""
-    if not batch:
-        return []
-    sizes = [1 + len(draft) for _, draft in batch]
-    owners = [completion for (completion, _), size in zip(batch, sizes, strict=True) for _ in range(size)]
-    cuts = [_cut(owner.request.params, raw.shape[1]) for owner in owners]
-    cutting = any(cut != _UNCUT for cut in cuts)
-    processed = raw.clone() if cutting or any(completion.processors.active for completion, _ in batch) else raw
-    parts = processed.split(sizes)
-    failures = [
-        completion.processors.apply(part, draft) if completion.processors.active else {}
-        for (completion, draft), part in zip(batch, parts, strict=True)
-    ]
-    if cutting:
-        temperature, min_p, top_k, top_p = raw.new_tensor(cuts).T
-        kernels.truncate(processed, temperature, min_p, top_k.long(), top_p)
+class Sampler:
+    def __init__(self, rows: int, vocab_size: int, kernels: Kernels) -> None:
+        self.raw = zeros((rows, vocab_size), torch.float32, kernels.device)  # the pass writes it, and nothing else
+        self._processed = zeros((rows, vocab_size), torch.float32, kernels.device)
+        self._kernels, self._region = kernels, Region("sampling", kernels.device)
 
-    positions = [len(completion.tokens) + len(path) for completion, draft in batch for path in draft.paths]
-    noise = make_noise([owner.seed for owner in owners], positions, Stream.TARGET, raw.device)
-    greedy = torch.tensor([owner.request.params.greedy for owner in owners], device=raw.device)
-    picks, valid = torch.stack(kernels.pick(processed, greedy, noise)).tolist()
+    def logits(self, processed: bool) -> Tensor:
+        return self._processed if processed else self.raw
 
-    samples, start = [], 0
-    for (completion, draft), part, failed in zip(batch, parts, failures, strict=True):
-        end = start + len(part)
-        failed = {row: _NO_DISTRIBUTION for row, fine in enumerate(valid[start:end]) if not fine} | failed
-        samples.append(Sample(completion, draft, raw[start:end], part, picks[start:end], failed))
-        start = end
-    return samples
+    def sample(self, batch: Batch, drafts: Sequence[Tree], positions: Tensor, static: bool) -> Picks:
+        """`positions` [R] are those of the sampled rows, with any padding. Only processors need the `drafts`."""
+        count, completions = len(positions), batch.sampling
+        cuts = [_cut(one.request.params, self.raw.shape[1]) for one in completions]
+        cutting = any(cut != _UNCUT for cut in cuts)
+        ruled = [index for index, one in enumerate(completions) if one.processors.active]
+        if processed := bool(cutting or ruled):
+            self._processed[:count] = self.raw[:count]
+        failures = {}
+        for index in ruled:
+            draft = drafts[index] if index < batch.drafted else NO_DRAFT
+            failures[index] = completions[index].processors.apply(self._processed[batch.logits_of(index)], draft)
+
+        repeats = np.diff([*batch.logit_starts, count])  # the last is the padding's
+        keys = [(one.seed, Stream.TARGET, one.request.params.greedy) for one in completions] + [(0, 0, True)]
+        by_row = np.repeat([(*key, cut[3]) for key, cut in zip(keys, [*cuts, _UNCUT], strict=True)], repeats, 0)
+        limits = floats(np.repeat([*cuts, _UNCUT], repeats, 0).T[:3].copy()) if cutting else None
+        inputs = (integers(by_row.T.copy()), limits, positions)
+        return Picks(*self._region.run(self._pick, static, *inputs, processed=processed), processed, failures)
+
+    def _pick(self, keys: Tensor, cuts: Tensor | None, positions: Tensor, processed: bool) -> tuple[Tensor, Tensor]:
+        logits, (seeds, streams, greedy, top_k) = self.logits(processed)[: len(positions)], keys.unbind()
+        if cuts is not None:
+            temperature, min_p, top_p = cuts.unbind()
+            self._kernels.truncate(logits, temperature, min_p, top_k, top_p)
+        return self._kernels.pick(logits, greedy.bool(), Noise(seeds, positions + 1, streams))

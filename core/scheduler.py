@@ -8,7 +8,7 @@ from forerun.core.kv_cache import BlockTable, pages_for
 from forerun.core.request import NO_SLOT, Completion
 from forerun.kernels.interface import BLOCK
 
-_SCORED_ROWS = 128  # prompt rows with logprobs in one step; each takes a vocabulary's worth of memory
+SCORED_ROWS = 128  # prompt rows with logprobs in one step; each takes a vocabulary's worth of memory
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """Give every running completion its next token, then its draft, and spend what is left on prompts."""
-        self._rows, self._scored_rows, preempted = self._max_rows, _SCORED_ROWS, self.preemptions
+        self._rows, self._scored_rows, preempted = self._max_rows, SCORED_ROWS, self.preemptions
         # A preemption shortens `running` from its end, which this loop has yet to reach.
         chunks = [chunk for one in self.running if one.decoding and (chunk := self._decode(one))]
         for chunk in chunks:

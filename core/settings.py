@@ -28,12 +28,19 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="The weights' precision; auto keeps them as stored."
     )
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="dummy makes random weights from the config alone, for measuring speed."
+    )
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field(default="auto", description="The kernel back end.")
     max_model_len: Whole | None = Field(default=None, ge=2, description="Most tokens in a prompt plus its completion.")
     max_num_seqs: Whole = Field(default=64, ge=1, le=65536, description="Most completions running at once.")
     max_num_batched_tokens: Whole = Field(default=1024, ge=1, description="Most rows in one pass of the model.")
     kv_cache_tokens: Whole | None = Field(default=None, ge=2, description="Tokens that the KV cache holds.")
+    gpu_memory_utilization: float | None = Field(
+        default=None, gt=0, le=1, description="The share of the device's memory that the engine takes. On a GPU, 0.9."
+    )
+    enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
     enable_prefix_caching: bool = Field(default=False, description="Not available yet; true is refused.")
     logprobs_mode: LogprobsMode = Field(default="raw_logprobs", description="What logprobs report.")
     max_logprobs: Whole = Field(default=20, ge=0, description="Most alternatives that a request may ask for.")

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch import Tensor
-
 
 @dataclass(frozen=True)
 class Tree:
@@ -12,7 +10,6 @@ class Tree:
 
     tokens: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()  # an earlier node, or -1
-    probs: Tensor | None = None  # [nodes, V]
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,16 +55,42 @@ def _read_prompt(argument: str) -> str:
     return text
 
 
-def _run(engine: "forerun.Engine", stream: bool) -> tuple["forerun.RequestOutput", dict[str, float | None]]:
+def _id_prompt(text: str) -> dict[str, list[int]]:
+    words = text.strip().strip("[]").replace(",", " ").split()
+    if not all(word.isdecimal() for word in words):
+        raise forerun.RequestError(f"with --ids the prompt is whole numbers, such as '5 9 14', not {text!r:.60}")
+    return {"prompt_token_ids": [int(word) for word in words]}
+
+
+def _text_prompt(engine: "forerun.Engine", text: str, raw: bool) -> Any:
+    if engine.tokenizer is None:
+        raise forerun.RequestError("this model has no tokenizer; name one with --tokenizer, or give ids with --ids")
+    if not (raw or engine.tokenizer.chat_template):
+        print("note: this model has no chat template, so the prompt is continued as it is", file=sys.stderr)
+        raw = True
+    return text if raw else engine.chat_prompt([{"role": "user", "content": text}])
+
+
+def _show_text(output: forerun.CompletionOutput) -> str:
+    return output.text
+
+
+def _show_ids(output: forerun.CompletionOutput) -> str:
+    return " ".join(map(str, output.token_ids))
+
+
+def _run(
+    engine: "forerun.Engine", show: Callable[[forerun.CompletionOutput], str] | None
+) -> tuple["forerun.RequestOutput", dict[str, float | None]]:
     start, first, first_count, printed = time.perf_counter(), None, 0, 0
     while True:
         for result in engine.step():
             now, count = time.perf_counter(), sum(len(output.token_ids) for output in result.outputs)
             if first is None:
                 first, first_count = now, count
-            if stream:
-                print(result.outputs[0].text[printed:], end="", flush=True)
-                printed = len(result.outputs[0].text)
+            if show:
+                print((shown := show(result.outputs[0]))[printed:], end="", flush=True)
+                printed = len(shown)
             if result.finished:
                 rate = (count - first_count) / (now - first) if now > first else None
                 return result, {"first_token_seconds": first - start, "seconds": now - start, "tokens_per_second": rate}
@@ -101,6 +128,9 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, without the chat template.")
     ] = False,
+    as_ids: Annotated[
+        bool, typer.Option("--ids", help="Read the prompt as token ids, and print ids. It needs no tokenizer.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result and the timings as JSON.")] = False,
     config: Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of settings.")] = None,
     max_tokens: Annotated[
@@ -119,16 +149,14 @@ def generate(
     text = _read_prompt(prompt)
 
     with forerun.Engine(config=config, **settings) as engine:
-        if not raw and engine.tokenizer is not None and not engine.tokenizer.chat_template:
-            print("note: this model has no chat template, so the prompt is continued as it is", file=sys.stderr)
-            raw = True
-        engine.add_request("0", text if raw else engine.chat_prompt([{"role": "user", "content": text}]), params)
-        result, timing = _run(engine, stream=not as_json)
+        engine.add_request("0", _id_prompt(text) if as_ids else _text_prompt(engine, text, raw), params)
+        show = _show_ids if as_ids else _show_text
+        result, timing = _run(engine, None if as_json else show)
 
     if as_json:
         print(_as_json(result, timing))
     else:
-        print("".join(f"\n\n--- completion {one.index + 1} ---\n{one.text}" for one in result.outputs[1:]), flush=True)
+        print("".join(f"\n\n--- completion {one.index + 1} ---\n{show(one)}" for one in result.outputs[1:]), flush=True)
         print(_summary(result, timing), file=sys.stderr)
     if not result.speculation.lossless:
         print("note: this acceptor is lossy, so the text is not the model's own", file=sys.stderr)

@@ -1,7 +1,8 @@
 """The operations that every kernel back end provides, and the data they share.
 
-T is a number of rows (token positions in one pass), R a number of logit rows and V the vocabulary's size. Indices are
-int64. A tensor's last axis is contiguous; its other strides are free unless noted.
+T is a number of rows (token positions in one pass), R a number of logit rows, B a number of requests, N the most nodes
+in a draft and V the vocabulary's size. Indices are int64. A tensor's last axis is contiguous; its other strides are
+free unless noted.
 """
 
 from abc import ABC, abstractmethod
@@ -12,6 +13,11 @@ import torch
 from torch import Tensor
 
 BLOCK = 16  # cache entries in a page
+
+# The columns of `Rows.segments`. A segment is one request's SIZE rows from ROW on: first COUNT committed positions from
+# ENTRY on, then nodes that hang from the last of them, then padding. FIRST is the entry that counts as position 0.
+ROW, SIZE, SLOT, ENTRY, COUNT, FIRST = range(6)
+COLUMNS = 6
 
 
 @dataclass(frozen=True)
@@ -32,20 +38,42 @@ class KVLayer:
 
 
 @dataclass(frozen=True)
+class Pages:
+    """Every layer's pages at once. Number i of entry e of a page lies at `starts[i] + e * steps[i]` in its row."""
+
+    data: Tensor  # [pages, numbers], contiguous
+    starts: Tensor
+    steps: Tensor
+    block_table: Tensor
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """A draft for each request. Entries past `lengths` are padding: any token, and any parent from -1 to N - 1."""
+
+    lengths: Tensor  # [B], contiguous
+    tokens: Tensor | None = None  # [B, N]
+    parents: Tensor | None = None  # [B, N]: an earlier node, or -1; None for chains
+
+
+@dataclass(frozen=True)
 class Rows:
     """Where each row of a pass writes its key, and which keys it sees.
 
     An *entry* is an index into a request's cache. It equals the position, except for the nodes of a tree. A row sees
-    the entries `first <= e < seen`, and then entry `seen + j` wherever `tree[j]` is set.
+    the entries `first <= e < seen`, and then entry `seen + j` wherever `tree[j]` is set. Padding has `seen` 0 and the
+    table's last slot, so it sees nothing and writes only to the scratch page.
     """
 
+    segments: Tensor  # [B, COLUMNS], contiguous; together they cover the T rows, in order
     slots: Tensor  # [T] the request's row of `block_table`
     positions: Tensor  # [T]
     entries: Tensor  # [T]
     first: Tensor  # [T]
     seen: Tensor  # [T]
+    ends: Tensor  # [T] what `seen` would be if the row saw its whole segment
     tree: Tensor  # [T, W] bool, contiguous; W is 0 where no tree can occur
-    block_table: Tensor  # [slots, pages per request], contiguous
+    block_table: Tensor  # [slots + 1, pages per request], contiguous
 
 
 @dataclass(frozen=True)
@@ -97,6 +125,8 @@ class Noise:
 class Kernels(ABC):
     """One back end, for one engine. Model operations write into `out`, so that a pass can be replayed."""
 
+    capturable = False  # no operation makes the host wait for a value, so a CUDA graph can hold any of them
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype  # of activations and the KV cache
@@ -108,6 +138,13 @@ class Kernels(ABC):
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Copy `weight` [outputs, inputs] to the device, keeping its dtype."""
+
+    @abstractmethod
+    def prepare(self, rows: Rows, nodes: Nodes | None, skip: int, ids: Tensor | None) -> None:
+        """Fill in `rows` from their segments. Each segment's nodes begin with its draft's node `skip`.
+
+        `ids` [T] holds the committed tokens, and gets the nodes' tokens, and 0 for padding.
+        """
 
     @abstractmethod
     def lookup(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
@@ -129,11 +166,14 @@ class Kernels(ABC):
     def rotate_and_store(
         self, queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: Rows
     ) -> None:
-        """Rotate queries and keys in place, then write keys and values to the cache. Each is [T, heads, dim]."""
+        """Rotate the queries in place, and cache the rotated keys and the values, which may be overwritten.
+
+        Each is [T, heads, dim].
+        """
 
     @abstractmethod
     def attend(self, queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: Tensor) -> None:
-        """Paged grouped-query attention from [T, heads, key_dim] to [T, heads, value_dim]."""
+        """Paged grouped-query attention from [T, heads, key_dim] to [T, heads, value_dim]. Padding gets zeros."""
 
     @abstractmethod
     def truncate(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
@@ -151,8 +191,27 @@ class Kernels(ABC):
         """Each row's log-sum-exp, and the number of its logits that are at least its token's."""
 
     @abstractmethod
-    def follow(self, tokens: Tensor, parents: Tensor, lengths: Tensor, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The longest path of each draft [B, N] along which every node equals the pick [B, N + 1] before it.
+    def follow(self, nodes: Nodes, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The longest path of each draft along which every node equals the pick [B, N + 1] before it.
 
         Returns the path's nodes [B, N], padded with 0, its length [B], and the pick that follows it [B].
         """
+
+    @abstractmethod
+    def ratio_test(
+        self, nodes: Nodes, probs: Tensor, logits: Tensor, rows: Tensor, noise: Noise, block: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Speculative sampling of chains drawn from q, `probs` [B, N, V], against p, the softmax of `logits[rows]`.
+
+        `rows` is [B, N + 1]. Each token is kept with probability min(1, p / q), up to the first failure (Leviathan et
+        al., arXiv 2211.17192). With `block`, the longest prefix that passes as a whole is kept (Sun et al., arXiv
+        2403.10444). Returns how many are kept [B], and the log of what is left of p [B, V] at the first that is not.
+        """
+
+    @abstractmethod
+    def draw_lengths(self, lengths: Tensor, rates: Tensor, noise: Noise) -> Tensor:
+        """[B] lengths up to `lengths`, each more than i with probability `rates[i]`. The rates must not increase."""
+
+    @abstractmethod
+    def move(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
+        """In every layer, copy the entries of each path's nodes [B, N] to follow their segment's committed ones."""

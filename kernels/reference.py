@@ -4,8 +4,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.kernels.interface import BLOCK, Kernels, KVLayer, Matrix, Noise, Norm, Rotary, Rows, Scoring
-from forerun.kernels.noise import gumbel
+from forerun.kernels.interface import (
+    BLOCK,
+    SIZE,
+    Kernels,
+    KVLayer,
+    Matrix,
+    Nodes,
+    Noise,
+    Norm,
+    Pages,
+    Rotary,
+    Rows,
+    Scoring,
+)
+from forerun.kernels.noise import gumbel, uniform
 
 
 def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
@@ -33,10 +46,50 @@ def _visible(rows: Rows, chosen: Tensor, window: int | None) -> Tensor:
     return visible[:, : int(visible.any(0).nonzero().max()) + 1]
 
 
+def _by_block(ratios: Tensor, draws: Tensor, valid: Tensor, p: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+    """The longest prefix that passes, and its weight."""
+    weight = kept_weight = torch.ones_like(ratios[:, 0])
+    lengths = torch.zeros_like(weight, dtype=torch.int64)
+    for node in range(ratios.shape[1]):
+        weight = (weight * ratios[:, node]).clamp(max=1)
+        # Past a draft's end q is 0, so there `rest` is the weight itself, and so is the chance.
+        rest = (weight[:, None] * p[:, node + 1] - q[:, node + 1]).clamp(min=0).sum(1)
+        chance = torch.where(weight == 1, 1, rest / (rest + (1 - weight)))
+        passes = (draws[:, node] < chance) & valid[:, node]
+        lengths, kept_weight = torch.where(passes, node + 1, lengths), torch.where(passes, weight, kept_weight)
+    return lengths, kept_weight
+
+
 class ReferenceKernels(Kernels):
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Matrix(weight.to(self.device, copy=True), bias, weight.shape[0], weight.shape[1])
+
+    def prepare(self, rows: Rows, nodes: Nodes | None, skip: int, ids: Tensor | None) -> None:
+        owners = torch.repeat_interleave(rows.segments[:, SIZE])
+        begin, _, slot, entry, count, first = rows.segments[owners].T
+        index = torch.arange(len(owners), device=owners.device)
+        length = torch.zeros_like(index) if nodes is None else nodes.lengths[owners]
+        committed, node = index - begin < count, skip + index - begin - count
+        drafted = ~committed & (node < length)
+        own = torch.where(committed, entry + index - begin, entry + count + node)
+        position, seen, node = own - first, own + 1, node * drafted
+        rows.tree.zero_()
+        if nodes is not None and nodes.parents is not None:
+            above = torch.where(drafted, node, -1)
+            while (climbing := above >= 0).any():
+                rows.tree[index[climbing], above[climbing]] = True
+                above[climbing] = nodes.parents[owners[climbing], above[climbing]]
+            seen = torch.where(drafted, entry + count, seen)
+            position = seen - first - 1 + rows.tree.sum(1)
+        if ids is not None:
+            tokens = 0 if nodes is None or nodes.tokens is None else nodes.tokens[owners, node] * drafted
+            ids.copy_(torch.where(committed, ids, tokens))
+        valid = committed | drafted
+        rows.slots.copy_(torch.where(valid, slot, len(rows.block_table) - 1))
+        columns = (rows.positions, rows.entries, rows.first, rows.seen, rows.ends)
+        for column, values in zip(columns, (position, own, first, seen, entry + count + length), strict=True):
+            column.copy_(values * valid)
 
     def lookup(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
         out.copy_(matrix.data[ids])
@@ -65,7 +118,8 @@ class ReferenceKernels(Kernels):
 
     def attend(self, queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: Tensor) -> None:
         group = queries.shape[1] // layer.keys.shape[1]
-        for slot in rows.slots.unique().tolist():
+        out.zero_()
+        for slot in rows.slots[rows.seen > 0].unique().tolist():
             chosen = (rows.slots == slot).nonzero()[:, 0]
             visible = _visible(rows, chosen, scoring.window)
             entries = torch.arange(visible.shape[1], device=visible.device)
@@ -101,17 +155,47 @@ class ReferenceKernels(Kernels):
     def score(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         return logits.logsumexp(-1), (logits >= logits.gather(1, tokens[:, None])).sum(-1)
 
-    def follow(self, tokens: Tensor, parents: Tensor, lengths: Tensor, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        nodes = torch.arange(tokens.shape[1], device=tokens.device)
-        matches = (tokens == picks.gather(1, parents + 1)) & (nodes < lengths[:, None])
+    def follow(self, nodes: Nodes, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        order = torch.arange(picks.shape[1] - 1, device=picks.device)
+        parents = (order - 1).expand(len(picks), -1) if nodes.parents is None else nodes.parents
+        matches = (picks.gather(1, parents + 1) == nodes.tokens) & (order < nodes.lengths[:, None])
         depths = torch.zeros_like(picks)  # by row, the root first; -1 where the row is not reached
-        for node in range(len(nodes)):
+        for node in range(len(order)):
             above = depths.gather(1, parents[:, node, None] + 1)[:, 0]
             depths[:, node + 1] = torch.where(matches[:, node] & (above >= 0), above + 1, -1)
         end = depths.argmax(1, keepdim=True)
         path, row = torch.zeros_like(picks), end
-        for _ in range(len(nodes)):
+        for _ in range(len(order)):
             node_of_row = (row - 1).clamp(min=0)
             path.scatter_(1, depths.gather(1, row), node_of_row)  # the root lands in column 0, which is cut off
             row = torch.where(row > 0, parents.gather(1, node_of_row) + 1, 0)
         return path[:, 1:], depths.gather(1, end)[:, 0], picks.gather(1, end)[:, 0]
+
+    def ratio_test(
+        self, nodes: Nodes, probs: Tensor, logits: Tensor, rows: Tensor, noise: Noise, block: bool
+    ) -> tuple[Tensor, Tensor]:
+        assert nodes.tokens is not None
+        valid = torch.arange(probs.shape[1], device=rows.device) < nodes.lengths[:, None]
+        p, q = logits[rows].softmax(2), functional.pad(probs.where(valid[..., None], 0), (0, 0, 0, 1))
+        tokens, draws = (nodes.tokens * valid)[..., None], uniform(noise, probs.shape[1])
+        ratios = (p.gather(2, tokens) / q.gather(2, tokens))[..., 0]
+        if block:
+            lengths, weight = _by_block(ratios, draws, valid, p, q)
+        else:
+            lengths, weight = ((draws < ratios) & valid).cumprod(1).sum(1), torch.ones_like(ratios[:, 0])
+        requests = torch.arange(len(rows), device=rows.device)
+        return lengths, (weight[:, None] * p[requests, lengths] - q[requests, lengths]).clamp(min=0).log()
+
+    def draw_lengths(self, lengths: Tensor, rates: Tensor, noise: Noise) -> Tensor:
+        return (uniform(noise, 1) < rates).sum(1).minimum(lengths)
+
+    def move(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
+        depths = torch.arange(path.shape[1], device=path.device)
+        request, depth = ((depths < lengths[:, None]) & (path != depths)).nonzero().T
+        _, _, slot, entry, count, _ = segments[request].T
+
+        def places(entries: Tensor) -> Tensor:
+            page = pages.block_table[slot, entries // BLOCK]
+            return page[:, None] * pages.data.stride(0) + pages.starts + entries[:, None] % BLOCK * pages.steps
+
+        pages.data.put_(places(entry + count + depth), pages.data.take(places(entry + count + path[request, depth])))

@@ -1,17 +1,38 @@
 import os
 
 import pytest
+import torch
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, on import
 
 from support import build, byte_tokenizer, save
 
 
 @pytest.fixture(autouse=True)
-def no_settings_from_the_environment(monkeypatch):
+def on_the_cpu_and_with_no_other_settings_from_the_environment(monkeypatch):
     for variable in [name for name in os.environ if name.startswith("FORERUN_")]:
         monkeypatch.delenv(variable)
+    monkeypatch.setenv("FORERUN_DEVICE", "cpu")
 
 
 @pytest.fixture(scope="session")
 def text_model(tmp_path_factory):
     """The folder of a tiny model with a byte tokenizer and a chat template."""
     return save(tmp_path_factory.mktemp("text_model"), build(vocab_size=257, eos_token_id=256), byte_tokenizer())
+
+
+@pytest.fixture
+def gpu():
+    """The real GPU if there is one, which gives None; otherwise a simulated one."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        yield None
+        return
+    from simulated_gpu import SimulatedGPU
+
+    with SimulatedGPU().installed() as simulated:
+        yield simulated

@@ -148,6 +148,28 @@ class Oracle(forerun.Proposer):
         return forerun.Draft.from_lists(*zip(*drafts, strict=True))
 
 
+class Branching(forerun.TensorProposer):
+    """A draft model's two best tokens, each continued greedily, a depth at a time."""
+
+    class Options(BaseModel):
+        model: Any
+
+    def __init__(self, setup):
+        self.model = setup.load_model(setup.options.model)
+        self.needs = forerun.Needs(kv_layers=self.model.kv_layers, trees=True)
+
+    def read(self, reading):
+        return self.model.run(reading.places, reading.tokens, reading.last)
+
+    def draft(self, frontier, state):
+        order = torch.arange(frontier.width + 1, device=state.device).expand(len(state), -1)
+        tokens, parents = state.topk(2).indices, (order - 2).clamp(min=-1)
+        for start in range(0, frontier.width - 2, 2):
+            logits = self.model.run(frontier.place(start, 2, parents[:, : start + 2]), tokens[:, start:])
+            tokens = torch.cat([tokens, logits.argmax(1).view(-1, 2)], 1)
+        return forerun.Draft(tokens, frontier.limits, parents[:, : tokens.shape[1]])
+
+
 def oracle(answers, k=4, **options):
     """The keywords of an engine that drafts with `Oracle`."""
     config = {"method": "oracle", "answers": answers, "num_speculative_tokens": k, **options}

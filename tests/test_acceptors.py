@@ -39,6 +39,8 @@ class Lopsided(forerun.Proposer):
     class Options(BaseModel):
         top_two: bool = False
 
+    needs = forerun.Needs(probs=True)
+
     def propose(self, proposal):
         table = torch.tensor([[0.0, 3, -1], [-2, 0, 2], [2, -1, 0]])
         if self.options.top_two:

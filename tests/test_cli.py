@@ -59,6 +59,14 @@ def test_a_model_without_a_chat_template_continues_the_prompt_and_says_so(cli, t
     assert json.loads(out)["prompt"] == "hi" and "no chat template" in err
 
 
+def test_ids_and_random_weights_need_nothing_but_a_config(cli, tmp_path):
+    build().config.save_pretrained(tmp_path)
+    flags = ["generate", "--model", tmp_path, "--load-format", "dummy", "--seed", 0, "--max-tokens", 5]
+    expected = run(tmp_path, SamplingParams(seed=0, max_tokens=5), {"prompt_token_ids": [5, 9]}, load_format="dummy")
+    assert cli(*flags, "--ids", "[5, 9]")[1].split() == [str(token) for token in expected.outputs[0].token_ids]
+    assert "give ids with --ids" in cli(*flags, "hi")[2] and "whole numbers" in cli(*flags, "--ids", "hi")[2]
+
+
 def test_synthetic_text_is_flagged(cli, text_model):
     config = {"acceptance": "synthetic", "synthetic_acceptance_length": 2, "num_speculative_tokens": 2}
     assert "not the model's own" in cli("generate", "--model", text_model, "-sc", json.dumps(config), "hi")[2]

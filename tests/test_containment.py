@@ -52,7 +52,7 @@ BAD_DRAFTS = [
     ("method", "result"), [*(("guess", one) for one in BAD_GUESSES), *(("propose", one) for one in BAD_DRAFTS)]
 )
 def test_a_proposer_that_raises_or_returns_nonsense_costs_only_its_drafts(method, result, caplog):
-    broken = type("Broken", (forerun.TokenProposer,), {method: lambda *_: result()})
+    broken = type("Broken", (forerun.TokenProposer,), {method: lambda *_: result(), "needs": forerun.Needs(probs=True)})
     params, config = (
         SamplingParams(seed=0, temperature=0.7, logprobs=1),
         {"method": "broken", "acceptance": "rejection"},
@@ -81,19 +81,57 @@ def test_one_request_that_trips_the_proposer_leaves_the_others_their_drafts():
     assert (good.accepted, good.proposer_faults, bad.drafted) == (15, 0, 0) and bad.proposer_faults > 0
 
 
-@pytest.mark.parametrize("feed", [(0, 100, [1]), (0, 0, [64]), (-1, 0, [1]), (99, 0, [1]), (0, 0, []), (0, 0, [1], 5)])
-def test_a_lent_model_refuses_to_touch_memory_outside_the_request(feed):
-    class Stray(forerun.Proposer):
+def chain(frontier, token=1, **parts):
+    return Draft(frontier.limits.new_full((len(frontier.limits), frontier.width), token), frontier.limits, **parts)
+
+
+def everywhere(frontier, value, *shape):
+    return torch.full((len(frontier.limits), frontier.width, *shape), value)
+
+
+@pytest.mark.parametrize(
+    ("draft", "message"),
+    [
+        (lambda _, f: None, "not a forerun.Draft"),
+        (lambda _, f: chain(f, 64), "outside the vocabulary"),
+        (lambda _, f: chain(f, -1), "outside the vocabulary"),
+        (lambda _, f: Draft(chain(f).tokens, f.limits + 1), "above its limit"),
+        (lambda _, f: chain(f, parents=everywhere(f, 0)), "an earlier node"),
+        (lambda _, f: chain(f, confidence=everywhere(f, math.nan)), "holds NaN"),
+        (lambda _, f: chain(f, probs=everywhere(f, 0.5, 64)), "not a distribution"),
+        (lambda _, f: f.place(0, 5), "raise Needs.lookahead"),
+        (lambda _, f: f.place(-1), "place"),
+        (lambda model, f: model.run(f.place(0), f.limits.repeat(2)), "an id for each of 1 places"),
+        (lambda model, f: model.run(None, f.limits), "the places of a TensorProposer"),
+    ],
+)
+def test_a_tensor_proposer_that_returns_nonsense_costs_only_its_drafts(draft, message, caplog):
+    class Broken(forerun.TensorProposer):
         def __init__(self, setup):
             self.model = setup.target
-            self.needs = forerun.Needs(kv_layers=setup.target.kv_layers)
+            self.needs = forerun.Needs(kv_layers=setup.target.kv_layers, trees=True, probs=True)
 
-        def propose(self, proposal):
-            self.model.extend(proposal.kv, [forerun.Feed(*feed)])
-            return Draft.from_lists([[1]])
+        def draft(self, frontier, state):
+            return draft(self.model, frontier)
 
-    result = run(tiny(), greedy(), speculative_config={"method": "stray"}, plugins=[plugin(stray=Stray)])
-    assert result.outputs[0].token_ids == answer() and result.speculation.drafted == 0
+    result = run(tiny(), greedy(), speculative_config={"method": "broken"}, plugins=[plugin(broken=Broken)])
+    assert result.outputs[0].token_ids == answer() and message in caplog.text
+    assert (result.speculation.drafted, result.speculation.proposer_faults) == (0, 18)
+
+
+def test_wild_ids_and_parents_cannot_take_a_lent_model_outside_its_memory():
+    class Wild(forerun.TensorProposer):
+        def __init__(self, setup):
+            self.model = setup.target
+            self.needs = forerun.Needs(kv_layers=setup.target.kv_layers, trees=True)
+
+        def draft(self, frontier, state):
+            wild = frontier.limits.new_tensor([[10**12, -(10**12), 2, 3]])
+            logits = self.model.run(frontier.place(0, 4, wild), wild, wild[0])
+            return Draft(logits.argmax(1)[None], frontier.limits)
+
+    result = run(tiny(), greedy(), speculative_config={"method": "wild"}, plugins=[plugin(wild=Wild)])
+    assert result.outputs[0].token_ids == answer() and result.speculation.proposer_faults == 0
 
 
 @pytest.mark.parametrize("method", ["observe", "finish"])

@@ -154,8 +154,7 @@ def test_the_targets_embedding_and_head_are_lent_and_plugins_are_closed(family):
         [target], hidden = events, torch.randn(3, 40)
         assert torch.equal(target.embed(torch.tensor(PROMPT)), model.model.embed_tokens.weight[PROMPT])
         torch.testing.assert_close(target.head(hidden), model.lm_head(hidden))
-        with pytest.raises(ValueError, match="outside the vocabulary"):
-            target.embed(torch.tensor([64]))
+        assert torch.equal(target.embed(torch.tensor([-1, 64])), model.model.embed_tokens.weight[[0, 63]])
     assert events[1:] == ["closed"]
 
 

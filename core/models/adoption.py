@@ -65,6 +65,9 @@ def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
             size = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config)).num_parameters()
         what = f"model {checkpoint.name!r}, which is loaded in {kernels.dtype},"
         require_memory(size * kernels.dtype.itemsize, kernels.device, what, "choose a smaller model")
+        if checkpoint.dummy:
+            with kernels.device:
+                return AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), dtype=kernels.dtype)
         model, report = AutoModelForCausalLM.from_pretrained(
             checkpoint.download(), dtype=kernels.dtype, trust_remote_code=False, output_loading_info=True
         )

@@ -17,14 +17,15 @@ class Backbone(ABC):
     hidden_size: int  # of the input embeddings
     num_layers: int
     takes_embeddings = True
+    capturable = False  # a CUDA graph can hold `forward`
 
     @abstractmethod
     def forward(
-        self, inputs: Inputs, kv: PagedKV, logit_rows: Tensor, taps: tuple[int, ...] = ()
-    ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Run a ragged batch. Returns float32 logits for `logit_rows`, and each tap's [T, width] states.
+        self, inputs: Inputs, kv: PagedKV, logit_rows: Tensor | None, logits: Tensor, taps: tuple[int, ...] = ()
+    ) -> dict[int, Tensor]:
+        """Run a ragged batch. Writes the float32 `logits` of `logit_rows`, or of all rows.
 
-        The states may be overwritten by the next pass.
+        Returns each tap's [T, width] states, which the next pass may overwrite.
         """
 
     @abstractmethod

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from forerun.core.buffers import InputBuffers, Inputs, Segment
+from forerun.core.buffers import InputBuffers, Inputs, Segment, overlay
+from forerun.core.drafts import as_nodes, fit
 from forerun.core.errors import ForerunError, ModelError, describe
 from forerun.core.kv_cache import BlockTable, PagedKV
 from forerun.core.models.adoption import adopt, unsupported
 from forerun.core.models.backbone import Backbone
 from forerun.core.models.checkpoint import Checkpoint
-from forerun.core.tree import Tree
+from forerun.core.tree import NO_DRAFT, Tree
 from forerun.kernels.interface import BLOCK, Kernels, KVShape, Scoring
 
 _PAGED, _SURVEY = "forerun", "forerun_survey"
@@ -130,20 +131,22 @@ class Bridge(Backbone):
         blocks.reserve(1, BLOCK)
         kv, buffers = (
             PagedKV(self.kv_layers, blocks, self._kernels),
-            InputBuffers(32, 2, self.hidden_size, blocks, self._kernels),
+            InputBuffers(32, 2, blocks, self._kernels),
         )
         tolerance = (2e-4 if self._kernels.dtype == torch.float32 else 0.1) * float(expected.abs().max())
 
-        def agrees(segment: Segment, position: int) -> bool:
+        def agrees(segment: Segment, position: int, draft: Tree = NO_DRAFT) -> bool:
             """Run the segment behind another request, and compare its last row."""
-            inputs = buffers.fill([Segment(1, 0, tokens[::-1]), segment])
-            logits, _ = self.forward(inputs, kv, torch.tensor([len(inputs.ids) - 1], device=device))
+            nodes = fit(as_nodes([NO_DRAFT, draft]), 2, 2, device)
+            inputs, logits = buffers.fill([Segment(1, 0, tokens[::-1]), segment], nodes), torch.empty_like(expected[:1])
+            self.forward(inputs, kv, torch.tensor([len(inputs.ids) - 1], device=device), logits)
             return bool((logits[0] - expected[position]).abs().max() <= tolerance)
 
         last = length - 1
         fork = Tree((tokens[0], tokens[last]), (-1, -1))
         if not (
-            agrees(Segment(0, 0, tokens[:last]), last - 1) and agrees(Segment(0, last - 1, tokens[-2:-1], fork), last)
+            agrees(Segment(0, 0, tokens[:last]), last - 1)
+            and agrees(Segment(0, last - 1, tokens[-2:-1], 2), last, fork)
         ):
             raise unsupported(
                 checkpoint, "a trial pass in pieces gave other logits: it has state outside attention, or own positions"
@@ -168,23 +171,25 @@ class Bridge(Backbone):
         )
 
     def forward(
-        self, inputs: Inputs, kv: PagedKV, logit_rows: Tensor, taps: tuple[int, ...] = ()
-    ) -> tuple[Tensor, dict[int, Tensor]]:
+        self, inputs: Inputs, kv: PagedKV, logit_rows: Tensor | None, logits: Tensor, taps: tuple[int, ...] = ()
+    ) -> dict[int, Tensor]:
         attention = _Pass(self._kernels, inputs, kv, self._windows)
         hooks = [self._tap(tap, attention.tapped) for tap in taps]
-        if inputs.embedded is not None:
+        if inputs.embedded:
             # Replaced at the table, so that whatever the model does next treats both kinds of row alike.
             table = self._model.get_input_embeddings()
-            hooks.append(table.register_forward_hook(lambda _, __, output: inputs.overlay(output[0])))
+            hooks.append(table.register_forward_hook(lambda _, __, output: overlay(output[0], inputs.embedded)))
         try:
             ids, positions = inputs.ids[None], inputs.rows.positions[None].clone()
-            logits = self._call(attention, input_ids=ids, position_ids=positions, logits_to_keep=logit_rows)
+            rows = torch.arange(ids.shape[1], device=ids.device) if logit_rows is None else logit_rows
+            found = self._call(attention, input_ids=ids, position_ids=positions, logits_to_keep=rows)
         finally:
             for hook in hooks:
                 hook.remove()
-        if len(logits) != len(logit_rows):
+        if len(found) != len(logits):
             raise ValueError("it ignores logits_to_keep")
-        return logits.float().contiguous(), attention.tapped
+        logits.copy_(found)
+        return attention.tapped
 
     def embed(self, ids: Tensor) -> Tensor:
         return self._model.get_input_embeddings()(ids)

@@ -114,8 +114,13 @@ def _in_memory(model: Any) -> bool:
     return isinstance(model, torch.nn.Module) and hasattr(model, "config")
 
 
+def _config_in_memory(model: Any) -> Any:
+    return model.config if _in_memory(model) else model if hasattr(model, "get_text_config") else None
+
+
 def read_config_json(model: Any, revision: str | None) -> dict[str, Any]:
-    return model.config.to_dict() if _in_memory(model) else _Files(model, revision, "config.json").config_json()
+    config = _config_in_memory(model)
+    return config.to_dict() if config else _Files(model, revision, "config.json").config_json()
 
 
 def load_tokenizer(source: Any) -> Tokenizer:
@@ -126,34 +131,41 @@ def load_tokenizer(source: Any) -> Tokenizer:
     return tokenizer
 
 
+def _load_config(files: _Files) -> Any:
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if (kind := files.config_json().get("model_type")) not in CONFIG_MAPPING:
+        raise ModelError(
+            f"{files.name!r} has the unsupported architecture {kind!r}, which this version of transformers "
+            "does not know, and no code in a checkpoint is run; upgrade transformers or choose another model"
+        )
+    with failing_as(f"the config.json of {files.name!r} is not valid"):
+        return AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+
+
 class Checkpoint:
-    def __init__(self, model: Any, revision: str | None) -> None:
+    def __init__(self, model: Any, revision: str | None, dummy: bool = False) -> None:
+        """With `dummy` the weights are to be random, and `model` may also be a transformers config."""
         self.module: Any = model if _in_memory(model) else None
-        if self.module is None:
-            self._files = _Files(model, revision, "config.json")
-            self.name, self.config = self._files.name, self._load_config()
+        self.dummy, self._files = dummy, None if _config_in_memory(model) else _Files(model, revision, "config.json")
+        if self._files is not None:
+            self.name, self.config = self._files.name, _load_config(self._files)
         elif revision is not None:
             raise ModelError("a model in memory has no revisions; drop 'revision'")
+        elif dummy and self.module is not None:
+            raise ModelError("load_format='dummy' makes weights of its own; pass the model's config, or drop it")
+        elif not dummy and self.module is None:
+            raise ModelError("a config has no weights; pass the model, or set load_format='dummy' for random ones")
         else:
-            self.name, self.config = model.config.name_or_path or type(model).__name__, model.config
+            self.config = _config_in_memory(model)
+            self.name = self.config.name_or_path or type(model).__name__
         self.text_config = self.config.get_text_config()
         self.stored_dtype = self.config.dtype if self.module is None else next(model.parameters()).dtype
         if getattr(self.config, "quantization_config", None):
             raise ModelError(f"{self.name!r} is quantised, which is not supported; use a 16- or 32-bit checkpoint")
 
-    def _load_config(self) -> Any:
-        from transformers import CONFIG_MAPPING, AutoConfig
-
-        if (kind := self._files.config_json().get("model_type")) not in CONFIG_MAPPING:
-            raise ModelError(
-                f"{self._files.name!r} has the unsupported architecture {kind!r}, which this version of transformers "
-                "does not know, and no code in a checkpoint is run; upgrade transformers or choose another model"
-            )
-        with failing_as(f"the config.json of {self._files.name!r} is not valid"):
-            return AutoConfig.from_pretrained(self._files.folder, trust_remote_code=False)
-
     def tokenizer(self) -> Tokenizer | None:
-        if self.module is None:
+        if self._files is not None:
             return self._files.tokenizer()
         try:
             return (
@@ -163,7 +175,7 @@ class Checkpoint:
             return None
 
     def eos_token_ids(self) -> list[int]:
-        if self.module is None:
+        if self._files is not None:
             listed = (self._files.read_json("generation_config.json") or {}).get("eos_token_id")
         else:
             listed = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
@@ -171,12 +183,13 @@ class Checkpoint:
 
     def download(self) -> Path:
         """The folder, with the weights in it."""
+        assert self._files is not None
         self._files.weight_files()
         return self._files.folder
 
     def tensors(self) -> dict[str, Callable[[], Tensor]]:
         """A reader for each stored tensor, so that only one is in memory at a time."""
-        if self.module is not None:
+        if self._files is None:
             return {name: tensor.detach for name, tensor in self.module.state_dict().items()}
         readers: dict[str, Callable[[], Tensor]] = {}
         for path in self._files.weight_files():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forerun.core.buffers import Inputs
+from forerun.core.buffers import Inputs, overlay
 from forerun.core.hardware import zeros
 from forerun.core.kv_cache import PagedKV
 from forerun.core.models.backbone import Backbone, is_customised, multiply
@@ -67,6 +67,8 @@ def _load_layer(weights: Weights, config: Any, index: int, table: Tensor) -> _La
 
 
 class Decoder(Backbone):
+    capturable = True
+
     def __init__(self, checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> None:
         config, weights = checkpoint.config, Weights(checkpoint, dtype, kernels)
         dim, inner = head_dim(config), config.intermediate_size
@@ -85,38 +87,50 @@ class Decoder(Backbone):
         indices = with_progress(range(self.num_layers), f"Loading {checkpoint.name}")
         self._layers = [_load_layer(weights, config, index, table) for index in indices]
 
-        self._residual, self._normed, self._delta = (self._buffer(self.hidden_size) for _ in range(3))
-        self._qkv, self._attended = self._buffer(sum(self._heads) * dim), self._buffer(self._heads[0] * dim)
-        self._gate_up, self._activated = self._buffer(2 * inner), self._buffer(inner)
-        self._tapped: dict[int, Tensor] = {}
+        qkv, attended = sum(self._heads) * dim, self._heads[0] * dim
+        self._widths = {"qkv": qkv, "attended": attended, "gate_up": 2 * inner, "activated": inner}
+        self._buffers: dict[tuple[str | int, int], Tensor] = {}
         self._recordings: dict[tuple[Any, ...], Callable[[], None]] = {}
 
-    def _buffer(self, width: int) -> Tensor:
-        return zeros((self._max_rows, width), self._kernels.dtype, self._kernels.device)
+    def _buffer(self, name: str | int, count: int) -> Tensor:
+        """Recordings and graphs hold a buffer's address, so a larger pass than was planned for gets a new one."""
+        key = (name, self._max_rows if count <= self._max_rows else 1 << (count - 1).bit_length())
+        if key not in self._buffers:
+            width = self._widths.get(str(name), self.hidden_size)
+            self._buffers[key] = zeros((key[1], width), self._kernels.dtype, self._kernels.device)
+        return self._buffers[key][:count]
 
     def forward(
-        self, inputs: Inputs, kv: PagedKV, logit_rows: Tensor, taps: tuple[int, ...] = ()
-    ) -> tuple[Tensor, dict[int, Tensor]]:
+        self, inputs: Inputs, kv: PagedKV, logit_rows: Tensor | None, logits: Tensor, taps: tuple[int, ...] = ()
+    ) -> dict[int, Tensor]:
         count = len(inputs.ids)
-        embeddings = self._residual[:count]
+        embeddings = self._buffer("residual", count)
         self._kernels.lookup(self._embedding, inputs.ids, embeddings)
-        inputs.overlay(embeddings)
-        self._tapped |= {tap: self._buffer(self.hidden_size) for tap in taps if tap not in self._tapped}
-        tapped = {tap: self._tapped[tap][:count] for tap in taps}
+        overlay(embeddings, inputs.embedded)
+        tapped = {tap: self._buffer(tap, count) for tap in taps}
 
-        key = (count, taps, kv, inputs.rows.slots.data_ptr())
-        replay = self._recordings.pop(key, None) or self._kernels.record(lambda: self._run(inputs.rows, kv, tapped))
-        self._recordings[key] = replay
+        if self._kernels.capturable:  # then it is a graph that records the pass
+            self._run(inputs.rows, kv, tapped)
+        else:
+            self._replay((count, taps, kv, inputs.rows.slots.data_ptr()), lambda: self._run(inputs.rows, kv, tapped))
+        normed = self._buffer("normed", count)
+        normed = normed if logit_rows is None else normed.index_select(0, logit_rows)
+        if logits.dtype == normed.dtype:
+            self._kernels.linear(normed, self._head, logits)
+        else:
+            logits.copy_(self.head(normed))
+        return tapped
+
+    def _replay(self, key: tuple[Any, ...], operations: Callable[[], None]) -> None:
+        self._recordings[key] = replay = self._recordings.pop(key, None) or self._kernels.record(operations)
         if len(self._recordings) > _RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
         replay()
-        return self.head(self._normed.index_select(0, logit_rows)).float(), tapped
 
     def _run(self, rows: Rows, kv: PagedKV, tapped: dict[int, Tensor]) -> None:
         kernels, count = self._kernels, len(rows.slots)
-        residual, normed, delta = self._residual[:count], self._normed[:count], self._delta[:count]
-        qkv, attended = self._qkv[:count], self._attended[:count]
-        gate_up, activated = self._gate_up[:count], self._activated[:count]
+        residual, normed, delta = (self._buffer(name, count) for name in ("residual", "normed", "delta"))
+        qkv, attended, gate_up, activated = (self._buffer(name, count) for name in self._widths)
         queries, keys, values = qkv.unflatten(1, (sum(self._heads), -1)).split(self._heads, 1)
         attended_by_head = attended.view(queries.shape)
         for index, (layer, pages) in enumerate(zip(self._layers, kv.layers, strict=True)):

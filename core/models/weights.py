@@ -1,8 +1,11 @@
 """Reads a Llama-style checkpoint strictly: every tensor that is needed is there, and every one there is used."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +16,7 @@ from forerun.core.models.checkpoint import Checkpoint
 from forerun.kernels.interface import Kernels, Matrix, Norm
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
+_STOCK = 1_000_003  # a prime, so that no two rows of a matrix are alike
 
 
 def head_dim(config: Any) -> int:
@@ -48,6 +52,20 @@ def _expected_shapes(config: Any) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def _random(shapes: dict[str, tuple[int, ...]], dtype: Any, kernels: Kernels) -> dict[str, Callable[[], Tensor]]:
+    """Repeats of one stock of numbers: far quicker than drawing billions, and the same on every device."""
+    stock = torch.from_numpy(np.random.default_rng(0).normal(0, 0.02, _STOCK)).to(
+        kernels.device, dtype or torch.float32
+    )
+
+    def read(index: int, name: str) -> Tensor:
+        count = math.prod(shapes[name])
+        values = stock.roll(index * _STOCK // len(shapes)).repeat(-(-count // _STOCK))[:count].view(shapes[name])
+        return values + 1 if name.endswith("norm.weight") else values
+
+    return {name: partial(read, index, name) for index, name in enumerate(shapes)}
+
+
 class Weights:
     def __init__(self, checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> None:
         self._name, self._dtype, self._kernels = checkpoint.name, dtype, kernels
@@ -55,7 +73,8 @@ class Weights:
         self._shapes = _expected_shapes(checkpoint.config)
         size = sum(map(math.prod, self._shapes.values())) * weight_dtype(dtype, checkpoint.stored_dtype).itemsize
         require_memory(size, kernels.device, f"model {self._name!r}", "choose a smaller model, or a 16-bit dtype")
-        self._readers = {name.removeprefix("model."): read for name, read in checkpoint.tensors().items()}
+        tensors = _random(self._shapes, checkpoint.stored_dtype, kernels) if checkpoint.dummy else checkpoint.tensors()
+        self._readers = {name.removeprefix("model."): read for name, read in tensors.items()}
         if f"{HEAD}.weight" in self._readers:
             self._shapes[f"{HEAD}.weight"] = self._shapes[f"{EMBEDDING}.weight"]
         # Old checkpoints store the rotary frequencies, which transformers too computes from the config instead.

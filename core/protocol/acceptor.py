@@ -10,7 +10,7 @@ from torch import Tensor
 from forerun.core.protocol.plugin import Plugin
 from forerun.core.protocol.proposer import Draft
 from forerun.core.randomness import Stream, substream
-from forerun.kernels.interface import Kernels, Noise
+from forerun.kernels.interface import Kernels, Nodes, Noise
 from forerun.kernels.noise import uniform
 
 
@@ -25,19 +25,24 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Verification:
-    """The target's view of the requests that have a draft. Its tensors are the acceptor's own."""
+    """The target's view of the requests that have a draft. Its tensors are the acceptor's own.
+
+    A draft may be empty, as padding is. Whatever the verdict on it, the target's pick stands.
+    """
 
     draft: Draft  # its padding is token 0
     picks: Tensor  # [B, N + 1] the token that plain decoding would emit after each row
     greedy: Tensor  # [B] bool: the request is at temperature 0
-    _logits: Callable[[], Tensor]
+    _nodes: Nodes
+    _logits: Tensor
+    _rows: Tensor
     _noise: Callable[[int], Noise]
     _kernels: Kernels
 
     @cached_property
     def logits(self) -> Tensor:
         """[B, N + 1, V] float32, after every processor, temperature and cut. Gathered on first use."""
-        return self._logits()
+        return self._logits[self._rows]
 
     def uniform(self) -> Tensor:
         """[B, N] numbers in (0, 1), fixed by each request's seed and position and independent of every other draw."""
@@ -48,17 +53,27 @@ class Verification:
         noise = self._noise(substream(Stream.RESIDUAL, draw))
         if logits.ndim != 2 or len(logits) != len(self.greedy):
             raise ValueError(f"sample() takes one row of logits for each request, not {list(logits.shape)}")
-        return self._kernels.pick(logits.to(self.picks.device, torch.float32).contiguous(), self.greedy & False, noise)[
-            0
-        ]
+        logits = logits.to(self.picks.device, torch.float32).contiguous()
+        return self._kernels.pick(logits, torch.zeros_like(self.greedy), noise)[0]
 
     def follow_picks(self) -> Verdict:
         """Accept for as long as the draft, chain or tree, equals the target's picks."""
-        tokens, parents = self.draft.tokens, self.draft.parents
-        if parents is None:
-            parents = torch.arange(-1, tokens.shape[1] - 1, device=tokens.device).expand_as(tokens)
-        path, lengths, next_tokens = self._kernels.follow(tokens, parents, self.draft.lengths, self.picks)
+        path, lengths, next_tokens = self._kernels.follow(self._nodes, self.picks)
         return Verdict(lengths, next_tokens, path)
+
+    def ratio_test(self, block: bool = False) -> tuple[Tensor, Tensor]:
+        """Keep each token of a sampled chain with probability min(1, p / q), or with `block` judge each prefix whole.
+
+        It uses the draws of `uniform`. Returns how many are kept [B], and the logits [B, V] of what is then left of p.
+        """
+        if (probs := self.draft.probs) is None:
+            raise ValueError("ratio_test() needs a draft with probs")
+        return self._kernels.ratio_test(self._nodes, probs, self._logits, self._rows, self._noise(Stream.ACCEPT), block)
+
+    def draw_lengths(self, rates: Tensor) -> Tensor:
+        """[B] lengths within each draft, more than i with probability `rates[i]`. The rates must not increase."""
+        rates = rates.to(self.picks.device, torch.float32).flatten().contiguous()
+        return self._kernels.draw_lengths(self._nodes.lengths, rates, self._noise(Stream.ACCEPT))
 
 
 class Acceptor(Plugin):
@@ -69,6 +84,7 @@ class Acceptor(Plugin):
     # It emits the target's picks and nothing else, so a seed fixes the text whatever is drafted. A sampling proposer
     # then shares the target's noise, so that similar distributions give the same token.
     follows_picks: bool = False
+    capturable: bool = False  # `accept` keeps the rules of a `TensorProposer`, so a CUDA graph can replay it
 
     def accept(self, verification: Verification) -> Verdict:
         raise NotImplementedError(f"{type(self).__name__} must define accept()")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from forerun.core.outputs import RequestOutput
-from forerun.core.protocol.plugin import KVCache, Plugin
+from forerun.core.protocol.plugin import Plugin
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,6 @@ class Span:
 @dataclass(frozen=True)
 class Observation:
     spans: tuple[Span, ...]  # at most one for each completion
-    kv: KVCache | None = None  # for a proposer that needs KV layers
 
 
 class Observer(Plugin):

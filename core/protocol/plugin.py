@@ -1,6 +1,6 @@
 """What every kind of plugin has in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NewType, Protocol
 
@@ -12,17 +12,7 @@ from forerun.kernels.interface import KVShape
 
 PLUGIN_API_VERSION = 1
 
-KVCache = NewType("KVCache", object)  # a proposer's own pages, which follow the target's block table
-
-
-@dataclass(frozen=True)
-class Feed:
-    """Tokens to run through a lent model, at positions `start` onwards of a request."""
-
-    slot: int
-    start: int
-    tokens: Sequence[int]
-    first: int = 0  # the position that the model takes for the beginning of the text
+Places = NewType("Places", object)  # where a pass's rows lie in a proposer's own KV pages, and which keys each sees
 
 
 class Model(Protocol):
@@ -34,18 +24,19 @@ class Model(Protocol):
     num_layers: int
     max_context: int
     kv_layers: tuple[KVShape, ...]
+    capturable: bool  # a CUDA graph can hold `run`
 
     def vocabulary(self) -> Mapping[int, str] | None:
         """Each token's text by id, or None if the model came without a tokenizer."""
 
     def embed(self, ids: Tensor) -> Tensor:
-        """[T] ids to [T, hidden_size] input embeddings."""
+        """[T] ids to [T, hidden_size] input embeddings. Ids are clamped to the vocabulary, as none is read."""
 
     def head(self, hidden: Tensor) -> Tensor:
         """[T, hidden_size] normed states to [T, vocab_size] outputs of the last linear layer."""
 
-    def extend(self, kv: KVCache, feeds: Sequence[Feed]) -> Tensor:
-        """Run the feeds, one to a slot, writing their KV. Returns the float32 logits after each feed's last token."""
+    def run(self, places: Places, ids: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Run [T] ids, writing their KV. Returns the float32 logits after each of `rows`, or after all."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from forerun.core.params import SamplingParams
 from forerun.core.protocol.observer import Observation
-from forerun.core.protocol.plugin import KVCache, Plugin
+from forerun.core.protocol.plugin import Plugin
 from forerun.kernels.interface import KVShape
 
 
@@ -22,12 +22,13 @@ class Needs:
     """What a proposer asks of the core, which sizes memory from this alone."""
 
     taps: tuple[int, ...] = ()  # j is the residual stream entering layer j; num_layers is the one before the final norm
-    kv_layers: tuple[InstanceOf[KVShape], ...] = ()
+    kv_layers: tuple[InstanceOf[KVShape], ...] = ()  # for a `TensorProposer`
     logits: bool = False  # fill `Round.logits`
     prompt_embeds: bool = False  # fill `Admission.prompt_embeds`
-    lookahead: NonNegativeInt = 0  # KV entries that it writes beyond the draft's own
+    lookahead: NonNegativeInt = 0  # passing KV entries that it writes, beyond one for each node
     max_context: PositiveInt | None = None  # a longer request goes on without drafts
     trees: bool = False  # whether its drafts may branch
+    probs: bool = False  # whether they may be sampled, and carry `Draft.probs`
     default_tokens: NonNegativeInt = 4  # nodes to draft when `num_speculative_tokens` is not given
 
 
@@ -80,7 +81,6 @@ class Proposal:
     limits: tuple[int, ...]  # most nodes for each request, at least 1
     positions: tuple[int, ...]  # of each request's last token
     last_tokens: tuple[int, ...]
-    kv: KVCache | None
     _sample: Callable[[Tensor, int, Sequence[int]], tuple[Tensor, Tensor]]
 
     def sample(self, logits: Tensor, depth: int, rows: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:

@@ -7,16 +7,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from forerun.kernels.cpu import attention, layers, linear, sampling
+from forerun.kernels.cpu import attention, layers, linear, placing, sampling
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.program import Program, Team
-from forerun.kernels.interface import Kernels, KVLayer, Matrix, Noise, Norm, Rotary, Rows, Scoring
+from forerun.kernels.interface import KVLayer, Matrix, Nodes, Noise, Norm, Pages, Rotary, Rows, Scoring
 from forerun.kernels.memory import lazy_zeros
+from forerun.kernels.reference import ReferenceKernels
 
 _ARENA_BYTES = 256 << 20
 
 
-class CpuKernels(Kernels):
+class CpuKernels(ReferenceKernels):
+    """The ratio test and drawn lengths stay with the reference: they take little of a step."""
+
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
         self._team = Team()
@@ -44,6 +47,9 @@ class CpuKernels(Kernels):
             self._arena = lazy_zeros(max(size, _ARENA_BYTES), torch.uint8)
         data, self._arena = self._arena[:size], self._arena[size:]
         return linear.pack(weight.cpu(), None if bias is None else bias.cpu(), data.view(weight.dtype).view(shape))
+
+    def prepare(self, rows: Rows, nodes: Nodes | None, skip: int, ids: Tensor | None) -> None:
+        self._launch(placing.prepare(rows, nodes, skip, ids))
 
     def lookup(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
         self._launch(linear.lookup(matrix, ids, out))
@@ -79,8 +85,11 @@ class CpuKernels(Kernels):
         self._launch(sampling.score(logits, tokens.contiguous(), normalisers, ranks))
         return normalisers, ranks
 
-    def follow(self, tokens: Tensor, parents: Tensor, lengths: Tensor, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        draft = (tokens.contiguous(), parents.contiguous(), lengths.contiguous())
-        results = (tokens.new_empty(tokens.shape), tokens.new_empty(len(tokens)), tokens.new_empty(len(tokens)))
-        self._launch(sampling.follow(draft, picks.contiguous(), results))
+    def follow(self, nodes: Nodes, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        count, rows = picks.shape
+        results = (picks.new_empty(count, rows - 1), picks.new_empty(count), picks.new_empty(count))
+        self._launch(sampling.follow(nodes, picks, results))
         return results
+
+    def move(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
+        self._launch(placing.move(pages, segments, path, lengths.contiguous()))

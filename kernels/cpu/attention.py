@@ -123,7 +123,7 @@ def _attend_run(arguments: Pointer, head: int, begin: int, count: int, scratch: 
                 weights[keys] = weights[linear_keys + j]
                 keys += 1
         sink = floats(sinks)[member] if sinks else float32(-INF)
-        totals[q] = _softmax(weights, lows[q], highs[q], as_float(softcap), sink)
+        totals[q] = _softmax(weights, lows[q], highs[q], as_float(softcap), sink) if keys else float32(1)
         for key in range(lows[q], min(shared_start, min(highs[q], linear_keys))):
             _add_value(at(sums, q * padded_dim), weights[key], key, values)
 

@@ -36,6 +36,7 @@ from forerun.kernels.cpu.native import (
     pause,
     unpack,
 )
+from forerun.kernels.cpu.placing import move_task, prepare_task
 from forerun.kernels.cpu.sampling import follow_task, pick_task, score_task, truncate_task
 
 logger = logging.getLogger("forerun")
@@ -51,6 +52,8 @@ _FUNCTIONS = (
     pick_task,
     score_task,
     follow_task,
+    prepare_task,
+    move_task,
 )
 _JOB_WORDS = 32
 _LINE_WORDS = 8  # each counter has a cache line to itself
@@ -78,8 +81,12 @@ def _run_task(function: int, arguments: Pointer, task: int, scratch: Pointer) ->
         pick_task(arguments, task, scratch)
     elif function == 8:
         score_task(arguments, task, scratch)
-    else:
+    elif function == 9:
         follow_task(arguments, task, scratch)
+    elif function == 10:
+        prepare_task(arguments, task, scratch)
+    else:
+        move_task(arguments, task, scratch)
 
 
 def _compile(sources: str, cache: bool) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from numba import float32
 from torch import Tensor
 
-from forerun.kernels.cpu.job import Job
+from forerun.kernels.cpu.job import Job, strided
 from forerun.kernels.cpu.machine import LANES
 from forerun.kernels.cpu.native import Pointer, as_float, at, flags, floats, ints, kernel, unpack
 from forerun.kernels.cpu.vector import (
@@ -24,7 +24,7 @@ from forerun.kernels.cpu.vector import (
     mix,
     store,
 )
-from forerun.kernels.interface import Noise
+from forerun.kernels.interface import Nodes, Noise
 from forerun.kernels.noise import BELOW_ONE
 
 _INF_BITS = 0x7F800000
@@ -143,18 +143,20 @@ def score_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
     ints(ranks)[row] = min(size, int(_weight_from(x, scratch, False, size, x[ints(tokens)[row]])))
 
 
-def follow(draft: tuple[Tensor, Tensor, Tensor], picks: Tensor, results: tuple[Tensor, Tensor, Tensor]) -> Job:
-    return Job(follow_task, len(picks), (*draft, picks, picks.shape[1] - 1, *results), picks.shape[1])
+def follow(nodes: Nodes, picks: Tensor, results: tuple[Tensor, Tensor, Tensor]) -> Job:
+    draft = (*strided(nodes.tokens), *strided(nodes.parents), nodes.lengths)
+    return Job(follow_task, len(picks), (*draft, *strided(picks), picks.shape[1] - 1, *results), picks.shape[1])
 
 
 @kernel
 def follow_task(arguments: Pointer, request: int, depths: Pointer) -> None:
-    all_tokens, all_parents, lengths, all_picks, width, paths, accepted, next_tokens = unpack(arguments, 8)
-    tokens, parents = at(ints(all_tokens), request * width), at(ints(all_parents), request * width)
-    picks, path = at(ints(all_picks), request * (width + 1)), at(ints(paths), request * width)
+    all_tokens, token_stride, all_parents, parent_stride, lengths = unpack(arguments, 5)
+    all_picks, pick_stride, width, paths, accepted, next_tokens = unpack(at(arguments, 5), 6)
+    tokens, parents = at(ints(all_tokens), request * token_stride), at(ints(all_parents), request * parent_stride)
+    picks, path = at(ints(all_picks), request * pick_stride), at(ints(paths), request * width)
     depths[0], end = 0, 0
     for node in range(width):
-        path[node], depths[node + 1], above = 0, -1, parents[node] + 1
+        path[node], depths[node + 1], above = 0, -1, parents[node] + 1 if all_parents else node
         if node < ints(lengths)[request] and depths[above] >= 0 and tokens[node] == picks[above]:
             depths[node + 1] = depths[above] + 1
             if depths[node + 1] > depths[end]:
@@ -162,4 +164,4 @@ def follow_task(arguments: Pointer, request: int, depths: Pointer) -> None:
     ints(accepted)[request], ints(next_tokens)[request] = depths[end], picks[end]
     while end:
         path[int(depths[end]) - 1] = end - 1
-        end = parents[end - 1] + 1
+        end = parents[end - 1] + 1 if all_parents else end - 1

@@ -29,6 +29,8 @@ class Synthetic(forerun.Acceptor):
                 raise ValueError("synthetic_acceptance_rates must not increase: each is the chance of a longer prefix")
             return self
 
+    capturable = True
+
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
         count, rates = setup.num_speculative_tokens, self.options.synthetic_acceptance_rates
@@ -49,6 +51,5 @@ class Synthetic(forerun.Acceptor):
         self._rates = torch.tensor(rates, dtype=torch.float32, device=setup.device)
 
     def accept(self, verification: forerun.Verification) -> forerun.Verdict:
-        # The rates do not increase, so one draw against all of them accepts the first i tokens with chance rates[i].
-        lengths = (verification.uniform()[:, :1] < self._rates).sum(1).minimum(verification.draft.lengths)
+        lengths = verification.draw_lengths(self._rates)
         return forerun.Verdict(lengths, verification.picks.gather(1, lengths[:, None])[:, 0])

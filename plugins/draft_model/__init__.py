@@ -1,7 +1,6 @@
 """The `draft_model` proposer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -29,23 +28,7 @@ def _check_tokenizers(draft: forerun.Model, target: forerun.Model) -> None:
         )
 
 
-@dataclass
-class _State:
-    first: int  # the position of tokens[0]; a prompt of embeddings is of no use to a model of another width
-    tokens: list[int] = field(default_factory=list)  # committed
-    cached: int = 0  # how many of them have their KV in the cache
-    ahead: list[int] = field(default_factory=list)  # drafts whose KV follows that
-
-    def commit(self, tokens: list[int]) -> None:
-        for token, guess in zip(tokens, self.ahead, strict=False):
-            if token != guess:
-                break
-            self.cached += 1
-        self.tokens += tokens
-        self.ahead = []
-
-
-class DraftModel(forerun.Proposer):
+class DraftModel(forerun.TensorProposer):
     """Drafts with a smaller language model that shares the target's tokenizer."""
 
     class Options(BaseModel):
@@ -64,66 +47,28 @@ class DraftModel(forerun.Proposer):
         super().__init__(setup)
         self._model = setup.load_model(self.options.model, self.options.revision)
         _check_tokenizers(self._model, setup.target)
+        self.capturable, self._vocab_size = self._model.capturable, setup.target.vocab_size
         self.needs = forerun.Needs(
-            kv_layers=self._model.kv_layers, max_context=self._model.max_context, default_tokens=3
+            kv_layers=self._model.kv_layers,
+            max_context=self._model.max_context,
+            probs=self.options.draft_sample_method == "probabilistic",
+            default_tokens=3,
         )
-        self._vocab_size, self._device = setup.target.vocab_size, setup.device
-        self._states: dict[int, _State] = {}
 
-    def add(self, admission: forerun.Admission) -> None:
-        self._states[admission.slot] = _State(admission.embedded)
+    def read(self, reading: forerun.Reading) -> Tensor:
+        return self._model.run(reading.places, reading.tokens, reading.last)
 
-    def remove(self, slot: int) -> None:
-        del self._states[slot]
-
-    def _feed(self, slot: int, start: int, tokens: list[int]) -> forerun.Feed:
-        first = self._states[slot].first
-        readable = [token if token < self._model.vocab_size else 0 for token in tokens]
-        return forerun.Feed(slot, first + start, readable, first)
-
-    def observe(self, observation: forerun.Observation) -> None:
-        assert observation.kv is not None
-        feeds = []
-        for span in observation.spans:
-            state = self._states[span.slot]
-            state.commit(span.new_tokens)
-            # Decoded tokens wait for the first pass of the next draft. A prompt is run as it comes, to spread its cost.
-            if span.round is None and state.cached < len(state.tokens) - 1:
-                feeds.append(self._feed(span.slot, state.cached, state.tokens[state.cached : -1]))
-                state.cached = len(state.tokens) - 1
-        self._model.extend(observation.kv, feeds)
-
-    def _over_target_vocabulary(self, logits: Tensor) -> Tensor:
-        extra = self._vocab_size - logits.shape[1]
-        return functional.pad(logits, (0, extra), value=-torch.inf) if extra else logits
-
-    def propose(self, proposal: forerun.Proposal) -> forerun.Draft:
-        assert proposal.kv is not None
-        states, depth_limit = [self._states[slot] for slot in proposal.slots], max(proposal.limits)
-        drafts: list[list[int]] = [[] for _ in states]
-        sampled = self.options.draft_sample_method == "probabilistic"
-        shape = (len(states), depth_limit, self._vocab_size)
-        probs = torch.zeros(shape, dtype=torch.float32, device=self._device) if sampled else None
-        for state in states:
-            state.cached, state.ahead = min(state.cached, len(state.tokens) - 1), []
-        for depth in range(depth_limit):
-            rows = [row for row, limit in enumerate(proposal.limits) if limit > depth]
-            feeds = []
-            for row in rows:
-                state = states[row]
-                tokens = drafts[row][-1:] or state.tokens[state.cached :]
-                feeds.append(self._feed(proposal.slots[row], len(state.tokens) + depth - len(tokens), tokens))
-            logits = self._over_target_vocabulary(self._model.extend(proposal.kv, feeds))
-            if probs is None:
-                drawn = logits.argmax(1)
-            else:
-                drawn, probs[rows, depth] = proposal.sample(logits, depth, rows)
-            for row, token in zip(rows, drawn.tolist(), strict=True):
-                drafts[row].append(token)
-        for state, draft in zip(states, drafts, strict=True):
-            state.cached, state.ahead = len(state.tokens), draft[:-1]
-        chains = forerun.Draft.from_lists(drafts)
-        return forerun.Draft(chains.tokens, chains.lengths, probs=probs)
+    def draft(self, frontier: forerun.Frontier, state: Tensor) -> forerun.Draft:
+        logits, tokens, probs = state, list[Tensor](), []
+        for depth in range(frontier.width):
+            if depth:
+                logits = self._model.run(frontier.place(depth - 1), tokens[-1])
+            if extra := self._vocab_size - logits.shape[1]:
+                logits = functional.pad(logits, (0, extra), value=-torch.inf)
+            drawn, q = frontier.sample(logits, depth) if self.needs.probs else (logits.argmax(1), None)
+            tokens.append(drawn)
+            probs += [] if q is None else [q]
+        return forerun.Draft(torch.stack(tokens, 1), frontier.limits, probs=torch.stack(probs, 1) if probs else None)
 
 
 @forerun.hookimpl

@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from forerun.core.params import SamplingParams
     from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
     from forerun.core.protocol.observer import Observation, Observer, Round, Span
-    from forerun.core.protocol.plugin import PLUGIN_API_VERSION, Feed, KVCache, Model, Setup
+    from forerun.core.protocol.plugin import PLUGIN_API_VERSION, Model, Places, Setup
     from forerun.core.protocol.proposer import Admission, Draft, Needs, Proposal, Proposer, TokenProposer
     from forerun.core.protocol.rule import LogitsRule
+    from forerun.core.protocol.tensor_proposer import Frontier, Reading, TensorProposer
     from forerun.kernels.interface import KVShape
 
 __all__ = [
@@ -27,9 +28,8 @@ __all__ = [
     "Draft",
     "Engine",
     "EngineStats",
-    "Feed",
     "ForerunError",
-    "KVCache",
+    "Frontier",
     "KVShape",
     "LogitsRule",
     "Logprob",
@@ -38,8 +38,10 @@ __all__ = [
     "Needs",
     "Observation",
     "Observer",
+    "Places",
     "Proposal",
     "Proposer",
+    "Reading",
     "Register",
     "RequestError",
     "RequestOutput",
@@ -48,6 +50,7 @@ __all__ = [
     "Setup",
     "Span",
     "SpeculationStats",
+    "TensorProposer",
     "TokenProposer",
     "Verdict",
     "Verification",
@@ -64,6 +67,7 @@ _MODULES = (
     "core.protocol.plugin",
     "core.protocol.observer",
     "core.protocol.proposer",
+    "core.protocol.tensor_proposer",
     "core.protocol.acceptor",
     "core.engine",
     "core.llm",

@@ -1,0 +1,87 @@
+"""A call of every kernel at a model's shapes, for timing them and for compiling them ahead of time."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerun.core.buffers import InputBuffers, Segment
+from forerun.core.kv_cache import BlockTable, PagedKV, pages_for
+from forerun.kernels.interface import Kernels, KVShape, Nodes, Noise, Norm, Rotary, Scoring
+
+Calls = Iterator[tuple[str, Callable[[], object]]]
+
+SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+MODELS = {
+    "Qwen3-8B": {"model_type": "qwen3", **dict(zip(SIZES, (4096, 12288, 36, 32, 8), strict=True))}
+    | {"head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960, "tie_word_embeddings": False},
+    "SmolLM2-360M": {"model_type": "llama", **dict(zip(SIZES, (960, 2560, 32, 15, 5), strict=True))}
+    | {"head_dim": 64, "vocab_size": 49152, "max_position_embeddings": 8192, "tie_word_embeddings": True},
+}
+CHAIN, TREE = 4, 16
+
+
+def _draft(requests: int, width: int, device: torch.device, tree: bool) -> Nodes:
+    order = torch.arange(width, device=device).repeat(requests, 1)
+    return Nodes(order.new_full((requests,), width), order, order // 2 - 1 if tree else None)
+
+
+def layer_calls(kernels: Kernels, model: dict[str, Any], context: int, crowd: int) -> Calls:
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=kernels.dtype, device=kernels.device)
+
+    hidden, inner, _, heads, kv_heads = (model[name] for name in SIZES)
+    x, norm, dim = random(1 + CHAIN, hidden), Norm(random(hidden), 1e-6), model["head_dim"]
+    yield "norm, 5 rows", partial(kernels.add_norm, x, None, norm, x.clone(), x.clone())
+    yield "residual and norm, 5 rows", partial(kernels.add_norm, x, x, norm, x.clone(), x.clone())
+    yield "gated activation, 5 rows", partial(kernels.gated_silu, random(len(x), 2 * inner), random(len(x), inner))
+
+    entries = context + 1 + TREE
+    blocks = BlockTable(crowd * pages_for(entries), crowd, entries, kernels.device)
+    for slot in range(crowd):
+        blocks.reserve(slot, entries)
+    cache = PagedKV([KVShape(kv_heads, dim, dim)], blocks, kernels)
+    head_norms = [Norm(random(dim), 1e-6)] * 2 if model["model_type"] == "qwen3" else []
+    rotary, plain = Rotary(random(entries, dim).float().cos() * 0.7, *head_norms), Scoring(dim**-0.5)
+    trees = [Segment(slot, context, [0], TREE) for slot in range(crowd)]
+    passes = {
+        "one token": ([Segment(0, context, [0])], plain),
+        "a prompt": ([Segment(0, 0, [0] * context)], plain),
+        f"{crowd} trees with a window, a cap and sinks": (trees, Scoring(dim**-0.5, context // 2, 50.0, random(heads))),
+    }
+    for name, (segments, scoring) in passes.items():
+        nodes = _draft(crowd, TREE, kernels.device, tree=True) if segments is trees else None
+        inputs = InputBuffers(max(context, crowd * (1 + TREE)), TREE if nodes else 0, blocks, kernels).fill(
+            segments, nodes
+        )
+        rows, layer = inputs.rows, cache.layers[0]
+        queries, keys, values = random(len(inputs.ids), heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], 1)
+        yield f"prepare, {name}", partial(kernels.prepare, rows, nodes, 0, inputs.ids)
+        yield f"rotate and store, {name}", partial(kernels.rotate_and_store, queries, keys, values, rotary, layer, rows)
+        yield f"attend, {name}", partial(kernels.attend, queries, layer, rows, scoring, random(*queries.shape))
+    path = _draft(crowd, 3, kernels.device, tree=False)
+    moves = (cache.pages, rows.segments, path.tokens * 2 + 1, path.lengths)
+    yield f"move {crowd} paths of 3, one layer", partial(kernels.move, *moves)
+
+
+def sampling_calls(kernels: Kernels, model: dict[str, Any]) -> Calls:
+    rows = torch.arange(1 + CHAIN, device=kernels.device)
+    logits, ones = torch.randn(len(rows), model["vocab_size"], device=kernels.device), torch.ones_like(rows).float()
+    noise, one_noise = Noise(rows, rows, rows), Noise(*[rows[:1]] * 3)
+    yield "top-k and top-p, 5 rows", partial(kernels.truncate, logits.clone(), ones, ones * 0, rows + 20, ones * 0.95)
+    yield "Gumbel pick, 5 rows", partial(kernels.pick, logits, rows < 0, noise)
+    yield "logprob and rank, 5 rows", partial(kernels.score, logits, rows)
+    chain, tree = _draft(1, CHAIN, kernels.device, tree=False), _draft(1, TREE, kernels.device, tree=True)
+    yield "greedy acceptance, a chain", partial(kernels.follow, chain, rows[None])
+    yield "greedy acceptance, a tree", partial(kernels.follow, tree, rows.new_zeros(1, 1 + TREE))
+    yield "synthetic acceptance", partial(kernels.draw_lengths, chain.lengths, ones[1:] / 2, one_noise)
+    ratios = partial(kernels.ratio_test, chain, logits[None, 1:].softmax(2), logits, rows[None], one_noise)
+    yield "ratio test", partial(ratios, False)
+    yield "block ratio test", partial(ratios, True)
+
+
+def all_calls(kernels: Kernels, model: dict[str, Any], context: int, crowd: int) -> Calls:
+    yield from layer_calls(kernels, model, context, crowd)
+    yield from sampling_calls(kernels, model)

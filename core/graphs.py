@@ -1,0 +1,91 @@
+"""CUDA graphs: a step's work is padded to one of a few sizes, recorded once for each, and replayed."""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from forerun.core.errors import describe
+from forerun.core.transfer import copy_into, upload
+
+logger = logging.getLogger("forerun")
+
+_Result = TypeVar("_Result")
+_capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
+
+
+def padded_requests(count: int, most: int) -> int:
+    """A spare request costs next to nothing, so these buckets are the powers of two."""
+    return min(1 << (count - 1).bit_length(), most)
+
+
+def padded_rows(count: int, most: int) -> int:
+    """Spare rows are free while the weights' traffic bounds a pass. Beyond that they add at most an eighth."""
+    if count <= 16:
+        return padded_requests(count, most)
+    step = max(8, 1 << (count.bit_length() - 4))
+    return min(-(-count // step) * step, most)
+
+
+@dataclass
+class _Bucket:
+    inputs: list[Tensor | None]
+    graph: Any = None
+    result: Any = None
+
+
+class Region:
+    """One function's graphs.
+
+    The function may depend only on its arguments and on buffers that never move, and may not read a device value. Its
+    result is valid until the region next runs. Each bucket keeps a result of its own, so large ones go in buffers.
+    """
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._name, self._device = name, device
+        self._buckets: dict[Hashable, _Bucket] = {}
+        self._records = device.type == "cuda"  # elsewhere the same static buffers are used, but nothing is recorded
+        self._pool: Any = None  # working memory, which the buckets share
+        self._stream: Any = None
+
+    def run(self, function: Callable[..., _Result], static: bool, *inputs: Tensor | None, **constants: Any) -> _Result:
+        """`function(*inputs, **constants)`, with the inputs on the device. Unless `static`, it simply runs."""
+        if not static:
+            return function(*(None if x is None else upload(x, self._device) for x in inputs), **constants)
+        key = (*(None if x is None else x.shape for x in inputs), *constants.items())
+        if (bucket := self._buckets.get(key)) is None:
+            # The first use is not recorded. It compiles the kernels, and makes whatever is made only once.
+            bucket = _Bucket([None if x is None else upload(x, self._device).clone() for x in inputs])
+            result = function(*bucket.inputs, **constants)
+            self._buckets[key] = bucket
+            return result
+        for target, source in zip(bucket.inputs, inputs, strict=True):
+            if target is not None and source is not None:
+                copy_into(target, source)
+        if bucket.graph is None and self._records:
+            self._capture(bucket, lambda: function(*bucket.inputs, **constants))
+        if bucket.graph is None:
+            return function(*bucket.inputs, **constants)
+        bucket.graph.replay()
+        return bucket.result
+
+    def _capture(self, bucket: _Bucket, call: Callable[[], Any]) -> None:
+        if self._pool is None:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # A failed capture leaves its own stream current, so the outer context puts ours back.
+            with (
+                _capturing,
+                torch.cuda.stream(torch.cuda.current_stream(self._device)),
+                torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
+            ):
+                bucket.result = call()
+            bucket.graph = graph
+        except Exception as error:
+            self._records = False
+            logger.warning("%s cannot be captured in a CUDA graph, so it runs slower: %s", self._name, describe(error))

@@ -1,0 +1,46 @@
+"""The Triton back end, for CUDA. Under TRITON_INTERPRET=1 it also runs, slowly, on a CPU."""
+
+import torch
+from torch import Tensor
+
+from forerun.kernels.interface import Kernels, KVLayer, Matrix, Rows, Scoring
+from forerun.kernels.triton import acceptance, attention, layers, placing, sampling
+
+
+class TritonKernels(Kernels):
+    """Matrix products stay with cuBLAS. Triton launches on the current CUDA device, which the caller must set."""
+
+    capturable = True
+
+    prepare = staticmethod(placing.prepare)
+    move = staticmethod(placing.move)
+    add_norm = staticmethod(layers.add_norm)
+    gated_silu = staticmethod(layers.gated_silu)
+    rotate_and_store = staticmethod(layers.rotate_and_store)
+    truncate = staticmethod(sampling.truncate)
+    pick = staticmethod(sampling.pick)
+    score = staticmethod(sampling.score)
+    follow = staticmethod(acceptance.follow)
+    ratio_test = staticmethod(acceptance.ratio_test)
+    draw_lengths = staticmethod(acceptance.draw_lengths)
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        data = weight.to(self.device, self.dtype, copy=True).contiguous()
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Matrix(data, bias, weight.shape[0], weight.shape[1])
+
+    def lookup(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
+        torch.index_select(matrix.data, 0, ids, out=out)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if matrix.bias is None:
+            torch.mm(x, matrix.data.T, out=out)
+        else:
+            torch.addmm(matrix.bias, x, matrix.data.T, out=out)
+
+    def attend(self, queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: Tensor) -> None:
+        attention.attend(queries, layer, rows, scoring, out, self.processors)

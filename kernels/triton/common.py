@@ -1,0 +1,62 @@
+"""What the Triton kernels share.
+
+Every offset starts from an int64, either a loaded index or `program`, so none can overflow 32 bits. Arguments that
+change with the batch are never specialised on, or a new batch size would stall a step to compile.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from forerun.kernels import interface
+
+Pointer: TypeAlias = tl.tensor
+Value: TypeAlias = tl.tensor
+
+# A kernel can read only those globals that are marked constant.
+BLOCK, COLUMNS = tl.constexpr(interface.BLOCK), tl.constexpr(interface.COLUMNS)
+ROW, SIZE, SLOT = tl.constexpr(interface.ROW), tl.constexpr(interface.SIZE), tl.constexpr(interface.SLOT)
+ENTRY, COUNT, FIRST = tl.constexpr(interface.ENTRY), tl.constexpr(interface.COUNT), tl.constexpr(interface.FIRST)
+INF = tl.constexpr(float("inf"))
+
+
+def span(count: int, least: int = 16) -> int:
+    """The length of a block that holds `count` values."""
+    return max(1 << (count - 1).bit_length(), least)
+
+
+def parts(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def strided(table: Tensor | None) -> tuple[Tensor | None, int]:
+    """The arguments for an optional table: it, and the stride between its rows."""
+    return table, 0 if table is None else table.stride(0)
+
+
+class _Launcher:
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return partial(self._function[grid], enable_fp_fusion=True)  # its default differs between versions of Triton
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., None]], _Launcher]:
+    """`triton.jit`, for a kernel whose `varying` arguments change in value or alignment with the batch."""
+    return lambda function: _Launcher(triton.jit(function, do_not_specialize=varying))
+
+
+@triton.jit
+def program(axis: tl.constexpr) -> Value:
+    return tl.program_id(axis).to(tl.int64)
+
+
+@triton.jit
+def finite_or_zero(peak: Value) -> Value:
+    """What to subtract before exponentiating, given a maximum that is -inf where there is nothing to weigh."""
+    return tl.where(peak == -INF, 0.0, peak)

@@ -1,0 +1,130 @@
+"""The row-wise parts of a layer: the norm with its residual, the gated activation, and rotation with the KV write."""
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from forerun.kernels.interface import KVLayer, Norm, Rotary, Rows
+from forerun.kernels.triton.common import BLOCK, INF, Pointer, Value, kernel, parts, program, span, strided
+
+_ACTIVATIONS = 1024  # in one program
+_ROTATED_ROWS = 8
+
+
+@triton.jit
+def _scaled(x: Value, scale: Value, weight: Value) -> Value:
+    """Rounded where transformers rounds: once before the weight, and once after."""
+    return ((x * scale).to(weight.dtype).to(tl.float32) * weight.to(tl.float32)).to(weight.dtype)
+
+
+def add_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
+    tables, width = (*strided(x), *strided(delta), *strided(total), *strided(out)), x.shape[1]
+    _add_norm[(len(x),)](*tables, norm.weight, norm.eps, width, span(width), num_warps=8 if width > 2048 else 4)
+
+
+@kernel()
+def _add_norm(
+    x: Pointer, x_stride: Value, delta: Pointer, delta_stride: Value,
+    total: Pointer, total_stride: Value, out: Pointer, out_stride: Value,
+    weight: Pointer, eps: Value, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    row, i = program(0), tl.arange(0, SPAN)
+    values, weights = tl.load(x + row * x_stride + i, i < WIDTH, 0.0), tl.load(weight + i, i < WIDTH, 0.0)
+    if delta is not None:
+        added = tl.load(delta + row * delta_stride + i, i < WIDTH, 0.0)
+        values = (values.to(tl.float32) + added.to(tl.float32)).to(values.dtype)
+    wide = values.to(tl.float32)
+    normed = _scaled(wide, tl.rsqrt(tl.sum(wide * wide, 0) / WIDTH + eps), weights)
+    tl.debug_barrier()  # `total` may be `x`, which every thread must have read
+    tl.store(total + row * total_stride + i, values, i < WIDTH)
+    tl.store(out + row * out_stride + i, normed, i < WIDTH)
+
+
+def gated_silu(x: Tensor, out: Tensor) -> None:
+    _gated_silu[len(x), parts(out.shape[1], _ACTIVATIONS)](*strided(x), *strided(out), out.shape[1], _ACTIVATIONS)
+
+
+@kernel()
+def _gated_silu(
+    x: Pointer, x_stride: Value, out: Pointer, out_stride: Value, WIDTH: tl.constexpr, SPAN: tl.constexpr
+) -> None:
+    row, i = program(0), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    gate = tl.load(x + row * x_stride + i, i < WIDTH, 0.0).to(tl.float32)
+    up = tl.load(x + row * x_stride + WIDTH + i, i < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + row * out_stride + i, gate / (1 + tl.exp(-gate)) * up, i < WIDTH)
+
+
+def rotate_and_store(
+    queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: Rows
+) -> None:
+    count, heads, key_dim = keys.shape
+    group, value_dim = queries.shape[1] // heads, values.shape[2]
+    sources = [word for x in (queries, keys, values) for word in (x, x.stride(0), x.stride(1))]
+    norms = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
+    rotation = [word for norm in norms for word in ((norm.weight, norm.eps) if norm else (None, 0.0))]
+    cache = (*strided(layer.keys), *strided(layer.values), *strided(rows.block_table))
+    sizes = (group, span(group, 1), key_dim, span(parts(key_dim, 2)), value_dim, span(value_dim), layer.values.shape[3])
+    places = (rows.slots, rows.positions, rows.entries, count, _ROTATED_ROWS)
+    _rotate_and_store[parts(count, _ROTATED_ROWS), heads](
+        *sources, rotary.table if rotary else None, *rotation, *cache, *places, *sizes
+    )
+
+
+@triton.jit
+def _halves(
+    heads: Pointer, wanted: Value, table: Pointer, positions: Pointer, weight: Pointer, eps: Value,
+    DIM: tl.constexpr, SPAN: tl.constexpr,
+) -> tuple[Value, Value]:  # fmt: skip
+    """Both halves of each of `heads` [n, 1], normed and rotated, in float32."""
+    HALF: tl.constexpr = (DIM + 1) // 2
+    i = tl.arange(0, SPAN)[None, :]
+    low = tl.load(heads + i, wanted & (i < HALF), 0.0).to(tl.float32)
+    high = tl.load(heads + HALF + i, wanted & (i < DIM - HALF), 0.0).to(tl.float32)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / DIM + eps)
+        low = _scaled(low, scale, tl.load(weight + i, i < HALF, 0.0)).to(tl.float32)
+        high = _scaled(high, scale, tl.load(weight + HALF + i, i < HALF, 0.0)).to(tl.float32)
+    if table is not None:
+        angles = table + tl.load(positions, wanted, 0) * DIM + i
+        cos, sin = tl.load(angles, i < HALF, 0.0), tl.load(angles + HALF, i < HALF, 0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    return low, high
+
+
+@kernel("table_stride", "count")
+def _rotate_and_store(
+    queries: Pointer, q_row: Value, q_head: Value,
+    keys: Pointer, k_row: Value, k_head: Value,
+    values: Pointer, v_row: Value, v_head: Value,
+    angles: Pointer, q_norm: Pointer, q_eps: Value, k_norm: Pointer, k_eps: Value,
+    key_pages: Pointer, key_stride: Value, value_pages: Pointer, value_stride: Value,
+    table: Pointer, table_stride: Value, slots: Pointer, positions: Pointer, entries: Pointer, count: Value,
+    ROWS: tl.constexpr, GROUP: tl.constexpr, GROUP_SPAN: tl.constexpr, KEY_DIM: tl.constexpr, HALF_SPAN: tl.constexpr,
+    VALUE_DIM: tl.constexpr, VALUE_SPAN: tl.constexpr, PADDED_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    HALF: tl.constexpr = (KEY_DIM + 1) // 2
+    head, i, j = program(1), tl.arange(0, HALF_SPAN)[None, :], tl.arange(0, VALUE_SPAN)[None, :]
+    row = program(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    live, key = row < count, keys + row * k_row + head * k_head
+    low, high = _halves(key, live, angles, positions + row, k_norm, k_eps, KEY_DIM, HALF_SPAN)
+    entry = tl.load(entries + row, live, 0)
+    page = tl.load(table + tl.load(slots + row, live, 0) * table_stride + entry // BLOCK)
+
+    # A weight of 0 does not silence a NaN value, so a bad value is carried by its key, whose score a mask can drop.
+    value = tl.load(values + row * v_row + head * v_head + j, live & (j < VALUE_DIM), 0.0)
+    finite = tl.abs(value.to(tl.float32)) < INF
+    low = tl.where(tl.min(finite.to(tl.int32), 1)[:, None] == 1, low, float("nan"))
+    line = value_pages + page * value_stride + (head * BLOCK + entry % BLOCK) * PADDED_DIM
+    tl.store(line + j, tl.where(finite, value, 0.0), live & (j < PADDED_DIM))
+    column = key_pages + page * key_stride + head * KEY_DIM * BLOCK + entry % BLOCK
+    tl.store(column + i * BLOCK, low, live & (i < HALF))
+    tl.store(column + (HALF + i) * BLOCK, high, live & (i < KEY_DIM - HALF))
+
+    if angles is not None:
+        q = tl.arange(0, ROWS * GROUP_SPAN)[:, None]
+        owner, member = program(0) * ROWS + q // GROUP_SPAN, q % GROUP_SPAN
+        query, wanted = queries + owner * q_row + (head * GROUP + member) * q_head, (owner < count) & (member < GROUP)
+        q_low, q_high = _halves(query, wanted, angles, positions + owner, q_norm, q_eps, KEY_DIM, HALF_SPAN)
+        tl.debug_barrier()  # they are rotated in place
+        tl.store(query + i, q_low, wanted & (i < HALF))
+        tl.store(query + HALF + i, q_high, wanted & (i < HALF))

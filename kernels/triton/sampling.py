@@ -1,0 +1,186 @@
+"""Operations on rows of logits. None sorts, and none makes a copy of a row.
+
+Picking and scoring cut a row into chunks, so that a batch of one still fills the chip, and then join the chunks.
+"""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from forerun.kernels.interface import Noise
+from forerun.kernels.noise import BELOW_ONE, MIX_LAST_SHIFT, MIX_ROUNDS
+from forerun.kernels.triton.common import INF, Pointer, Value, finite_or_zero, kernel, parts, program, span, strided
+
+_CHUNK = 4096
+_MIX_ROUNDS, _MIX_LAST_SHIFT = tl.constexpr(MIX_ROUNDS), tl.constexpr(MIX_LAST_SHIFT)
+_BELOW_ONE, _INF_BITS = tl.constexpr(BELOW_ONE), tl.constexpr(0x7F800000)
+NOISE_ARGUMENTS = ["seeds", "positions", "streams"]
+
+
+def chunking(logits: Tensor) -> tuple[int, int]:
+    """The length of a row's chunks, and their number."""
+    chunk = min(_CHUNK, span(logits.shape[-1]))
+    return chunk, parts(logits.shape[-1], chunk)
+
+
+def noise_keys(noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
+    return noise.seeds.contiguous(), noise.positions.contiguous(), noise.streams.contiguous()
+
+
+@triton.jit
+def _mix(word: Value) -> Value:
+    word = word.to(tl.uint32)
+    for turn in tl.static_range(2):
+        word = (word ^ (word >> _MIX_ROUNDS[turn][0])) * _MIX_ROUNDS[turn][1]
+    return word ^ (word >> _MIX_LAST_SHIFT)
+
+
+@triton.jit
+def uniform(seeds: Pointer, positions: Pointer, streams: Pointer, row: Value, ids: Value) -> Value:
+    """As `forerun.kernels.noise.uniform`, for one row."""
+    seed, position = tl.load(seeds + row), tl.load(positions + row)
+    offset = _mix(_mix(seed + _mix(tl.load(streams + row))) ^ position.to(tl.uint32))
+    mask = _mix(_mix((seed >> 32) + position) ^ offset)
+    words = _mix(_mix(ids.to(tl.uint32) + offset) ^ mask)
+    return tl.minimum(((words >> 1).to(tl.float32) + 0.5) * 2.0**-31, _BELOW_ONE)
+
+
+def pick(logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+    (count, size), (chunk, chunks) = logits.shape, chunking(logits)
+    peaks, places = logits.new_empty(count, chunks), logits.new_empty(count, chunks, dtype=torch.int32)
+    tokens, valid = noise.seeds.new_empty(count), greedy.new_empty(count)
+    _pick_in_chunks[count, chunks](
+        *strided(logits), greedy.contiguous(), *noise_keys(noise), peaks, places, size, chunk, num_warps=8
+    )
+    _pick[(count,)](peaks, places, tokens, valid, chunks, span(chunks), num_warps=1)
+    return tokens, valid
+
+
+@kernel("greedy", *NOISE_ARGUMENTS)
+def _pick_in_chunks(
+    logits: Pointer, stride: Value, greedy: Pointer, seeds: Pointer, positions: Pointer, streams: Pointer,
+    peaks: Pointer, places: Pointer, SIZE: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, ids = program(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    x = tl.load(logits + row * stride + ids, ids < SIZE, -INF)
+    if tl.load(greedy + row) == 0:
+        draws = uniform(seeds, positions, streams, row, ids)
+        # -log1p(-draws): the last factor undoes the rounding of `rest`.
+        rest = 1.0 - draws
+        x -= tl.log(tl.where(rest < 1.0, tl.log(rest) * (draws / (rest - 1.0)), draws))
+    x = tl.where(x < INF, x, INF)  # NaN counts as +inf
+    peak, part = tl.max(x, 0), row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(peaks + part, peak)
+    tl.store(places + part, tl.min(tl.where(x == peak, ids, SIZE), 0))
+
+
+@kernel()
+def _pick(
+    peaks: Pointer, places: Pointer, tokens: Pointer, valid: Pointer, CHUNKS: tl.constexpr, SPAN: tl.constexpr
+) -> None:
+    row, i = program(0), tl.arange(0, SPAN)
+    x = tl.load(peaks + row * CHUNKS + i, i < CHUNKS, -INF)
+    peak = tl.max(x, 0)
+    token = tl.min(tl.load(places + row * CHUNKS + i, (i < CHUNKS) & (x == peak), 2**30), 0)
+    tl.store(tokens + row, tl.where(tl.abs(peak) < INF, token, 0))
+    tl.store(valid + row, tl.abs(peak) < INF)
+
+
+def score(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    (count, size), (chunk, chunks) = logits.shape, chunking(logits)
+    partial, normalisers, ranks = logits.new_empty(count, chunks, 3), logits.new_empty(count), tokens.new_empty(count)
+    _score_in_chunks[count, chunks](*strided(logits), tokens.contiguous(), partial, size, chunk, num_warps=8)
+    _score[(count,)](partial, normalisers, ranks, chunks, span(chunks), num_warps=1)
+    return normalisers, ranks
+
+
+@kernel("tokens")
+def _score_in_chunks(
+    logits: Pointer, stride: Value, tokens: Pointer, partial: Pointer, SIZE: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
+    row, ids = program(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    x, own = (
+        tl.load(logits + row * stride + ids, ids < SIZE, -INF),
+        tl.load(logits + row * stride + tl.load(tokens + row)),
+    )
+    peak, part = tl.max(x, 0), partial + (row * tl.num_programs(1) + tl.program_id(1)) * 3
+    tl.store(part, peak)
+    tl.store(part + 1, tl.sum(tl.exp(x - finite_or_zero(peak)), 0))
+    tl.store(part + 2, tl.sum(((x >= own) & (ids < SIZE)).to(tl.float32), 0))
+
+
+@kernel()
+def _score(partial: Pointer, normalisers: Pointer, ranks: Pointer, CHUNKS: tl.constexpr, SPAN: tl.constexpr) -> None:
+    row, i = program(0), tl.arange(0, SPAN)
+    part = partial + (row * CHUNKS + i) * 3
+    peaks = tl.load(part, i < CHUNKS, -INF)
+    peak = finite_or_zero(tl.max(peaks, 0))
+    tl.store(normalisers + row, peak + tl.log(tl.sum(tl.load(part + 1, i < CHUNKS, 0.0) * tl.exp(peaks - peak), 0)))
+    tl.store(ranks + row, tl.sum(tl.load(part + 2, i < CHUNKS, 0.0).to(tl.int32), 0))
+
+
+def truncate(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    cuts = (cut.contiguous() for cut in (temperature, min_p, top_k, top_p))
+    chunk = min(4 * _CHUNK, span(logits.shape[1]))
+    _truncate[(len(logits),)](*strided(logits), *cuts, logits.shape[1], chunk, num_warps=32 if chunk > _CHUNK else 4)
+
+
+@triton.jit
+def _weight_from(
+    x: Pointer, floor: Value, peak: Value, heat: Value, WEIGHTED: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr
+) -> Value:
+    """The unnormalised probability, or else the number, of the logits that are at least `floor`."""
+    total = tl.zeros([CHUNK], tl.float32)
+    for base in range(0, SIZE, CHUNK):
+        ids = base + tl.arange(0, CHUNK)
+        values = tl.load(x + ids, ids < SIZE, -INF)
+        total += tl.where(values >= floor, tl.exp((values - peak) * (1 / heat)) if WEIGHTED else 1.0, 0.0)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _nth_float(index: Value) -> Value:
+    """The floats in ascending order, with 0.0 at index 0."""
+    size = tl.abs(index).to(tl.int32).to(tl.float32, bitcast=True)
+    return tl.where(index < 0, -size, size)
+
+
+@triton.jit
+def _highest_floor(
+    x: Pointer, wanted: Value, peak: Value, heat: Value, WEIGHTED: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr
+) -> Value:
+    """A floor that keeps the fewest logits with the `wanted` weight, by bisection over all floats."""
+    low, high = tl.full([], -_INF_BITS, tl.int64), tl.full([], _INF_BITS, tl.int64)
+    while high - low > 1:
+        middle = (low + high) >> 1
+        weight = _weight_from(x, _nth_float(middle), peak, heat, WEIGHTED, SIZE, CHUNK)
+        low = tl.where(weight >= wanted, middle, low)
+        high = tl.where(weight > wanted, high, middle)  # an exact hit ends the search
+    return tl.minimum(_nth_float(low), peak)
+
+
+@kernel("temperatures", "min_ps", "top_ks", "top_ps")
+def _truncate(
+    logits: Pointer, stride: Value, temperatures: Pointer, min_ps: Pointer, top_ks: Pointer, top_ps: Pointer,
+    SIZE: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = program(0)
+    x, heat = logits + row * stride, tl.load(temperatures + row)
+    min_p, top_k, top_p = tl.load(min_ps + row), tl.load(top_ks + row), tl.load(top_ps + row)
+    peaks = tl.full([CHUNK], -INF, tl.float32)
+    for base in range(0, SIZE, CHUNK):
+        peaks = tl.maximum(peaks, tl.load(x + base + tl.arange(0, CHUNK), base + tl.arange(0, CHUNK) < SIZE, -INF))
+    peak = tl.max(peaks, 0)
+    # Dividing by the temperature keeps the order, so the floor is found among the logits as they are.
+    floor = peak + tl.log(min_p) * heat
+    if (top_k > 0) & (top_k < SIZE):
+        floor = tl.maximum(floor, _highest_floor(x, top_k.to(tl.float32), peak, heat, False, SIZE, CHUNK))
+    if top_p < 1:
+        wanted = _weight_from(x, floor, peak, heat, True, SIZE, CHUNK) * top_p
+        floor = tl.maximum(floor, _highest_floor(x, wanted, peak, heat, True, SIZE, CHUNK))
+    for base in range(0, SIZE, CHUNK):
+        ids = base + tl.arange(0, CHUNK)
+        values = tl.load(x + ids, ids < SIZE, 0.0)
+        tl.debug_barrier()  # they are changed in place
+        tl.store(x + ids, tl.where(values < floor, -INF, tl.div_rn(values, heat)), ids < SIZE)

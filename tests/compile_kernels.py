@@ -1,0 +1,39 @@
+"""Compiles, with no GPU, every launch that an engine makes at real models' shapes. Prints a JSON line for each.
+
+usage: compile_kernels.py CAPABILITY DTYPE, without TRITON_INTERPRET and with benchmarks/ on the path
+"""
+
+import json
+import re
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from forerun.kernels.triton import TritonKernels
+from kernel_calls import MODELS, all_calls
+
+
+def main(capability, dtype):
+    driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32))
+    triton.runtime.driver.set_active(driver)
+    run = triton.JITFunction.run
+
+    def compile_only(function, *args, **options):
+        kernel = run(function, *args, **options | {"warmup": True})
+        ptx, report = kernel.asm["ptx"], {"model": model, "kernel": kernel.name, "shared": kernel.metadata.shared}
+        report |= {"tensor_cores": bool(re.search(r"\b(mma|wgmma)\.", ptx)), "pipelined": "cp.async.cg" in ptx}
+        print(json.dumps(report | {"path": kernel.metadata_group[f"{kernel.name}.cubin"]}))
+
+    kernels = TritonKernels(torch.device("cpu"), dtype)
+    kernels.processors = 132
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        for model, shape in MODELS.items():  # noqa: B007
+            for _, call in all_calls(kernels, shape, context=512, crowd=32):
+                call()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), getattr(torch, sys.argv[2]))
