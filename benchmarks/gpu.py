@@ -26,7 +26,8 @@ from kernel_calls import MODELS, all_calls
 
 GPU = torch.device("cuda", 0)
 TESTS = ["tests/test_kernels.py", "tests/test_gpu_engine.py", "-k", "triton or test_gpu_engine"]
-WARM_UP = 3  # a step is compiled, then captured, then replayed
+WARM_UP = 4  # a step is compiled, rehearsed, captured and then replayed
+AIMS = {"a plain step over the floor": 1.35, "a 5-row step over a plain one": 1.1}  # at batch 1
 CALLS_IN_A_GRAPH = 10
 
 
@@ -109,6 +110,9 @@ def report_steps(config: Any, args: argparse.Namespace) -> None:
         for rows, times in ours.items():
             ratios = f"{times[batch] / floor:.2f} | {times[batch] / ours[1][batch]:.2f}"
             print(f"| {batch} | {rows} | {times[batch] * 1e3:.2f} | {ratios} | {theirs[batch] * 1e3:.2f} |")
+    if 1 in args.batches and 5 in args.rows:
+        for (what, aim), ratio in zip(AIMS.items(), (ours[1][1] / floor, ours[5][1] / ours[1][1]), strict=True):
+            print(f"\nAt batch 1, {what} is {ratio:.2f}: the aim of {aim} is {'met' if ratio <= aim else 'MISSED'}.")
 
 
 def replayed(call: Callable[[], object], repeats: int) -> float:

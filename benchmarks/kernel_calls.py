@@ -48,12 +48,14 @@ def layer_calls(kernels: Kernels, model: dict[str, Any], context: int, crowd: in
     trees = [Segment(slot, context, [0], TREE) for slot in range(crowd)]
     passes = {
         "one token": ([Segment(0, context, [0])], plain),
+        f"{crowd} chains": ([Segment(slot, context, [0], CHAIN) for slot in range(crowd)], plain),
         "a prompt": ([Segment(0, 0, [0] * context)], plain),
         f"{crowd} trees with a window, a cap and sinks": (trees, Scoring(dim**-0.5, context // 2, 50.0, random(heads))),
     }
     for name, (segments, scoring) in passes.items():
-        nodes = _draft(crowd, TREE, kernels.device, tree=True) if segments is trees else None
-        inputs = InputBuffers(max(context, crowd * (1 + TREE)), TREE if nodes else 0, blocks, kernels).fill(
+        width = segments[0].nodes
+        nodes = _draft(crowd, width, kernels.device, tree=width == TREE) if width else None
+        inputs = InputBuffers(context + crowd * (1 + TREE), TREE * (width == TREE), blocks, kernels).fill(
             segments, nodes
         )
         rows, layer = inputs.rows, cache.layers[0]
@@ -70,7 +72,8 @@ def sampling_calls(kernels: Kernels, model: dict[str, Any]) -> Calls:
     rows = torch.arange(1 + CHAIN, device=kernels.device)
     logits, ones = torch.randn(len(rows), model["vocab_size"], device=kernels.device), torch.ones_like(rows).float()
     noise, one_noise = Noise(rows, rows, rows), Noise(*[rows[:1]] * 3)
-    yield "top-k and top-p, 5 rows", partial(kernels.truncate, logits.clone(), ones, ones * 0, rows + 20, ones * 0.95)
+    cut, cuts = logits.clone(), (ones, ones * 0, rows + 20, ones * 0.95)
+    yield "copy, top-k and top-p, 5 rows", lambda: kernels.truncate(cut.copy_(logits), *cuts)
     yield "Gumbel pick, 5 rows", partial(kernels.pick, logits, rows < 0, noise)
     yield "logprob and rank, 5 rows", partial(kernels.score, logits, rows)
     chain, tree = _draft(1, CHAIN, kernels.device, tree=False), _draft(1, TREE, kernels.device, tree=True)

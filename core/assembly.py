@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from forerun.core.buffers import InputBuffers
 from forerun.core.drafting import Drafting
 from forerun.core.errors import ConfigError, describe
 from forerun.core.graphs import Region
+from forerun.core.heads.loader import HeadLoader
 from forerun.core.intake import Intake
 from forerun.core.judging import Judge
 from forerun.core.kv_cache import BlockTable, PagedKV, bytes_per_token, pages_for
@@ -112,7 +114,8 @@ def _load_target(settings: Settings, kernels_name: str, device: torch.device) ->
         limit = min(context, context_limit(other.text_config)[0])
         return LoadedModel(other, other.tokenizer(), settings.dtype, kernels, limit, max_rows)
 
-    return Setup(None, model, None, settings.max_num_seqs, device, load_model), model, kernels
+    open_head = partial(HeadLoader, _target=model, _kernels=kernels, _dtype=settings.dtype, _dummy=dummy)
+    return Setup(None, model, None, settings.max_num_seqs, device, load_model, open_head), model, kernels
 
 
 def _start_plugins(
@@ -164,6 +167,7 @@ def _connect(
             sizes = (slots, rows, model.hidden_size)
             on_device = TensorDrafting(name, proposer, kernels, own_kv, policy, *sizes, probs, graphs, shares_noise)
         drafting = Drafting(name, proposer, kernels, on_device, probs, draft_context, shares_noise, total)
+        drafting.advice = proposer.advice if acceptor.lossless and settings.load_format != "dummy" else None
     kv, sampler = PagedKV(model.kv_layers, blocks, kernels), Sampler(logit_rows, vocab_size, kernels)
     runner = Runner(
         model=model.backbone,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from forerun.core.drafts import on_device
 from forerun.core.hardware import zeros
 from forerun.core.kv_cache import BlockTable
 from forerun.core.transfer import integers, upload
@@ -72,4 +73,4 @@ class InputBuffers:
     def fill(self, segments: Sequence[Segment], nodes: Nodes | None = None) -> Inputs:
         table, ids, embedded = lay_out(segments)
         table, ids = upload(table, self._kernels.device), upload(ids, self._kernels.device)
-        return Inputs(ids, self.place(table, len(ids), nodes, ids=ids), embedded)
+        return Inputs(ids, self.place(table, len(ids), nodes and on_device(nodes, ids.device), ids=ids), embedded)

@@ -5,6 +5,7 @@ change to its request.
 """
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +28,9 @@ from forerun.core.tree import NO_DRAFT, Tree
 from forerun.core.untrusted import REASONS, read_draft
 from forerun.kernels.interface import Kernels
 
+logger = logging.getLogger("forerun")
+
+_FAIR_TRIAL, _NEAR_ZERO = 50, 0.08  # drafts, and the share of them; a sound head has some accepted in half or more
 _WAITING_ROWS = 1024  # of features that one completion may hold for the proposer, beyond the newest pass's
 
 
@@ -49,6 +53,9 @@ class Drafting:
     max_context: int
     shares_noise: bool
     total: Tally
+    advice: str | None = None  # until it has been given
+    _rounds: int = 0  # with a draft
+    _hits: int = 0  # in which some of it was accepted
     _faults: Faults = field(default_factory=Faults)
     _backlogs: dict[Completion, _Backlog] = field(default_factory=dict)
 
@@ -66,6 +73,7 @@ class Drafting:
             for index, reason in zip(drafts.chunks, drafts.faults.tolist(), strict=True):
                 if reason:
                     self._fault("draft", ValueError(REASONS[reason - 1]), [passes[index][0].chunk.completion])
+        self._advise([last_round for _, last_round in passes if last_round and last_round.draft])
         needs = self.proposer.needs
         followed = [(outcome, last_round) for outcome, last_round in passes if self._follows(outcome.chunk)]
         states = committed_states([outcome for outcome, _ in followed], needs.taps)
@@ -76,6 +84,13 @@ class Drafting:
             if last_round and needs.logits and outcome.logits is not None:
                 last_round = dataclasses.replace(last_round, logits=outcome.logits.clone())
             backlog.last_round = last_round
+
+    def _advise(self, rounds: Sequence[Round]) -> None:
+        self._rounds, self._hits = self._rounds + len(rounds), self._hits + sum(bool(one.path) for one in rounds)
+        if self.advice and self._rounds >= _FAIR_TRIAL and self._hits < self._rounds * _NEAR_ZERO:
+            message = "%s had any token accepted in only %d of %d drafts, so it slows decoding down. %s"
+            logger.warning(message, self.name, self._hits, self._rounds, self.advice)
+            self.advice = None
 
     def _follows(self, chunk: Chunk) -> bool:
         completion = chunk.completion

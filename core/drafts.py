@@ -21,16 +21,21 @@ def as_nodes(trees: Sequence[Tree]) -> Nodes:
     return Nodes(integers([len(tree) for tree in trees]), tokens, parents)
 
 
-def fit(nodes: Nodes, requests: int, width: int, device: torch.device) -> Nodes:
-    """The same drafts on `device`, padded or cut to [requests, width]."""
+def fit(nodes: Nodes, requests: int, width: int) -> Nodes:
+    """The same drafts, padded or cut to [requests, width]."""
 
     def fitted(table: Tensor) -> Tensor:
         if table.shape != (requests, width)[: table.ndim]:
             columns = (0, width - table.shape[1]) if table.ndim == 2 else ()
             table = functional.pad(table, (*columns, 0, requests - len(table)))
-        return upload(table, device)
+        return table
 
     return Nodes(fitted(nodes.lengths), *(None if x is None else fitted(x) for x in (nodes.tokens, nodes.parents)))
+
+
+def on_device(nodes: Nodes, device: torch.device) -> Nodes:
+    tables = (None if x is None else upload(x, device) for x in (nodes.tokens, nodes.parents))
+    return Nodes(upload(nodes.lengths, device), *tables)
 
 
 @dataclass

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from forerun.core.batch import Batch
+from forerun.core.drafts import on_device
 from forerun.core.errors import describe
 from forerun.core.graphs import Region
 from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
@@ -112,9 +113,10 @@ class Judge:
         """From each completion's first row of logits on: the tokens that it emits, and the row that chose each."""
         device = self._kernels.device
         tokens, rows = picks.tokens.clone(), torch.arange(len(picks.tokens), device=device)
-        if hearing is None or nodes is None or nodes.tokens is None or not isinstance(hearing.verdict, Verdict):
+        if hearing is None or nodes is None or not isinstance(hearing.verdict, Verdict):
             return tokens, rows
-        heard, count = len(hearing.verdict.lengths), batch.drafted
+        heard, count, nodes = len(hearing.verdict.lengths), batch.drafted, on_device(nodes, device)
+        assert nodes.tokens is not None
         path, lengths = (
             x[:count] for x in _in_bounds(hearing.verdict, Nodes(nodes.lengths[:heard], nodes.tokens[:heard]))
         )
@@ -130,7 +132,9 @@ class Judge:
     def rule(self, hearing: Hearing, drafts: Sequence[Tree]) -> list[Ruling | None]:
         """Call it once the device is done. An empty draft gets None: the target's pick stands."""
         if isinstance(hearing.verdict, Exception):
-            return [self._fault(hearing.verdict) if draft else None for draft in drafts]
+            rulings = [self._fault(hearing.verdict) if draft else None for draft in drafts]
+            hearing.verdict.__traceback__ = None  # its frames hold the hearing, and with it the whole engine
+            return rulings
         lengths, tokens, paths = ([] if x is None else x.tolist() for x in hearing.copies)
         return [
             self._check(draft, paths[row] if paths else range(len(draft)), lengths[row], tokens[row]) if draft else None

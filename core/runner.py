@@ -12,7 +12,7 @@ from torch import Tensor
 from forerun.core.batch import Batch
 from forerun.core.buffers import Embedded, InputBuffers, Inputs, lay_out
 from forerun.core.drafts import Drafts, fit
-from forerun.core.graphs import Region, padded_requests, padded_rows
+from forerun.core.graphs import Region, padded_rows, power_of_two
 from forerun.core.judging import Judge, Ruling
 from forerun.core.kv_cache import PagedKV
 from forerun.core.logprobs import Scorer, Scores
@@ -20,7 +20,7 @@ from forerun.core.models.backbone import Backbone
 from forerun.core.outcome import Outcome
 from forerun.core.sampler import NO_DISTRIBUTION, Sampler
 from forerun.core.scheduler import Chunk
-from forerun.core.transfer import download, integers, upload, wait
+from forerun.core.transfer import download, integers, wait
 from forerun.kernels.interface import Kernels, Nodes
 
 
@@ -55,11 +55,11 @@ class Runner:
     def verify(self, chunks: Sequence[Chunk], drafts: Drafts | None) -> list[Outcome]:
         batch, device = Batch(chunks, drafts), self.kernels.device
         static = self.graphs and batch.decoding
-        requests = padded_requests(len(chunks), self.slots) if static else len(chunks)
+        requests = power_of_two(len(chunks), self.slots) if static else len(chunks)
         count = padded_rows(batch.starts[-1], len(self.sampler.raw)) if static else 0
-        table, ids, embedded = lay_out(batch.segments(), requests, count)
-        segments, wanted = upload(table, device), None if batch.decoding else integers(batch.logit_rows())
-        nodes = fit(drafts.nodes, requests, self.nodes if static else max(1, *batch.sizes), device) if drafts else None
+        segments, ids, embedded = lay_out(batch.segments(), requests, count)
+        wanted = None if batch.decoding else integers(batch.logit_rows())
+        nodes = fit(drafts.nodes, requests, self.nodes if static else max(1, *batch.sizes)) if drafts else None
         draft = (nodes.lengths, nodes.tokens, nodes.parents) if nodes else ()
         positions, tapped = self.region.run(self._pass, static, segments, ids, wanted, *draft, embedded=embedded)
 

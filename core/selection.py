@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from forerun.core.errors import ConfigError, Whole, describe, explain, unknown
-from forerun.core.models.checkpoint import read_config_json
+from forerun.core.errors import ConfigError, ModelError, Whole, describe, explain, unknown
+from forerun.core.models.checkpoint import CheckpointInfo
 from forerun.core.registry import Choice, Registration, Registry
 
 logger = logging.getLogger("forerun")
@@ -64,17 +64,19 @@ def _default(registry: Registry, kind: str, key: str) -> Registration:
     return defaults[0]
 
 
-def _claim(registration: Registration, config: Mapping[str, Any]) -> int:
+def _claim(registration: Registration, checkpoint: CheckpointInfo) -> int:
     try:
-        return int(registration.plugin.recognises(config))
+        return int(registration.plugin.recognises(checkpoint))
+    except ModelError:
+        raise
     except Exception as error:
         logger.warning("%s failed in recognises(), and is passed over: %s", registration, describe(error))
         return 0
 
 
 def _by_checkpoint(registry: Registry, model: Any, revision: Any) -> Registration:
-    config = read_config_json(model, revision)
-    claims = [(_claim(one, config), one) for one in registry.registered["proposer"].values()]
+    checkpoint = CheckpointInfo(model, revision)
+    claims = [(_claim(one, checkpoint), one) for one in registry.registered["proposer"].values()]
     strongest = max((strength for strength, _ in claims), default=0)
     claimants = [one for strength, one in claims if strength == strongest > 0]
     if len(claimants) != 1:

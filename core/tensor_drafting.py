@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forerun.core.buffers import Embedded, InputBuffers, Segment, lay_out, overlay
 from forerun.core.dice import Dice, dice_tables
-from forerun.core.graphs import Region, padded_requests, padded_rows
+from forerun.core.graphs import Region, power_of_two
 from forerun.core.hardware import zeros
 from forerun.core.kv_cache import PagedKV
 from forerun.core.models.loaded import Placed
@@ -124,14 +124,21 @@ class TensorDrafting:
 
     def _places(self, segments: Tensor, count: int, nodes: Nodes | None, skip: int) -> Places:
         reach = self.policy.max_context + self.policy.lookahead
-        return Places(Placed(self._buffers.place(segments, count, nodes, skip), self.kv, reach))
+        return Places(
+            Placed(
+                self._buffers.place(segments, count, nodes, skip),
+                self.kv,
+                reach,
+                count // len(segments) if nodes else 0,
+            )
+        )
 
     def propose(self, completions: Sequence[Completion], limits: Sequence[int]) -> tuple[Nodes, bool, Tensor]:
         """The drafts, whether they were sampled, and their faults, as `untrusted.vet` gives them."""
         static, unread = self.graphs and self.proposer.capturable, [self._unread[one.slot] for one in completions]
-        requests = padded_requests(len(unread), self.slots) if static else len(unread)
+        requests = power_of_two(len(unread), self.slots) if static else len(unread)
         # The rows differ with every verdict, so a coarse bucket saves many graphs.
-        rows = padded_rows(max(sum(len(one.tokens) for one in unread), 8), self._capacity) if static else 0
+        rows = power_of_two(max(sum(len(one.tokens) for one in unread), 8), self._capacity) if static else 0
         segments, ids, _ = self._stage([one.take(len(one.tokens)) for one in unread], requests, rows)
         ahead, keys, last = [], [], -1
         for row, (completion, one, limit) in enumerate(zip(completions, unread, limits, strict=True)):
@@ -142,7 +149,7 @@ class TensorDrafting:
         keys += [(self.slots, 0, 0, 0, 0)] * (requests - len(keys))
         dice = dice_tables(completions, requests) if self.proposer.needs.probs else (None, None)
         inputs = (segments, ids, integers(ahead), integers(list(zip(*keys, strict=True))), *dice)
-        result = self._region.run(self._draft, static, *inputs, width=max(limits))
+        result = self._region.run(self._draft, static, *inputs, width=self.policy.nodes if static else max(limits))
         for one in unread:
             one.drafted = True
         return result

@@ -1,4 +1,4 @@
-"""Compiles, with no GPU, every launch that an engine makes at real models' shapes. Prints a JSON line for each.
+"""Compiles, with no GPU, every kernel at real models' shapes. Prints a JSON line for each.
 
 usage: compile_kernels.py CAPABILITY DTYPE, without TRITON_INTERPRET and with benchmarks/ on the path
 """

@@ -124,6 +124,16 @@ class Tape(TorchDispatchMode):
 
 
 class _Graph:
+    gpu = None
+
+    def capture_begin(self, pool, **_):
+        self.tape, self.pool, self.fresh, self._stack = Tape(), pool, True, contextlib.ExitStack()
+        self._stack.enter_context(mock.patch.object(self.gpu, "_capturing", True))
+        self._stack.enter_context(self.tape.recording())
+
+    def capture_end(self):
+        self._stack.close()
+
     def replay(self):
         with unwatched():
             if self.pool.last not in (None, self.tape):
@@ -132,6 +142,13 @@ class _Graph:
             if not self.fresh:  # capturing, which on a GPU runs nothing, has already done the first replay's work
                 self.tape.replay()
         self.fresh, self.pool.last = False, self.tape
+
+
+@contextlib.contextmanager
+def _capturing(graph, pool):
+    graph.capture_begin(pool)
+    yield
+    graph.capture_end()
 
 
 class SimulatedGPU(TorchFunctionMode):
@@ -198,15 +215,6 @@ class SimulatedGPU(TorchFunctionMode):
         return result
 
     @contextlib.contextmanager
-    def _capture(self, graph, pool, **_):
-        graph.tape, graph.pool, graph.fresh, self._capturing = Tape(), pool, True, True
-        try:
-            with graph.tape.recording():
-                yield
-        finally:
-            self._capturing = False
-
-    @contextlib.contextmanager
     def installed(self):
         def check(executor, args, kwargs):
             if not all(map(on_gpu, tensors((args, kwargs)))):
@@ -223,8 +231,8 @@ class SimulatedGPU(TorchFunctionMode):
             "memory_allocated": lambda *_: 0,
             "get_device_properties": lambda *_: types.SimpleNamespace(multi_processor_count=2, name="simulated"),
             "synchronize": self._wait,
-            "CUDAGraph": _Graph,
-            "graph": self._capture,
+            "CUDAGraph": type("CUDAGraph", (_Graph,), {"gpu": self}),
+            "graph": _capturing,
             "graph_pool_handle": lambda: types.SimpleNamespace(last=None),
             **dict.fromkeys(["device", "stream", "Stream", "Event", "current_stream", "empty_cache"], Nothing),
         }

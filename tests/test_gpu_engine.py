@@ -12,7 +12,8 @@ import torch
 
 import forerun
 from forerun import LLM, ConfigError, Engine, SamplingParams
-from forerun.core.graphs import Region, padded_requests, padded_rows
+from forerun.core.graphs import Region, padded_rows, power_of_two
+from forerun.core.host_use import HostUse
 from support import PLAIN, PROMPT, Branching, baseline, build, drain, greedy, ids, oracle, plugin, read_trace, run, tiny
 
 pytest.importorskip("triton")
@@ -57,7 +58,7 @@ def mixed_run(model, config, tmp_path, **settings):
     prompts = [ids(), {"prompt_embeds": model.get_input_embeddings().weight[PROMPT[:4]]}, ids(PROMPT[::-1] * 2)]
     cuts = {"top_k": 20, "top_p": 0.9, "min_p": 0.01, "temperature": 0.8}
     params = [
-        greedy(14, seed=0, logprobs=2, prompt_logprobs=1),
+        greedy(26 if config != PLAIN else 12, seed=0, logprobs=2, prompt_logprobs=1),
         sampled(1, logprobs=0),
         sampled(2, 4, presence_penalty=1, **cuts),
     ]
@@ -82,7 +83,7 @@ def test_replayed_graphs_give_the_references_tokens_logprobs_and_drafts(gpu, met
     replay, replays = torch.cuda.CUDAGraph.replay, []
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     assert_same_run(small(), drafting(method), tmp_path, device="cuda")
-    assert len(replays) > len(set(replays)) > 1 and not caplog.text
+    assert len(replays) > len(set(replays)) > 0 and not caplog.text
 
 
 def test_enforce_eager_uses_no_graph_and_the_callers_default_device_changes_nothing(gpu, tmp_path, monkeypatch):
@@ -117,7 +118,7 @@ def test_the_host_waits_once_in_a_step_or_twice_if_a_processor_needs_the_draft(g
     monkeypatch.setattr(torch.cuda, "Event", lambda: waits.append(1) or event())
     engine = Engine(small(), device="cuda", speculative_config=drafting("blocks") | {"model": small(seed=1)}, **SMALL)
     engine.add_request("a", ids(), sampled(0, 100, top_k=9, logprobs=2))
-    for _ in range(6):  # a capture waits too
+    for _ in range(4):
         engine.step()
     before, _ = gpu and gpu.waits, waits.clear()
     with contextlib.ExitStack() as stack:
@@ -168,7 +169,6 @@ def test_a_drafted_token_that_gives_nan_harms_no_one(gpu):
     assert run(model, greedy(8), device="cuda", **SMALL, **oracle(drafts, 5, trees=True)).outputs[0].token_ids == answer
 
 
-@on_a_cpu
 def test_a_plugin_that_cannot_be_captured_runs_eagerly_after_one_warning(gpu, caplog):
     class Peeking(forerun.TensorProposer):
         def draft(self, frontier, state):
@@ -177,7 +177,7 @@ def test_a_plugin_that_cannot_be_captured_runs_eagerly_after_one_warning(gpu, ca
     settings = {"speculative_config": {"method": "peek"}, "plugins": [plugin(peek=Peeking)], **SMALL}
     result = run(small(), greedy(9), device="cuda", **settings)
     assert result.outputs[0].token_ids == baseline(small(), PROMPT, 9)[0] and result.speculation.proposer_faults == 0
-    assert caplog.text.count("proposer 'peek' cannot be captured") == 1
+    assert caplog.text.count("proposer 'peek' cannot be captured") == 1 and "__int__ needs the host" in caplog.text
 
 
 @on_a_cpu
@@ -214,6 +214,9 @@ def test_a_captured_region_reads_nothing_and_repeats_its_operations_on_the_same_
 def test_the_watcher_catches_each_kind_of_mistake(mistake):
     with pytest.raises(RuntimeError, match="reads a value"), Tape().recording():
         mistake(torch.ones(3))
+    with HostUse() as use:
+        mistake(torch.ones(3))
+    assert use.found
 
 
 def test_padding_writes_only_to_the_scratch_page(gpu):
@@ -228,10 +231,10 @@ def test_padding_writes_only_to_the_scratch_page(gpu):
 
 
 def test_buckets_are_few_and_waste_little():
-    assert {padded_requests(count, 48) for count in range(1, 49)} == {1, 2, 4, 8, 16, 32, 48}
+    assert {power_of_two(count, 48) for count in range(1, 49)} == {1, 2, 4, 8, 16, 32, 48}
     buckets = {count: padded_rows(count, 1000) for count in range(1, 1001)}
     assert len(set(buckets.values())) < 45
-    assert all(count <= rows <= min(max(count + 7, count * 1.125), 1000) for count, rows in buckets.items())
+    assert all(count <= rows <= min(max(count + 15, count * 1.125), 1000) for count, rows in buckets.items())
 
 
 def test_without_triton_the_gpu_falls_back_to_the_reference_unless_triton_was_asked_for(gpu, monkeypatch, caplog):

@@ -13,7 +13,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 from forerun.core.buffers import InputBuffers, Segment, lay_out
-from forerun.core.drafts import as_nodes, fit
+from forerun.core.drafts import as_nodes, fit, on_device
 from forerun.core.kv_cache import BlockTable, PagedKV
 from forerun.core.tree import Tree
 from forerun.kernels import noise
@@ -143,7 +143,7 @@ def test_prepared_rows_are_those_worked_out_by_hand(kernels, both, rng):
     ]
     segments[-1] = dataclasses.replace(segments[-1], nodes=8)  # so that what pads the pass lies beyond its draft
     table, ids, _ = lay_out(segments, count + rng.choice([0, 3]), rng.choice([0, 45]))
-    nodes, ends = fit(as_nodes(drafts), len(table), 8, kernels.device), []
+    nodes, ends = on_device(fit(as_nodes(drafts), len(table), 8), kernels.device), []
     for one in both:
         buffers, own_ids = paged(one, [], 3, 100)[1], ids.to(kernels.device, copy=True)
         buffers._columns.fill_(-5)
@@ -173,7 +173,7 @@ def test_attention_equals_the_reference_on_ragged_batches_with_trees(kernels, bo
     norms = [Norm(torch.randn(shape.key_dim).to(dtype), 1e-6) for _ in range(rng.choice([0, 2]))]
     rotary = rng.choice([None, Rotary(torch.rand(260, shape.key_dim), *norms)])
     caches = [paged(one, [shape], 4, 260) for one in both]
-    for segments, nodes in ((prompts, None), (later, fit(as_nodes(drafts), 4, 8, kernels.device))):
+    for segments, nodes in ((prompts, None), (later, fit(as_nodes(drafts), 4, 8))):
         count, results = sum(len(one.tokens) + one.nodes for one in segments), []
         sizes = ((heads, shape.key_dim), (shape.heads, shape.key_dim), (shape.heads, shape.value_dim))
         queries, keys, values = (torch.randn(count, *size).to(dtype) for size in sizes)
@@ -234,7 +234,7 @@ def test_sampling_operations_equal_the_reference(both, rng):
     logits = torch.randn(rows, size) * 3
     cuts = [rng.choices(values, k=rows) for values in ([0.5, 1.0], [0.0, 0.1], [0, 1, 4], [1.0, 0.8, 1e-9])]
     greedy, keys, tokens = torch.rand(rows) < 0.3, random_noise(rows), torch.randint(size, (rows,))
-    results = []
+    logits[0], logits[1, 1::2], results = logits[0].round(), -math.inf, []  # ties, and banned tokens
     for one in both:
         cut = logits.clone()
         one.truncate(cut, *map(torch.tensor, cuts))
@@ -256,7 +256,7 @@ def test_rows_that_are_no_distribution_are_flagged_and_ties_go_to_the_first(both
 def test_following_picks_equals_the_reference(kernels, both, rng):
     width, branching = rng.choice([1, 4, 9, 40]), rng.random() < 0.7
     nodes = as_nodes([random_tree(rng, size, branching) for size in (width, 0, *rng.choices(range(width + 1), k=10))])
-    nodes, picks = fit(nodes, 12, width, kernels.device), torch.randint(2, (12, width + 1))
+    nodes, picks = on_device(nodes, kernels.device), torch.randint(2, (12, width + 1))
     assert_close(*(one.follow(nodes, picks) for one in both))
 
 

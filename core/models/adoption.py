@@ -11,8 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from forerun.core.errors import ModelError
 from forerun.core.hardware import require_memory
-from forerun.core.models.backbone import is_customised, multiply, weight_dtype
-from forerun.core.models.checkpoint import Checkpoint, failing_as, with_progress
+from forerun.core.models.backbone import is_customised, look_up, multiply, weight_dtype
+from forerun.core.models.checkpoint import Checkpoint
+from forerun.core.models.files import failing_as, with_progress
 from forerun.kernels.interface import Kernels
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
@@ -39,8 +40,7 @@ class _PackedLinear(nn.Module):
     @cached_property
     def weight(self) -> Tensor:
         """For the few models that read a layer's weight themselves."""
-        rows = torch.empty(self.out_features, self.in_features, dtype=self._kernels.dtype, device=self._kernels.device)
-        self._kernels.lookup(self._matrix, torch.arange(self.out_features, device=rows.device), rows)
+        rows = look_up(self._kernels, self._matrix, torch.arange(self.out_features, device=self._kernels.device))
         return rows.T if self._transposed else rows
 
 

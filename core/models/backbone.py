@@ -8,7 +8,7 @@ from torch import Tensor
 
 from forerun.core.buffers import Inputs
 from forerun.core.kv_cache import PagedKV
-from forerun.kernels.interface import Kernels, KVShape, Matrix
+from forerun.kernels.interface import Kernels, KVShape, Matrix, Norm
 
 
 class Backbone(ABC):
@@ -29,7 +29,10 @@ class Backbone(ABC):
         """
 
     @abstractmethod
-    def embed(self, ids: Tensor) -> Tensor: ...
+    def embed(self, ids: Tensor, raw: bool = False) -> Tensor: ...
+
+    @abstractmethod
+    def final_norm(self, hidden: Tensor) -> Tensor: ...
 
     @abstractmethod
     def head(self, hidden: Tensor) -> Tensor: ...
@@ -41,11 +44,32 @@ def is_customised(module: torch.nn.Module) -> bool:
     return not all(str(getattr(part, "__module__", "")).startswith(("torch.", "transformers.")) for part in parts)
 
 
+def _as_rows(kernels: Kernels, x: Tensor, width: int) -> Tensor:
+    if x.shape[-1] != width:
+        raise ValueError(f"expected rows of width {width}, not {x.shape[-1]}")
+    return x.to(kernels.device, kernels.dtype).reshape(-1, width).contiguous()
+
+
+def look_up(kernels: Kernels, matrix: Matrix, ids: Tensor) -> Tensor:
+    """`kernels.lookup`, into a new tensor."""
+    out = torch.empty(len(ids), matrix.inputs, dtype=kernels.dtype, device=kernels.device)
+    kernels.lookup(matrix, ids, out)
+    return out
+
+
+def normalise(kernels: Kernels, x: Tensor, norm: Norm, delta: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`kernels.add_norm` on any layout of `x`, into new tensors: the sum, and its norm."""
+    rows = _as_rows(kernels, x, len(norm.weight))
+    total, out = torch.empty_like(rows), torch.empty_like(rows)
+    kernels.add_norm(
+        rows, None if delta is None else _as_rows(kernels, delta.expand_as(x), x.shape[-1]), norm, total, out
+    )
+    return total.view(x.shape), out.view(x.shape)
+
+
 def multiply(kernels: Kernels, x: Tensor, matrix: Matrix) -> Tensor:
     """`kernels.linear` on any layout of `x`, into a new tensor."""
-    if x.shape[-1] != matrix.inputs:
-        raise ValueError(f"expected rows of width {matrix.inputs}, not {x.shape[-1]}")
-    rows = x.to(kernels.device, kernels.dtype).reshape(-1, matrix.inputs).contiguous()
+    rows = _as_rows(kernels, x, matrix.inputs)
     out = rows.new_empty(len(rows), matrix.outputs)
     kernels.linear(rows, matrix, out)
     return out.view(*x.shape[:-1], matrix.outputs)

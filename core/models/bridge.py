@@ -137,7 +137,7 @@ class Bridge(Backbone):
 
         def agrees(segment: Segment, position: int, draft: Tree = NO_DRAFT) -> bool:
             """Run the segment behind another request, and compare its last row."""
-            nodes = fit(as_nodes([NO_DRAFT, draft]), 2, 2, device)
+            nodes = fit(as_nodes([NO_DRAFT, draft]), 2, 2)
             inputs, logits = buffers.fill([Segment(1, 0, tokens[::-1]), segment], nodes), torch.empty_like(expected[:1])
             self.forward(inputs, kv, torch.tensor([len(inputs.ids) - 1], device=device), logits)
             return bool((logits[0] - expected[position]).abs().max() <= tolerance)
@@ -191,8 +191,15 @@ class Bridge(Backbone):
         logits.copy_(found)
         return attention.tapped
 
-    def embed(self, ids: Tensor) -> Tensor:
-        return self._model.get_input_embeddings()(ids)
+    def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
+        table = self._model.get_input_embeddings()
+        return table.weight[ids] if raw else table(ids)
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        for name in ("norm", "ln_f", "final_layer_norm", "final_layernorm"):
+            if (norm := getattr(self._model.get_decoder(), name, None)) is not None:
+                return norm(hidden)
+        raise ModelError("cannot find this model's final norm; tap a layer before its last")
 
     def head(self, hidden: Tensor) -> Tensor:
         return self._model.get_output_embeddings()(hidden)

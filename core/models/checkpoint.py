@@ -1,106 +1,16 @@
-"""A model's config, tokenizer and weights, from the Hub, a folder or memory. No code in a checkpoint is ever run."""
+"""A model's config, tokenizer and weights, from files or from memory."""
 
-import json
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError
-from rich.console import Console
-from rich.progress import track
-from safetensors import safe_open
 from torch import Tensor
 
-from forerun.core.errors import ForerunError, ModelError, describe
+from forerun.core.errors import ModelError
+from forerun.core.models.files import Files, failing_as
 from forerun.core.tokenizer import Tokenizer
-
-_Item = TypeVar("_Item")
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
-_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-
-
-@contextmanager
-def failing_as(message: str) -> Iterator[None]:
-    """Turn whatever a loader raises into one line."""
-    try:
-        yield
-    except ForerunError:
-        raise
-    except Exception as error:
-        raise ModelError(f"{message} ({describe(error)})") from error
-
-
-def with_progress(items: Iterable[_Item], label: str) -> Iterable[_Item]:
-    return track(list(items), label, console=Console(stderr=True), transient=True) if sys.stderr.isatty() else items
-
-
-class _Files:
-    """A folder, or a Hub repository whose files are downloaded as they are asked for."""
-
-    def __init__(self, source: Any, revision: str | None, marker: str) -> None:
-        if not isinstance(source, str | Path):
-            raise ModelError(f"expected a Hub name, a folder or a transformers object, not {source!r:.60}")
-        self.name, self.folder = str(source), Path(source).expanduser()
-        self._on_hub = not (self.name and self.folder.is_dir())
-        if self._on_hub:
-            with failing_as(f"{self.name!r} is not a folder, and cannot be fetched from the Hub; check the name"):
-                self.folder = Path(hf_hub_download(self.name, marker, revision=revision)).parent
-        elif revision is not None:
-            raise ModelError(f"{self.name!r} is a folder, which has no revisions; drop 'revision'")
-
-    def get(self, filename: str) -> Path | None:
-        commit = self.folder.name  # every file comes from the commit that the first did
-        if self._on_hub and try_to_load_from_cache(self.name, filename, revision=commit) is None:
-            with failing_as(f"cannot download {filename} of {self.name!r}"):
-                try:
-                    hf_hub_download(self.name, filename, revision=commit)
-                except EntryNotFoundError:
-                    return None
-        return self.folder / filename if (self.folder / filename).is_file() else None
-
-    def read_json(self, filename: str) -> dict[str, Any] | None:
-        if (path := self.get(filename)) is None:
-            return None
-        with failing_as(f"{path} is damaged"):
-            return dict(json.loads(path.read_bytes()))
-
-    def config_json(self) -> dict[str, Any]:
-        if (config := self.read_json("config.json")) is None:
-            raise ModelError(f"{self.name!r} has no config.json; give the folder that save_pretrained wrote")
-        return config
-
-    def tokenizer(self) -> Tokenizer | None:
-        from transformers import AutoTokenizer
-
-        # Given no vocabulary, transformers would make up an empty tokenizer from the config.
-        if not (self.get(_VOCABULARY_FILES[0]) or [name for name in _VOCABULARY_FILES if self.get(name)]):
-            return None
-        for filename in _TOKENIZER_FILES:
-            self.get(filename)
-        with failing_as(f"cannot load the tokenizer of {self.name!r}"):
-            return Tokenizer(AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False))
-
-    def weight_files(self) -> list[Path]:
-        for filename in ("model.safetensors", "pytorch_model.bin"):
-            if whole := self.get(filename):
-                return [whole]
-            if index := self.read_json(f"{filename}.index.json"):
-                shards = sorted(set(index.get("weight_map", {}).values()))
-                if missing := [shard for shard in shards if not self.get(shard)]:
-                    raise ModelError(f"{self.name!r} lacks the weight file {missing[0]}; download it again")
-                return [self.folder / shard for shard in shards]
-        raise ModelError(f"{self.name!r} has no weights; it needs model.safetensors or pytorch_model.bin")
-
-
-def _read_tensor(path: Path, name: str) -> Tensor:
-    # Read, not mapped: a mapped file would count as a second copy of the model in memory.
-    with failing_as(f"{path} is damaged; download it again"), safe_open(path, "pt", backend="pread") as file:
-        return file.get_tensor(name)
 
 
 def _as_ids(value: Any) -> list[int]:
@@ -118,20 +28,43 @@ def _config_in_memory(model: Any) -> Any:
     return model.config if _in_memory(model) else model if hasattr(model, "get_text_config") else None
 
 
-def read_config_json(model: Any, revision: str | None) -> dict[str, Any]:
-    config = _config_in_memory(model)
-    return config.to_dict() if config else _Files(model, revision, "config.json").config_json()
+def _state_of(model: Any) -> dict[str, Callable[[], Tensor]]:
+    return {name: tensor.detach for name, tensor in model.state_dict().items()}
+
+
+class CheckpointInfo:
+    """What can be told of a drafter's checkpoint, whatever its kind, without loading it."""
+
+    def __init__(self, model: Any, revision: str | None = None) -> None:
+        self._model, config = model, _config_in_memory(model)
+        self._files = None if config else Files(model, revision, "config.json")
+        self.name: str = self._files.name if self._files else config.name_or_path or type(model).__name__
+        self.config: dict[str, Any] = self._files.config_json() if self._files else config.to_dict()
+
+    def has_file(self, name: str) -> bool:
+        return bool(self._files and self._files.get(name))
+
+    @cached_property
+    def tensor_names(self) -> frozenset[str]:
+        """Empty if it has no weights. Asking downloads them, so look at `config` first."""
+        stored = self._files.weight_files(required=False) if self._files else _in_memory(self._model)
+        return frozenset(self._tensors() if stored else ())
+
+    def _tensors(self) -> dict[str, Callable[[], Tensor]]:
+        if self._files is None and not _in_memory(self._model):
+            raise ModelError("a config has no weights; pass the model, or set load_format='dummy' for random ones")
+        return self._files.tensors() if self._files else _state_of(self._model)
 
 
 def load_tokenizer(source: Any) -> Tokenizer:
     if hasattr(source, "all_special_ids"):
         return Tokenizer(source)
-    if (tokenizer := _Files(source, None, "tokenizer_config.json").tokenizer()) is None:
+    if (tokenizer := Files(source, None, "tokenizer_config.json").tokenizer()) is None:
         raise ModelError(f"{str(source)!r} holds no tokenizer; give a folder with a tokenizer.json")
     return tokenizer
 
 
-def _load_config(files: _Files) -> Any:
+def _load_config(files: Files) -> Any:
     from transformers import CONFIG_MAPPING, AutoConfig
 
     if (kind := files.config_json().get("model_type")) not in CONFIG_MAPPING:
@@ -147,7 +80,7 @@ class Checkpoint:
     def __init__(self, model: Any, revision: str | None, dummy: bool = False) -> None:
         """With `dummy` the weights are to be random, and `model` may also be a transformers config."""
         self.module: Any = model if _in_memory(model) else None
-        self.dummy, self._files = dummy, None if _config_in_memory(model) else _Files(model, revision, "config.json")
+        self.dummy, self._files = dummy, None if _config_in_memory(model) else Files(model, revision, "config.json")
         if self._files is not None:
             self.name, self.config = self._files.name, _load_config(self._files)
         elif revision is not None:
@@ -169,7 +102,7 @@ class Checkpoint:
             return self._files.tokenizer()
         try:
             return (
-                _Files(self.config.name_or_path, None, "config.json").tokenizer() if self.config.name_or_path else None
+                Files(self.config.name_or_path, None, "config.json").tokenizer() if self.config.name_or_path else None
             )
         except ModelError:  # it no longer lies where it was loaded from; requests that need text will say so
             return None
@@ -188,16 +121,4 @@ class Checkpoint:
         return self._files.folder
 
     def tensors(self) -> dict[str, Callable[[], Tensor]]:
-        """A reader for each stored tensor, so that only one is in memory at a time."""
-        if self._files is None:
-            return {name: tensor.detach for name, tensor in self.module.state_dict().items()}
-        readers: dict[str, Callable[[], Tensor]] = {}
-        for path in self._files.weight_files():
-            with failing_as(f"{path} is damaged; download it again"):
-                if path.suffix == ".safetensors":
-                    with safe_open(path, "pt", backend="pread") as file:
-                        readers |= {name: partial(_read_tensor, path, name) for name in file.keys()}  # noqa: SIM118
-                else:
-                    stored = torch.load(path, "cpu", weights_only=True, mmap=True)
-                    readers |= {name: tensor.detach for name, tensor in stored.items()}
-        return readers
+        return self._files.tensors() if self._files else _state_of(self.module)

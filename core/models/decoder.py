@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from forerun.core.buffers import Inputs, overlay
 from forerun.core.hardware import zeros
 from forerun.core.kv_cache import PagedKV
-from forerun.core.models.backbone import Backbone, is_customised, multiply
-from forerun.core.models.checkpoint import Checkpoint, with_progress
+from forerun.core.models.backbone import Backbone, is_customised, look_up, multiply, normalise
+from forerun.core.models.checkpoint import Checkpoint
+from forerun.core.models.files import with_progress
 from forerun.core.models.positions import rotary_table
 from forerun.core.models.weights import EMBEDDING, HEAD, Weights, head_dim
 from forerun.kernels.interface import Kernels, KVShape, Matrix, Norm, Rotary, Rows, Scoring
@@ -88,13 +88,20 @@ class Decoder(Backbone):
         self._layers = [_load_layer(weights, config, index, table) for index in indices]
 
         qkv, attended = sum(self._heads) * dim, self._heads[0] * dim
-        self._widths = {"qkv": qkv, "attended": attended, "gate_up": 2 * inner, "activated": inner}
+        self._widths = {
+            "qkv": qkv,
+            "attended": attended,
+            "gate_up": 2 * inner,
+            "activated": inner,
+            "logits": self.vocab_size,
+        }
         self._buffers: dict[tuple[str | int, int], Tensor] = {}
         self._recordings: dict[tuple[Any, ...], Callable[[], None]] = {}
 
-    def _buffer(self, name: str | int, count: int) -> Tensor:
+    def _buffer(self, name: str | int, count: int, planned: int | None = None) -> Tensor:
         """Recordings and graphs hold a buffer's address, so a larger pass than was planned for gets a new one."""
-        key = (name, self._max_rows if count <= self._max_rows else 1 << (count - 1).bit_length())
+        planned = planned or self._max_rows
+        key = (name, planned if count <= planned else 1 << (count - 1).bit_length())
         if key not in self._buffers:
             width = self._widths.get(str(name), self.hidden_size)
             self._buffers[key] = zeros((key[1], width), self._kernels.dtype, self._kernels.device)
@@ -118,7 +125,10 @@ class Decoder(Backbone):
         if logits.dtype == normed.dtype:
             self._kernels.linear(normed, self._head, logits)
         else:
-            logits.copy_(self.head(normed))
+            # Made inside a graph, this would stay in its pool once for every size of pass.
+            narrow = self._buffer("logits", len(normed), planned=1)
+            self._kernels.linear(normed, self._head, narrow)
+            logits.copy_(narrow)
         return tapped
 
     def _replay(self, key: tuple[Any, ...], operations: Callable[[], None]) -> None:
@@ -130,7 +140,9 @@ class Decoder(Backbone):
     def _run(self, rows: Rows, kv: PagedKV, tapped: dict[int, Tensor]) -> None:
         kernels, count = self._kernels, len(rows.slots)
         residual, normed, delta = (self._buffer(name, count) for name in ("residual", "normed", "delta"))
-        qkv, attended, gate_up, activated = (self._buffer(name, count) for name in self._widths)
+        qkv, attended, gate_up, activated = (
+            self._buffer(name, count) for name in ("qkv", "attended", "gate_up", "activated")
+        )
         queries, keys, values = qkv.unflatten(1, (sum(self._heads), -1)).split(self._heads, 1)
         attended_by_head = attended.view(queries.shape)
         for index, (layer, pages) in enumerate(zip(self._layers, kv.layers, strict=True)):
@@ -146,10 +158,11 @@ class Decoder(Backbone):
             kernels.linear(activated, layer.down, delta)
         kernels.add_norm(residual, delta, self._norm, tapped.get(self.num_layers, residual), normed)
 
-    def embed(self, ids: Tensor) -> Tensor:
-        out = torch.empty(len(ids), self.hidden_size, dtype=self._kernels.dtype, device=self._kernels.device)
-        self._kernels.lookup(self._embedding, ids, out)
-        return out
+    def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
+        return look_up(self._kernels, self._embedding, ids)
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        return normalise(self._kernels, hidden, self._norm)[1]
 
     def head(self, hidden: Tensor) -> Tensor:
         return multiply(self._kernels, hidden, self._head)

@@ -9,8 +9,9 @@ from torch import Tensor
 from forerun.core.buffers import Inputs
 from forerun.core.kv_cache import PagedKV
 from forerun.core.models import decoder
-from forerun.core.models.backbone import Backbone
-from forerun.core.models.checkpoint import Checkpoint, failing_as
+from forerun.core.models.backbone import Backbone, weight_dtype
+from forerun.core.models.checkpoint import Checkpoint
+from forerun.core.models.files import failing_as
 from forerun.core.protocol.plugin import Places
 from forerun.core.tokenizer import Tokenizer
 from forerun.kernels.interface import Kernels, Rows
@@ -23,6 +24,12 @@ class Placed:
     rows: Rows
     kv: PagedKV
     reach: int  # every position is below it
+    block: int = 0  # passing rows for each request; 0 if the rows are committed
+
+
+def in_range(kernels: Kernels, indices: Tensor, count: int) -> Tensor:
+    """A plugin's indices, flat, and safe to follow without reading them."""
+    return indices.to(kernels.device, torch.int64).clamp(0, count - 1).flatten().contiguous()
 
 
 def _load_backbone(checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> Backbone:
@@ -51,6 +58,7 @@ class LoadedModel:
         self.vocab_size, self.hidden_size = backbone.vocab_size, backbone.hidden_size
         self.num_layers, self.capturable = backbone.num_layers, backbone.capturable
         self.tokenizer, self.max_rows, self._kernels = tokenizer, max_rows, kernels
+        self.weight_dtype = weight_dtype(dtype, checkpoint.stored_dtype)
         ends = [*checkpoint.eos_token_ids(), tokenizer.wrapped.eos_token_id if tokenizer else None]
         self.eos_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
 
@@ -59,11 +67,12 @@ class LoadedModel:
             return None
         return {index: text for text, index in self.tokenizer.wrapped.get_vocab().items()}
 
-    def _indices(self, values: Tensor, count: int) -> Tensor:
-        return values.to(self._kernels.device, torch.int64).clamp(0, count - 1).flatten().contiguous()
+    def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
+        rows = self.backbone.embed(in_range(self._kernels, ids, self.vocab_size), raw)
+        return rows.view(*ids.shape, self.hidden_size)
 
-    def embed(self, ids: Tensor) -> Tensor:
-        return self.backbone.embed(self._indices(ids, self.vocab_size)).view(*ids.shape, self.hidden_size)
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        return self.backbone.final_norm(hidden)
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.backbone.head(hidden)
@@ -76,8 +85,10 @@ class LoadedModel:
             raise ValueError(f"Needs.max_context plus Needs.lookahead must be at most the model's {self.max_context}")
         if ids.numel() != (count := len(placed.rows.slots)):
             raise ValueError(f"run() needs an id for each of {count} places, not {ids.numel()}")
-        rows = None if rows is None else self._indices(rows, count)
+        rows = None if rows is None else in_range(self._kernels, rows, count)
         shape = (count if rows is None else len(rows), self.vocab_size)
         logits = torch.empty(shape, dtype=torch.float32, device=self._kernels.device)
-        self.backbone.forward(Inputs(self._indices(ids, self.vocab_size), placed.rows), placed.kv, rows, logits)
+        self.backbone.forward(
+            Inputs(in_range(self._kernels, ids, self.vocab_size), placed.rows), placed.kv, rows, logits
+        )
         return logits

@@ -1,6 +1,7 @@
 """Reads a Llama-style checkpoint strictly: every tensor that is needed is there, and every one there is used."""
 
 import math
+import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -52,18 +53,18 @@ def _expected_shapes(config: Any) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _random(shapes: dict[str, tuple[int, ...]], dtype: Any, kernels: Kernels) -> dict[str, Callable[[], Tensor]]:
+class RandomWeights:
     """Repeats of one stock of numbers: far quicker than drawing billions, and the same on every device."""
-    stock = torch.from_numpy(np.random.default_rng(0).normal(0, 0.02, _STOCK)).to(
-        kernels.device, dtype or torch.float32
-    )
 
-    def read(index: int, name: str) -> Tensor:
-        count = math.prod(shapes[name])
-        values = stock.roll(index * _STOCK // len(shapes)).repeat(-(-count // _STOCK))[:count].view(shapes[name])
-        return values + 1 if name.endswith("norm.weight") else values
+    def __init__(self, dtype: Any, device: torch.device) -> None:
+        self._stock = torch.from_numpy(np.random.default_rng(0).normal(0, 0.02, _STOCK)).to(
+            device, dtype or torch.float32
+        )
 
-    return {name: partial(read, index, name) for index, name in enumerate(shapes)}
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        count, start = math.prod(shape), zlib.crc32(name.encode()) % _STOCK
+        values = self._stock.roll(start).repeat(-(-count // _STOCK))[:count].view(shape)
+        return values + 1 if "norm" in name else values
 
 
 class Weights:
@@ -73,8 +74,12 @@ class Weights:
         self._shapes = _expected_shapes(checkpoint.config)
         size = sum(map(math.prod, self._shapes.values())) * weight_dtype(dtype, checkpoint.stored_dtype).itemsize
         require_memory(size, kernels.device, f"model {self._name!r}", "choose a smaller model, or a 16-bit dtype")
-        tensors = _random(self._shapes, checkpoint.stored_dtype, kernels) if checkpoint.dummy else checkpoint.tensors()
-        self._readers = {name.removeprefix("model."): read for name, read in tensors.items()}
+        self._readers: dict[str, Callable[[], Tensor]]
+        if checkpoint.dummy:
+            random = RandomWeights(checkpoint.stored_dtype, kernels.device)
+            self._readers = {name: partial(random.read, name, shape) for name, shape in self._shapes.items()}
+        else:
+            self._readers = {name.removeprefix("model."): read for name, read in checkpoint.tensors().items()}
         if f"{HEAD}.weight" in self._readers:
             self._shapes[f"{HEAD}.weight"] = self._shapes[f"{EMBEDDING}.weight"]
         # Old checkpoints store the rotary frequencies, which transformers too computes from the config instead.

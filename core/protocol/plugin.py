@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NewType, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NewType, Protocol
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
 from forerun.kernels.interface import KVShape
+
+if TYPE_CHECKING:
+    from forerun.core.heads.loader import HeadLoader
 
 PLUGIN_API_VERSION = 1
 
@@ -29,8 +32,14 @@ class Model(Protocol):
     def vocabulary(self) -> Mapping[int, str] | None:
         """Each token's text by id, or None if the model came without a tokenizer."""
 
-    def embed(self, ids: Tensor) -> Tensor:
-        """[T] ids to [T, hidden_size] input embeddings. Ids are clamped to the vocabulary, as none is read."""
+    def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
+        """[T] ids to [T, hidden_size] input embeddings, or the `raw` rows of the table, which a few models scale.
+
+        Ids are clamped to the vocabulary, as none is read.
+        """
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        """The last layer's [T, hidden_size] output, as `head` takes it."""
 
     def head(self, hidden: Tensor) -> Tensor:
         """[T, hidden_size] normed states to [T, vocab_size] outputs of the last linear layer."""
@@ -49,6 +58,7 @@ class Setup:
     max_num_seqs: int  # slots run from 0 up to this
     device: torch.device
     load_model: Callable[..., Model]  # (model, revision=None): load another with the engine's kernels and dtype
+    open_head: Callable[..., "HeadLoader"]  # (model, revision=None): begin to load a head for the target
 
 
 class _NoOptions(BaseModel):

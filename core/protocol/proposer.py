@@ -1,16 +1,17 @@
 """The proposer protocol. B is the number of requests, N the most nodes in one draft and V the vocabulary's size."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import pydantic
 import torch
 from pydantic import InstanceOf, NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from forerun.core.models.checkpoint import CheckpointInfo
 from forerun.core.params import SamplingParams
 from forerun.core.protocol.observer import Observation
 from forerun.core.protocol.plugin import Plugin
@@ -92,14 +93,41 @@ class Proposal:
         return self._sample(logits, depth, range(len(self.slots)) if rows is None else rows)
 
 
+class DrafterOptions(pydantic.BaseModel):
+    """A base for the `Options` of a proposer that loads a checkpoint, with the keys that vLLM has for one."""
+
+    model: Any = pydantic.Field(description="The drafter: a Hub name or a folder.")
+    revision: str | None = pydantic.Field(default=None, description="Its branch, tag or commit on the Hub.")
+    draft_sample_method: Literal["greedy", "probabilistic"] = pydantic.Field(
+        default="greedy", description="Take its most likely token, or sample at the request's temperature."
+    )
+    draft_tensor_parallel_size: Literal[1] | None = pydantic.Field(default=None, description="It runs on one device.")
+
+    @property
+    def sampled(self) -> bool:
+        return self.draft_sample_method == "probabilistic"
+
+
+class HeadOptions(DrafterOptions):
+    """The same for a head, with ways to correct its config."""
+
+    layer_ids: list[int] | None = pydantic.Field(
+        default=None, min_length=1, description="The layers whose inputs it reads, if not those in its config."
+    )
+    head_context: PositiveInt | None = pydantic.Field(
+        default=None, description="The longest request that it drafts for, if not that in its config."
+    )
+
+
 class Proposer(Plugin):
     """Guesses next tokens for a batch of requests. Its faults cost only its drafts."""
 
     needs: Needs = Needs()
+    advice: str | None = None  # the likely causes, to be logged once if next to none of its drafts is accepted
 
     @classmethod
-    def recognises(cls, config: Mapping[str, Any]) -> int:
-        """How surely a checkpoint's config.json is this method's, when only `model` is given. 0 is not at all."""
+    def recognises(cls, checkpoint: CheckpointInfo) -> int:
+        """How surely a checkpoint is this method's, when only `model` is given. 0 is not at all."""
         return 0
 
     def add(self, admission: Admission) -> None:

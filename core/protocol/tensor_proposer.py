@@ -37,7 +37,7 @@ class Frontier:
     slots: Tensor  # [B] int64; `max_num_seqs` for padding
     last_tokens: Tensor  # [B] int64
     limits: Tensor  # [B] int64 most nodes for each request
-    width: int  # the greatest limit
+    width: int  # at least the greatest limit
     _place: Callable[[int, int, Tensor | None], Places]
     _sample: Callable[[Tensor, int], tuple[Tensor, Tensor]]
 

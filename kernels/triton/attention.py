@@ -39,7 +39,7 @@ def attend(queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: T
     heads, requests, width = layer.keys.shape[1], len(rows.segments), rows.tree.shape[1]
     group, key_span, value_span = query_heads // heads, span(key_dim), span(out.shape[2])
     affordable = span(_STAGE_BYTES // (2 * max(key_span, value_span) * queries.itemsize))
-    keys_at_once = min(64, affordable)
+    keys_at_once = min(64 if queries.itemsize == 2 else 16, affordable)  # float32 products are summed in registers
     tile = max(span(group), 16 if parts(count, requests) * group <= 16 else keys_at_once)
     busy = max(requests, parts(count, tile // group)) * heads
     blocks = parts(rows.block_table.shape[1] * PAGE, keys_at_once)

@@ -1,7 +1,7 @@
 """What the Triton kernels share.
 
 Every offset starts from an int64, either a loaded index or `program`, so none can overflow 32 bits. Arguments that
-change with the batch are never specialised on, or a new batch size would stall a step to compile.
+change with the batch are not specialised on, or every new batch size would stall a step to compile.
 """
 
 from collections.abc import Callable

@@ -8,7 +8,7 @@ from forerun.kernels.interface import KVLayer, Norm, Rotary, Rows
 from forerun.kernels.triton.common import BLOCK, INF, Pointer, Value, kernel, parts, program, span, strided
 
 _ACTIVATIONS = 1024  # in one program
-_ROTATED_ROWS = 8
+_ROTATED_HEADS = 32  # of queries, in one program
 
 
 @triton.jit
@@ -64,8 +64,9 @@ def rotate_and_store(
     rotation = [word for norm in norms for word in ((norm.weight, norm.eps) if norm else (None, 0.0))]
     cache = (*strided(layer.keys), *strided(layer.values), *strided(rows.block_table))
     sizes = (group, span(group, 1), key_dim, span(parts(key_dim, 2)), value_dim, span(value_dim), layer.values.shape[3])
-    places = (rows.slots, rows.positions, rows.entries, count, _ROTATED_ROWS)
-    _rotate_and_store[parts(count, _ROTATED_ROWS), heads](
+    at_once = min(8, parts(_ROTATED_HEADS, span(group, 1)))
+    places = (rows.slots, rows.positions, rows.entries, count, at_once)
+    _rotate_and_store[parts(count, at_once), heads](
         *sources, rotary.table if rotary else None, *rotation, *cache, *places, *sizes
     )
 

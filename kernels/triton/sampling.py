@@ -14,7 +14,7 @@ from forerun.kernels.triton.common import INF, Pointer, Value, finite_or_zero, k
 
 _CHUNK = 4096
 _MIX_ROUNDS, _MIX_LAST_SHIFT = tl.constexpr(MIX_ROUNDS), tl.constexpr(MIX_LAST_SHIFT)
-_BELOW_ONE, _INF_BITS = tl.constexpr(BELOW_ONE), tl.constexpr(0x7F800000)
+_BELOW_ONE = tl.constexpr(BELOW_ONE)
 NOISE_ARGUMENTS = ["seeds", "positions", "streams"]
 
 
@@ -57,14 +57,14 @@ def pick(logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
     return tokens, valid
 
 
-@kernel("greedy", *NOISE_ARGUMENTS)
+@kernel("unheated", *NOISE_ARGUMENTS)
 def _pick_in_chunks(
-    logits: Pointer, stride: Value, greedy: Pointer, seeds: Pointer, positions: Pointer, streams: Pointer,
+    logits: Pointer, stride: Value, unheated: Pointer, seeds: Pointer, positions: Pointer, streams: Pointer,
     peaks: Pointer, places: Pointer, SIZE: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, ids = program(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     x = tl.load(logits + row * stride + ids, ids < SIZE, -INF)
-    if tl.load(greedy + row) == 0:
+    if tl.load(unheated + row) == 0:
         draws = uniform(seeds, positions, streams, row, ids)
         # -log1p(-draws): the last factor undoes the rounding of `rest`.
         rest = 1.0 - draws
@@ -122,42 +122,48 @@ def _score(partial: Pointer, normalisers: Pointer, ranks: Pointer, CHUNKS: tl.co
 
 def truncate(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     cuts = (cut.contiguous() for cut in (temperature, min_p, top_k, top_p))
-    chunk = min(4 * _CHUNK, span(logits.shape[1]))
+    chunk = min(2 * _CHUNK, span(logits.shape[1]))
     _truncate[(len(logits),)](*strided(logits), *cuts, logits.shape[1], chunk, num_warps=32 if chunk > _CHUNK else 4)
 
 
 @triton.jit
-def _weight_from(
+def _split_at(
     x: Pointer, floor: Value, peak: Value, heat: Value, WEIGHTED: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr
-) -> Value:
-    """The unnormalised probability, or else the number, of the logits that are at least `floor`."""
-    total = tl.zeros([CHUNK], tl.float32)
+) -> tuple[Value, Value, Value]:
+    """The weight (or else the number) of the finite logits from `floor` up, the least of them, and the next below."""
+    total, least, below = (
+        tl.zeros([CHUNK], tl.float32),
+        tl.full([CHUNK], INF, tl.float32),
+        tl.full([CHUNK], -INF, tl.float32),
+    )
     for base in range(0, SIZE, CHUNK):
         ids = base + tl.arange(0, CHUNK)
         values = tl.load(x + ids, ids < SIZE, -INF)
-        total += tl.where(values >= floor, tl.exp((values - peak) * (1 / heat)) if WEIGHTED else 1.0, 0.0)
-    return tl.sum(total, 0)
+        kept = (values >= floor) & (values > -INF)
+        total += tl.where(kept, tl.exp((values - peak) * (1 / heat)) if WEIGHTED else 1.0, 0.0)
+        least, below = (
+            tl.where(kept & (values < least), values, least),
+            tl.where((values < floor) & (values > below), values, below),
+        )
+    return tl.sum(total, 0), tl.min(least, 0), tl.max(below, 0)
 
 
 @triton.jit
-def _nth_float(index: Value) -> Value:
-    """The floats in ascending order, with 0.0 at index 0."""
-    size = tl.abs(index).to(tl.int32).to(tl.float32, bitcast=True)
-    return tl.where(index < 0, -size, size)
+def _raise_floor(
+    x: Pointer, floor: Value, amount: Value, peak: Value, heat: Value,
+    WEIGHTED: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr,
+) -> Value:  # fmt: skip
+    """The highest floor that keeps `amount`: a share of the weight above `floor`, or else a number of logits.
 
-
-@triton.jit
-def _highest_floor(
-    x: Pointer, wanted: Value, peak: Value, heat: Value, WEIGHTED: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr
-) -> Value:
-    """A floor that keeps the fewest logits with the `wanted` weight, by bisection over all floats."""
-    low, high = tl.full([], -_INF_BITS, tl.int64), tl.full([], _INF_BITS, tl.int64)
-    while high - low > 1:
-        middle = (low + high) >> 1
-        weight = _weight_from(x, _nth_float(middle), peak, heat, WEIGHTED, SIZE, CHUNK)
-        low = tl.where(weight >= wanted, middle, low)
-        high = tl.where(weight > wanted, high, middle)  # an exact hit ends the search
-    return tl.minimum(_nth_float(low), peak)
+    Each bound of the bisection moves on to a logit, so it takes about as many scans as halving the logits would.
+    """
+    weight, low, _ = _split_at(x, floor, peak, heat, WEIGHTED, SIZE, CHUNK)
+    wanted, high = weight * amount if WEIGHTED else amount, peak
+    while low < high:
+        middle = low * 0.5 + high * 0.5
+        weight, least, below = _split_at(x, tl.where(middle > low, middle, high), peak, heat, WEIGHTED, SIZE, CHUNK)
+        low, high = tl.where(weight >= wanted, least, low), tl.where(weight >= wanted, high, below)
+    return low
 
 
 @kernel("temperatures", "min_ps", "top_ks", "top_ps")
@@ -175,10 +181,9 @@ def _truncate(
     # Dividing by the temperature keeps the order, so the floor is found among the logits as they are.
     floor = peak + tl.log(min_p) * heat
     if (top_k > 0) & (top_k < SIZE):
-        floor = tl.maximum(floor, _highest_floor(x, top_k.to(tl.float32), peak, heat, False, SIZE, CHUNK))
+        floor = _raise_floor(x, floor, top_k.to(tl.float32), peak, heat, False, SIZE, CHUNK)
     if top_p < 1:
-        wanted = _weight_from(x, floor, peak, heat, True, SIZE, CHUNK) * top_p
-        floor = tl.maximum(floor, _highest_floor(x, wanted, peak, heat, True, SIZE, CHUNK))
+        floor = _raise_floor(x, floor, top_p, peak, heat, True, SIZE, CHUNK)
     for base in range(0, SIZE, CHUNK):
         ids = base + tl.arange(0, CHUNK)
         values = tl.load(x + ids, ids < SIZE, 0.0)

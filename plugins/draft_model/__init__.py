@@ -1,10 +1,6 @@
 """The `draft_model` proposer."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
-
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor
 from torch.nn import functional
 
@@ -31,17 +27,11 @@ def _check_tokenizers(draft: forerun.Model, target: forerun.Model) -> None:
 class DraftModel(forerun.TensorProposer):
     """Drafts with a smaller language model that shares the target's tokenizer."""
 
-    class Options(BaseModel):
-        model: Any = Field(description="The draft model: a Hub name or a folder.")
-        revision: str | None = Field(default=None, description="Its branch, tag or commit on the Hub.")
-        draft_sample_method: Literal["greedy", "probabilistic"] = Field(
-            default="greedy", description="Take its most likely token, or sample at the request's temperature."
-        )
-        draft_tensor_parallel_size: Literal[1] | None = Field(default=None, description="It runs on one device.")
+    Options = forerun.DrafterOptions
 
     @classmethod
-    def recognises(cls, config: Mapping[str, Any]) -> int:
-        return 1 if "model_type" in config else 0  # the weakest claim, as any other method's checkpoint has that too
+    def recognises(cls, checkpoint: forerun.CheckpointInfo) -> int:
+        return int("model_type" in checkpoint.config)  # the weakest claim, as other methods' checkpoints have that too
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
@@ -51,7 +41,7 @@ class DraftModel(forerun.TensorProposer):
         self.needs = forerun.Needs(
             kv_layers=self._model.kv_layers,
             max_context=self._model.max_context,
-            probs=self.options.draft_sample_method == "probabilistic",
+            probs=self.options.sampled,
             default_tokens=3,
         )
 

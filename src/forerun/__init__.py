@@ -6,14 +6,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from forerun.core.engine import Engine
     from forerun.core.errors import ConfigError, ForerunError, ModelError, RequestError
+    from forerun.core.heads.config import HeadConfig
+    from forerun.core.heads.layer import HeadLayer
+    from forerun.core.heads.loader import HeadLoader
+    from forerun.core.heads.output import HeadOutput
     from forerun.core.hooks import Register, hookimpl
     from forerun.core.llm import LLM
+    from forerun.core.models.checkpoint import CheckpointInfo
     from forerun.core.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput, SpeculationStats
     from forerun.core.params import SamplingParams
     from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
     from forerun.core.protocol.observer import Observation, Observer, Round, Span
     from forerun.core.protocol.plugin import PLUGIN_API_VERSION, Model, Places, Setup
-    from forerun.core.protocol.proposer import Admission, Draft, Needs, Proposal, Proposer, TokenProposer
+    from forerun.core.protocol.proposer import (
+        Admission,
+        Draft,
+        DrafterOptions,
+        HeadOptions,
+        Needs,
+        Proposal,
+        Proposer,
+        TokenProposer,
+    )
     from forerun.core.protocol.rule import LogitsRule
     from forerun.core.protocol.tensor_proposer import Frontier, Reading, TensorProposer
     from forerun.kernels.interface import KVShape
@@ -23,13 +37,20 @@ __all__ = [
     "PLUGIN_API_VERSION",
     "Acceptor",
     "Admission",
+    "CheckpointInfo",
     "CompletionOutput",
     "ConfigError",
     "Draft",
+    "DrafterOptions",
     "Engine",
     "EngineStats",
     "ForerunError",
     "Frontier",
+    "HeadConfig",
+    "HeadLayer",
+    "HeadLoader",
+    "HeadOptions",
+    "HeadOutput",
     "KVShape",
     "LogitsRule",
     "Logprob",
@@ -69,6 +90,7 @@ _MODULES = (
     "core.protocol.proposer",
     "core.protocol.tensor_proposer",
     "core.protocol.acceptor",
+    "core.heads.loader",
     "core.engine",
     "core.llm",
 )

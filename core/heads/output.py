@@ -1,0 +1,37 @@
+"""A head's output layer, over the target's vocabulary or a part of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from forerun.core.protocol.tensor_proposer import Frontier
+
+
+@dataclass(frozen=True)
+class HeadOutput:
+    """Made by `HeadLoader.output`. Logits are over the draft vocabulary, and tokens are always the target's."""
+
+    _project: Callable[[Tensor], Tensor]
+    _ids: Tensor | None  # the target's id for each of the draft vocabulary's, if that is smaller
+    _vocab_size: int
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[..., hidden_size] normed states to float32 logits."""
+        return self._project(hidden).float()
+
+    def tokens(self, indices: Tensor) -> Tensor:
+        """The target's ids for indices into the logits."""
+        return indices if self._ids is None else self._ids[indices]
+
+    def best(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The most likely tokens, and their probabilities, for `Draft.confidence`."""
+        peak, indices = logits.max(-1)
+        return self.tokens(indices), (peak - logits.logsumexp(-1)).exp()
+
+    def sample(self, frontier: Frontier, logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+        """`frontier.sample`, for [B, draft vocabulary] logits."""
+        if self._ids is not None:
+            logits = logits.new_full((len(logits), self._vocab_size), -torch.inf).index_copy_(1, self._ids, logits)
+        return frontier.sample(logits, depth)

@@ -1,0 +1,56 @@
+"""The EAGLE3 head (Li et al., arXiv 2503.01840). A row pairs a state with the token after it, and predicts the next."""
+
+import torch
+from torch import Tensor
+
+import forerun
+from forerun.plugins.eagle.layouts import Layout
+
+
+class Network:
+    def __init__(self, head: forerun.HeadLoader, layout: Layout) -> None:
+        config, taps = head.decoder, len(layout.taps)
+        width, tapped, head_norms = config.hidden_size, config.target_hidden_size, config.model_type == "qwen3"
+        first = "midlayer" if any(name.startswith("midlayer.") for name in head.tensor_names) else "layers.0"
+        self._layout = layout
+        self._joint_norm = head.norm("input_norm", taps * tapped) if layout.norm_before_fc else None
+        self._tap_norms = [head.norm(f"fc_norm.{tap}", tapped) for tap in range(taps * layout.fc_norm)]
+        self._fc = head.linear("fc", taps * tapped, width)
+        self._hidden_norm, self._norm = head.norm(f"{first}.hidden_norm", width), head.norm("norm", width)
+        self._first = head.layer(first, inputs=2 * width, head_norms=head_norms, window=config.window(0))
+        self._others = [
+            head.layer(f"layers.{index}", head_norms=head_norms, window=config.window(index))
+            for index in range(1, config.num_hidden_layers)
+        ]
+        self.embed, self.output = head.embedding(), head.output()
+        head.finish()
+
+    def fuse(self, features: Tensor) -> Tensor:
+        """The target's tapped states, side by side, as one state of the head's own."""
+        if self._joint_norm:
+            features = self._joint_norm(features)
+        if self._tap_norms:
+            parts = features.chunk(len(self._tap_norms), 1)
+            features = torch.cat([norm(part) for norm, part in zip(self._tap_norms, parts, strict=True)], 1)
+        return self._fc(features)
+
+    def run(self, embeddings: Tensor, states: Tensor, places: forerun.Places, rows: Tensor | None = None) -> Tensor:
+        """The output at `rows`, or at all. Every row's KV is written, but only those rows get the last layer's MLP."""
+        normed = self._hidden_norm(states)
+        residual = normed if self._layout.norm_before_residual else states
+        layer, x = self._first, torch.cat([self._first.input_norm(embeddings), normed], 1)
+        for following in self._others:
+            residual = layer.feed_forward(residual, layer.attend(x, places))
+            layer, x = following, following.input_norm(residual)
+        if rows is None:
+            return layer.feed_forward(residual, layer.attend(x, places))
+        if len(rows):
+            return layer.feed_forward(residual[rows], layer.attend(x, places)[rows])
+        layer.store(x, places)
+        return residual[:0]
+
+    def predict(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and the state to pair with the token that is chosen."""
+        normed = self._norm(output)
+        logits, scale = self.output.logits(normed), self._layout.logit_scale
+        return logits if scale == 1 else logits * scale, normed if self._layout.norm_output else output

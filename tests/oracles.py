@@ -1,0 +1,191 @@
+"""Random heads that their authors' packages build and save, and those packages' own logits for a draft.
+
+Each builder returns `predict(tokens, draft)`: the logits [len(draft), V] at each step of a chain that follows `tokens`.
+"""
+
+import importlib
+import importlib.machinery
+import sys
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+VOCABULARY, DRAFT_VOCABULARY, WIDTH = 64, 24, 40
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": WIDTH,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 128,
+    "rms_norm_eps": 1e-3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+# What speculators imports only to fetch training data.
+_UNNEEDED = [
+    "datasets",
+    "hs_connectors",
+    "loguru",
+    "openai",
+    "openai.types",
+    "openai.types.chat",
+    "openai.types.completion",
+]
+
+
+def authors(module):
+    if importlib.util.find_spec(module.split(".")[0]) is None:
+        pytest.skip(f"{module} is not installed; ./run installs tests/oracles.txt")
+    if module not in sys.modules:
+        absent = [
+            name for name in _UNNEEDED if module == "speculators" and not importlib.util.find_spec(name.split(".")[0])
+        ]
+        sys.modules.update(
+            {name: mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name, None)) for name in absent}
+        )
+        with warnings.catch_warnings(action="ignore"):
+            importlib.import_module(module)
+        for name in absent:
+            del sys.modules[name]
+    return sys.modules[module]
+
+
+def without_compiling(function):
+    def call(*args):
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            return function(*args)
+
+    return call
+
+
+@torch.no_grad()
+def randomise(head):
+    """Norm weights too, or swapped norms would pass. Returns the target's id for each of the head's."""
+    torch.manual_seed(1)
+    for name, weight in head.named_parameters():
+        weight.copy_(torch.randn_like(weight) * (0.4 if "norm" in name else 0.2) + ("norm" in name))
+    if getattr(head, "d2t", None) is None:
+        return torch.arange(VOCABULARY)
+    ids = torch.randperm(VOCABULARY)[: len(head.d2t)].sort().values
+    head.d2t.copy_(ids - torch.arange(len(ids)))
+    head.t2d.zero_()[ids] = True
+    return ids
+
+
+def spread(logits, ids):
+    return logits.new_full((len(logits), VOCABULARY), -torch.inf).index_copy(1, ids, logits)
+
+
+def features(target, tokens, taps, normed=False):
+    """[1, T, taps * width], by transformers' `hidden_states`, whose last is after the final norm."""
+    last = []
+    hook = target.model.norm.register_forward_pre_hook(lambda _, args: last.append(args[0]))
+    states = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
+    hook.remove()
+    return torch.cat([(states if normed else (*states[:-1], last[0]))[tap] for tap in taps], 2)
+
+
+def specforge_eagle3(folder, target, taps, own_embedding=True, **overrides):
+    config = transformers.LlamaConfig(**SIZES | {"draft_vocab_size": DRAFT_VOCABULARY} | overrides)
+    head = authors("specforge.modeling.draft.llama3_eagle").LlamaForCausalLMEagle3(config).eval()
+    ids, state = randomise(head), head.state_dict()
+    if not own_embedding:
+        head.embed_tokens.weight.data = target.get_input_embeddings().weight.data
+        del state["embed_tokens.weight"]
+    head.save_pretrained(folder, state_dict=state)
+
+    def predict(tokens, draft):
+        """As in its training: each step runs every row, shifted by one more token."""
+        count, text, cache, logits = len(tokens) - 1, torch.tensor([tokens + draft]), [[], []], []
+        states = head.project_hidden_states(features(target, tokens[:-1], taps))
+        mask = torch.full((count, count), -torch.inf).triu(1)[None, None]
+        for step in range(len(draft)):
+            embeddings = head.embed_input_ids(text[:, 1 + step : 1 + step + count])
+            states = head.backbone(embeddings, states, cache, mask, torch.arange(count)[None])
+            logits.append(head.compute_logits(states)[0, -1])
+        return spread(torch.stack(logits), ids)
+
+    return without_compiling(predict)
+
+
+def _speculators_head(kind, layer_type, layers, suggested, **flags):
+    package = authors("speculators")
+    layer_config = transformers.AutoConfig.for_model(layer_type, **SIZES | layers)
+    layer_config._attn_implementation = "eager"
+    usage = package.SpeculatorsConfig(
+        algorithm=kind.lower(),
+        proposal_methods=[package.proposals.GreedyTokenProposalConfig(speculative_tokens=suggested)],
+        default_proposal_method="greedy",
+        verifier=package.VerifierConfig(name_or_path=None, architectures=[]),
+    )
+    config = getattr(package, f"{kind}SpeculatorConfig")(
+        transformer_layer_config=layer_config,
+        speculators_config=usage,
+        **{"draft_vocab_size": DRAFT_VOCABULARY} | flags,
+    )
+    head = getattr(package, f"{kind}DraftModel")(config).eval()
+    return head, randomise(head)
+
+
+def speculators_eagle3(folder, target, taps, layer_type="llama", layers=None, **flags):
+    head, ids = _speculators_head("Eagle3", layer_type, layers or {}, 4, **flags)
+    head.save_pretrained(folder)
+
+    def predict(tokens, draft):
+        """Its training pass, with a row for each drafted token so that it is fed them."""
+        logits, text = [], torch.tensor([tokens[1:] + draft])
+        states = torch.nn.functional.pad(features(target, tokens[:-1], taps), (0, 0, 0, len(draft)))
+        hook = head.lm_head.register_forward_hook(lambda _, __, out: logits.append(out[0, len(tokens) - 2]))
+        head(states, text, torch.zeros_like(text), ttt_steps=len(draft))
+        hook.remove()
+        return spread(torch.stack(logits), ids)
+
+    return without_compiling(predict)
+
+
+def zlab_dflash(folder, target, taps, size=None, dflash_config=None, **overrides):
+    package, own = authors("dflash.model"), {"mask_token_id": 63, "block_size": 6} | (dflash_config or {})
+    sizes = SIZES | {"num_hidden_layers": 2, "num_target_layers": target.config.num_hidden_layers, "dflash_config": own}
+    head = package.DFlashDraftModel(transformers.Qwen3Config(**sizes | overrides)).eval()
+    ids = randomise(head)
+    head.save_pretrained(folder)
+    assert [index + 1 for index in head.target_layer_ids] == list(taps)
+
+    def predict(tokens, draft):
+        block = torch.tensor([[tokens[-1], *[head.mask_token_id] * (size or head.block_size - 1)]])
+        states = head(
+            position_ids=torch.arange(len(tokens) - 1 + block.shape[1])[None],
+            noise_embedding=package._raw_input_embeddings(target, block, own.get("input_embedding_scale", 1.0)),
+            target_hidden=features(target, tokens[:-1], taps, normed=True),
+        )
+        return spread(head.compute_logits(states, target.lm_head)[0, 1 : 1 + len(draft)], ids)
+
+    predict = without_compiling(predict)
+    predict.head = head
+    return predict
+
+
+def speculators_dflash(folder, target, taps, layers=None, **flags):
+    flags = {"aux_hidden_state_layer_ids": list(taps), "mask_token_id": 62, "block_size": 5} | flags
+    head, ids = _speculators_head("DFlash", "qwen3", {"num_hidden_layers": 2} | (layers or {}), 4, **flags)
+    head.embed_tokens.weight.data = target.get_input_embeddings().weight.data  # as it does on loading
+    if len(ids) == VOCABULARY:
+        head.lm_head.weight.data = target.lm_head.weight.data
+    head.save_pretrained(folder)
+
+    def predict(tokens, draft):
+        """Its training pass, with the last token as the only anchor."""
+        text, anchors = torch.tensor([tokens + [0] * head.block_size]), torch.zeros(1, len(tokens) + head.block_size)
+        anchors[0, len(tokens) - 1] = 1
+        states = torch.nn.functional.pad(features(target, tokens[:-1], taps), (0, 0, 0, 1 + head.block_size))
+        logits = head._backbone_forward(states, text, anchors, states[..., :WIDTH], text * 0, max_anchors=1)[1]
+        return spread(logits[0, 1 : 1 + len(draft)], ids)
+
+    return without_compiling(predict)
