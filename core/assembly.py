@@ -166,8 +166,15 @@ def _connect(
             own_kv = PagedKV(needs.kv_layers, blocks, kernels)
             sizes = (slots, rows, model.hidden_size)
             on_device = TensorDrafting(name, proposer, kernels, own_kv, policy, *sizes, probs, graphs, shares_noise)
-        drafting = Drafting(name, proposer, kernels, on_device, probs, draft_context, shares_noise, total)
-        drafting.advice = proposer.advice if acceptor.lossless and settings.load_format != "dummy" else None
+        advice = proposer.advice if acceptor.lossless and settings.load_format != "dummy" else None
+        notice = None
+        if draft_context < context and not selection.max_model_len:  # the user has not asked for it
+            notice = (
+                f"{name} drafts only up to {draft_context} tokens, its own context; longer requests go on without it"
+            )
+        drafting = Drafting(
+            name, proposer, kernels, on_device, probs, draft_context, shares_noise, total, advice, notice
+        )
     kv, sampler = PagedKV(model.kv_layers, blocks, kernels), Sampler(logit_rows, vocab_size, kernels)
     runner = Runner(
         model=model.backbone,

@@ -53,7 +53,8 @@ class Drafting:
     max_context: int
     shares_noise: bool
     total: Tally
-    advice: str | None = None  # until it has been given
+    advice: str | None  # each of these two until it has been given
+    limit_notice: str | None
     _rounds: int = 0  # with a draft
     _hits: int = 0  # in which some of it was accepted
     _faults: Faults = field(default_factory=Faults)
@@ -97,6 +98,9 @@ class Drafting:
         if not completion.drafting or completion.finish_reason:
             return False
         waiting = chunk.start - (self._backlogs.get(completion) or self._admit(completion)).mark
+        if len(completion.tokens) >= self.max_context and self.limit_notice:
+            logger.warning(self.limit_notice)
+            self.limit_notice = None
         if len(completion.tokens) >= self.max_context or (self.proposer.needs.taps and waiting > _WAITING_ROWS):
             self._give_up(completion)
         return completion.drafting

@@ -75,7 +75,7 @@ def test_the_original_layout_is_known_by_its_contents_and_no_code_in_it_is_run(t
     state = edit(tmp_path, old | {"architectures": ["LlamaForCausalLM"], "auto_map": {"AutoConfig": "code.Config"}})
     (tmp_path / "code.py").write_text("raise SystemExit")
     (tmp_path / "model.safetensors").unlink()
-    torch.save(state, tmp_path / "pytorch_model.bin")
+    torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=bool(draft_vocabulary))
     assert drafts(tmp_path) == drafts(tmp_path, method="eagle3", num_speculative_tokens=3) == expected
     torch.save(
         state | {"fc.weight": re.compile("an object, which a pickle may build with any code")},
@@ -107,6 +107,22 @@ def test_vllms_keys_for_dflashs_masks_mean_what_the_authors_keys_do(tmp_path):
         assert drafts(tmp_path) != expected
         edit(tmp_path, {"dflash_config": vllms})
         assert drafts(tmp_path) == expected
+
+
+def test_a_flat_config_may_name_the_targets_type_and_doubtful_keys_get_a_warning(tmp_path, caplog):
+    BUILDERS["flat"](tmp_path)
+    expected = drafts(tmp_path)
+    edit(tmp_path, {"model_type": "qwen3"})
+    assert drafts(tmp_path) == expected and not caplog.text
+    edit(
+        tmp_path,
+        {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 4, 5]}, "layer_types": ["sliding_attention"]},
+    )
+    assert (
+        drafts(tmp_path) == expected
+        and "set layer_ids to [3, 5, 6]" in caplog.text
+        and "no sliding_window" in caplog.text
+    )
 
 
 ONE = torch.ones(1)
@@ -145,6 +161,7 @@ ONE = torch.ones(1)
         ("flat", {"num_attention_heads": None}, {}, "'num_attention_heads' is required"),
         ("flat", {"rope_parameters": {"rope_type": "novel"}}, {}, "rotary settings"),
         ("flat", {"quantization_config": {"bits": 4}}, {}, "is quantised"),
+        ("flat", {}, {"norm.weight": torch.ones(40).to(torch.float8_e4m3fn)}, "is quantised"),
         ("flat", {}, {"d2t": torch.zeros(24)}, "'d2t' as torch.float32.*whole numbers"),
         ("flat", {}, {"d2t": torch.arange(24) * 2}, "it must hold offsets"),
         ("flat", {}, {"t2d": torch.arange(64) < 24}, "disagree"),
@@ -183,6 +200,8 @@ def test_a_head_for_another_target_is_refused_before_its_weights_are_needed(kind
     [
         ("z-lab", {"num_speculative_tokens": 6}, "at most 5"),
         ("z-lab", {"method": "eagle3"}, "another method"),
+        ("flat", {"method": "draft_model"}, "is a head, not a whole language model"),
+        ("flat", {"layer_ids": [1, 2, 99]}, "correct the option 'layer_ids'"),
         ("flat", {"method": "dflash"}, "an EAGLE head"),
         ("flat", {"tree_top_k": 2, "draft_sample_method": "probabilistic"}, "never sampled"),
         ("flat", {"tree_depth": 2}, "needs a tree_top_k"),

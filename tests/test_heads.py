@@ -249,11 +249,12 @@ def test_every_acceptor_works_and_logprobs_keep_their_bits(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", BOTH)
-def test_past_its_context_a_head_stops_drafting_and_up_to_the_targets_it_may_go_on(name, tmp_path):
+def test_past_its_context_a_head_stops_drafting_and_up_to_the_targets_it_may_go_on(name, tmp_path, caplog):
     make(name, tmp_path, max_position_embeddings=20)
-    for config, end in (({}, 20), ({"head_context": 4000}, 48)):
+    for config, end in (({}, 20), ({"max_model_len": 48}, 48)):
         lines = traced(tmp_path, target(), config, [ids(), ids(PROMPT * 3)], greedy(None), max_model_len=48)
         assert end - 3 <= max(line["position"] + len(line["draft"]) for *_, line in lines) < end
+        assert caplog.text.count("drafts only up to 20 tokens") == 1
 
 
 @pytest.mark.parametrize("name", BOTH)

@@ -59,7 +59,8 @@ def test_imports_point_one_way_and_plugins_use_only_public_names():
 def test_the_core_names_no_plugin():
     names = "|".join(name for registered in Registry().registered.values() for name in registered)
     for path in sources("core") + sources("kernels"):
-        assert not re.search(rf"[\"']({names})[\"']", path.read_text()), path
+        found = set(re.findall(rf"[\"']({names})[\"']", path.read_text()))
+        assert found <= ({"greedy"} if path.name == "options.py" else set()), path  # there, a draft_sample_method
 
 
 def test_every_public_name_exists():

@@ -69,9 +69,10 @@ class HeadConfig(BaseModel):
         hidden, heads = layers.get("hidden_size"), layers.get("num_attention_heads")
         methods = (config.get("speculators_config") or {}).get("proposal_methods") or [{}]
         defaults = {"num_key_value_heads": heads, "head_dim": hidden // heads if hidden and heads else None}
+        switched_off = layers.get("use_sliding_window") is False and "qwen" in str(layers.get("model_type"))
         return (defaults | layers) | {
             "layer_types": _layer_types(layers),
-            "sliding_window": None if layers.get("use_sliding_window") is False else layers.get("sliding_window"),
+            "sliding_window": None if switched_off else layers.get("sliding_window"),
             "rope_parameters": _rope(layers),
             "draft_vocab_size": config.get("draft_vocab_size") or layers.get("vocab_size"),
             "target_hidden_size": config.get("target_hidden_size") or hidden,

@@ -1,6 +1,7 @@
 """Loads a draft head strictly: every tensor asked for must be there, and every one there must be asked for."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,6 +21,8 @@ from forerun.core.models.loaded import LoadedModel, in_range
 from forerun.core.models.positions import rotary_table
 from forerun.core.models.weights import RandomWeights
 from forerun.kernels.interface import Kernels, KVShape, Matrix, Norm, Rotary
+
+logger = logging.getLogger("forerun")
 
 Module = Callable[[Tensor], Tensor]
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
@@ -74,6 +77,8 @@ class HeadLoader(CheckpointInfo):
             _rotary_table(config, torch.device("cpu"), 1)
         self.require_match("hidden size", config.target_hidden_size, self._target.hidden_size)
         self.require_match("vocabulary", config.vocab_size, self._target.vocab_size)
+        if config.sliding_window is None and "sliding_attention" in config.layer_types[: config.num_hidden_layers]:
+            logger.warning("head %r has sliding layers, but its config has no sliding_window in force", self.name)
         return config
 
     def require_match(self, what: str, its: Any, targets: Any) -> None:
@@ -88,7 +93,8 @@ class HeadLoader(CheckpointInfo):
         if not indices or not all(0 <= index <= self._target.num_layers for index in indices):
             raise self.error(
                 f"was made for a target of another depth: it reads the hidden states {list(indices)}, but "
-                f"{self._target.name!r} has {self._target.num_layers} layers; choose a head that was trained for it"
+                f"{self._target.name!r} has {self._target.num_layers} layers; choose a head that was trained for it, "
+                "or correct the option 'layer_ids'"
             )
         return tuple(indices)
 
@@ -109,14 +115,18 @@ class HeadLoader(CheckpointInfo):
         if self._random:
             return self._random.read(name, shape)
         if not self.has(name):
-            raise self.error(f"lacks the tensor {name!r}, which its config calls for; download it again")
+            raise self.error(
+                f"lacks the tensor {name!r}, which its config calls for; check the download, and that config"
+            )
         self._used.add(name)
         tensor = self._readers[name]()
         if tensor.shape != shape or tensor.is_floating_point() != floating:
             raise self.error(
                 f"stores {name!r} as {tensor.dtype} {list(tensor.shape)}, but its config and the target call for "
-                f"{'floats' if floating else 'whole numbers'} {list(shape)}; choose a head for this model"
+                f"{'floats' if floating else 'whole numbers'} {list(shape)}; check the head, and the option 'layer_ids'"
             )
+        if floating and tensor.itemsize == 1:
+            raise self.error(f"is quantised ({name!r} is {tensor.dtype}); use a 16- or 32-bit checkpoint")
         if floating and not tensor.isfinite().all():
             raise self.error(f"has NaN or infinity in {name!r}; train or download it again")
         return tensor
@@ -132,16 +142,16 @@ class HeadLoader(CheckpointInfo):
         biases = [self.tensor(f"{module}.bias", count) for module, count in outputs.items() if biased]
         return self._pack(torch.cat(weights), torch.cat(biases) if biased else None)
 
-    def _norm(self, module: str, width: int) -> Norm:
+    def _norm(self, module: str, width: int, eps: float | None = None) -> Norm:
         weight = self.tensor(f"{module}.weight", width).to(self._kernels.device, self._kernels.dtype, copy=True)
-        return Norm(weight.contiguous(), self.decoder.rms_norm_eps)
+        return Norm(weight.contiguous(), eps or self.decoder.rms_norm_eps)
 
     def linear(self, module: str, inputs: int, outputs: int, bias: bool = False) -> Module:
         return functools.partial(multiply, self._kernels, matrix=self._matrix(inputs, bias, **{module: outputs}))
 
-    def norm(self, module: str, width: int) -> Module:
-        """An RMS norm."""
-        kernels, norm = self._kernels, self._norm(module, width)
+    def norm(self, module: str, width: int, eps: float | None = None) -> Module:
+        """An RMS norm, by default with the config's `eps`."""
+        kernels, norm = self._kernels, self._norm(module, width, eps)
         return lambda x: normalise(kernels, x, norm)[1]
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -107,7 +108,7 @@ class Files:
                     with safe_open(path, "pt", backend="pread") as file:
                         readers |= {name: partial(_read_tensor, path, name) for name in file.keys()}  # noqa: SIM118
                 else:
-                    stored = torch.load(path, "cpu", weights_only=True, mmap=True)
+                    stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
                     readers |= {name: tensor.detach for name, tensor in stored.items()}
         return readers
 

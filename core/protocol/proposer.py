@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Self
 
 import pydantic
 import torch
@@ -91,32 +91,6 @@ class Proposal:
         distributions that they were drawn from, for `Draft.probs`.
         """
         return self._sample(logits, depth, range(len(self.slots)) if rows is None else rows)
-
-
-class DrafterOptions(pydantic.BaseModel):
-    """A base for the `Options` of a proposer that loads a checkpoint, with the keys that vLLM has for one."""
-
-    model: Any = pydantic.Field(description="The drafter: a Hub name or a folder.")
-    revision: str | None = pydantic.Field(default=None, description="Its branch, tag or commit on the Hub.")
-    draft_sample_method: Literal["greedy", "probabilistic"] = pydantic.Field(
-        default="greedy", description="Take its most likely token, or sample at the request's temperature."
-    )
-    draft_tensor_parallel_size: Literal[1] | None = pydantic.Field(default=None, description="It runs on one device.")
-
-    @property
-    def sampled(self) -> bool:
-        return self.draft_sample_method == "probabilistic"
-
-
-class HeadOptions(DrafterOptions):
-    """The same for a head, with ways to correct its config."""
-
-    layer_ids: list[int] | None = pydantic.Field(
-        default=None, min_length=1, description="The layers whose inputs it reads, if not those in its config."
-    )
-    head_context: PositiveInt | None = pydantic.Field(
-        default=None, description="The longest request that it drafts for, if not that in its config."
-    )
 
 
 class Proposer(Plugin):

@@ -46,7 +46,7 @@ class DFlash(forerun.TensorProposer):
             taps=tuple(layout.taps),
             kv_layers=head.kv_layers,
             lookahead=self._size,
-            max_context=self.options.head_context or config.max_context,
+            max_context=self.options.max_model_len or config.max_context,
             probs=self.options.sampled,
             default_tokens=self._size,
         )

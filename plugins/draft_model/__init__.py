@@ -35,6 +35,8 @@ class DraftModel(forerun.TensorProposer):
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
+        if "fc.weight" in (given := forerun.CheckpointInfo(self.options.model, self.options.revision)).tensor_names:
+            raise forerun.ModelError(f"{given.name!r} is a head, not a whole language model; leave 'method' out")
         self._model = setup.load_model(self.options.model, self.options.revision)
         _check_tokenizers(self._model, setup.target)
         self.capturable, self._vocab_size = self._model.capturable, setup.target.vocab_size

@@ -57,7 +57,7 @@ class Eagle3(forerun.TensorProposer):
             kv_layers=head.kv_layers,
             prompt_embeds=config.hidden_size == setup.target.hidden_size,
             lookahead=(self._depth - 1) * top_k if top_k > 1 else 0,
-            max_context=self.options.head_context or config.max_context,
+            max_context=self.options.max_model_len or config.max_context,
             trees=top_k > 1,
             probs=self.options.sampled,
             default_tokens=nodes,

@@ -90,5 +90,12 @@ def read_layout(head: forerun.HeadLoader, target_layers: int, given_taps: list[i
             "set the option 'layer_ids', or choose a head that was trained for this model"
         )
     layout.taps = list(head.taps(layout.taps or [2, target_layers // 2, target_layers - 3]))
+    if (
+        not (given_taps or head.config.get(_IDS))
+        and nested.get(_IDS) == layout.taps
+        and target_layers not in layout.taps
+    ):
+        message = "head %r is taken to read the states entering layers %s; if SpecForge trained it, set layer_ids to %s"
+        logger.warning(message, head.name, layout.taps, [tap + 1 for tap in layout.taps])
     logger.info("head %r reads the hidden states entering layers %s", head.name, layout.taps)
     return layout

@@ -10,7 +10,10 @@ from forerun.plugins.eagle.layouts import Layout
 class Network:
     def __init__(self, head: forerun.HeadLoader, layout: Layout) -> None:
         config, taps = head.decoder, len(layout.taps)
-        width, tapped, head_norms = config.hidden_size, config.target_hidden_size, config.model_type == "qwen3"
+        width, tapped = config.hidden_size, config.target_hidden_size
+        head_norms = config.model_type == "qwen3"
+        if "transformer_layer_config" not in head.config:  # a flat config may name the target's type, not the layer's
+            head_norms = any(name.endswith(("q_norm.weight", "k_norm.weight")) for name in head.tensor_names)
         first = "midlayer" if any(name.startswith("midlayer.") for name in head.tensor_names) else "layers.0"
         self._layout = layout
         self._joint_norm = head.norm("input_norm", taps * tapped) if layout.norm_before_fc else None

@@ -17,12 +17,11 @@ if TYPE_CHECKING:
     from forerun.core.params import SamplingParams
     from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
     from forerun.core.protocol.observer import Observation, Observer, Round, Span
+    from forerun.core.protocol.options import DrafterOptions, HeadOptions
     from forerun.core.protocol.plugin import PLUGIN_API_VERSION, Model, Places, Setup
     from forerun.core.protocol.proposer import (
         Admission,
         Draft,
-        DrafterOptions,
-        HeadOptions,
         Needs,
         Proposal,
         Proposer,
@@ -84,6 +83,7 @@ _MODULES = (
     "core.hooks",
     "core.outputs",
     "core.params",
+    "core.protocol.options",
     "core.protocol.rule",
     "core.protocol.plugin",
     "core.protocol.observer",

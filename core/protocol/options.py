@@ -1,0 +1,31 @@
+"""Bases for the `Options` of proposers that load a checkpoint."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, PositiveInt
+
+
+class DrafterOptions(BaseModel):
+    """The keys that vLLM has for a drafter."""
+
+    model: Any = Field(description="The drafter: a Hub name or a folder.")
+    revision: str | None = Field(default=None, description="Its branch, tag or commit on the Hub.")
+    draft_sample_method: Literal["greedy", "probabilistic"] = Field(
+        default="greedy", description="Take its most likely token, or sample at the request's temperature."
+    )
+    draft_tensor_parallel_size: Literal[1] | None = Field(default=None, description="It runs on one device.")
+
+    @property
+    def sampled(self) -> bool:
+        return self.draft_sample_method == "probabilistic"
+
+
+class HeadOptions(DrafterOptions):
+    """The same for a head, with ways to correct its config."""
+
+    layer_ids: list[int] | None = Field(
+        default=None, min_length=1, description="The layers whose inputs it reads, if not those in its config."
+    )
+    max_model_len: PositiveInt | None = Field(
+        default=None, description="The longest request that it drafts for, if not that in its config."
+    )
