@@ -25,7 +25,8 @@ from forerun.kernels.triton import TritonKernels
 from kernel_calls import MODELS, all_calls
 
 GPU = torch.device("cuda", 0)
-TESTS = ["tests/test_kernels.py", "tests/test_gpu_engine.py", "-k", "triton or test_gpu_engine"]
+TESTS = ["tests/test_kernels.py", "tests/test_gpu_engine.py", "tests/test_heads.py"]
+CHOSEN = "triton or test_gpu_engine or captured"
 WARM_UP = 4  # a step is compiled, rehearsed, captured and then replayed
 AIMS = {"a plain step over the floor": 1.35, "a 5-row step over a plain one": 1.1}  # at batch 1
 CALLS_IN_A_GRAPH = 10
@@ -34,7 +35,7 @@ CALLS_IN_A_GRAPH = 10
 def run_tests() -> bool:
     # Compiling for each random shape takes most of the time, so it is spread over the cores.
     spread = ["-n", "auto", "--maxprocesses", "12"] if importlib.util.find_spec("xdist") else []
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *spread, *TESTS]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *spread, *TESTS, "-k", CHOSEN]
     return subprocess.run(command, cwd=Path(__file__).parents[1]).returncode == 0
 
 

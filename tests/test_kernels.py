@@ -35,9 +35,9 @@ def cpu():
 
 
 @pytest.fixture(params=["cpu", *TRITON])
-def kernels(request, cpu):
+def kernels(request):
     if request.param == "cpu":
-        yield cpu
+        yield request.getfixturevalue("cpu")
         return
     triton = pytest.importorskip("forerun.kernels.triton")
     with torch.device("cuda" if GPU else "cpu") as device:
