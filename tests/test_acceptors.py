@@ -123,6 +123,27 @@ def test_lossless_acceptors_give_the_targets_joint_law(config):
     assert p_value(config | model)[0] > 1e-3
 
 
+class ByHand(Rejection):
+    """The ratio test as a third party would write it, from the public logits and draws."""
+
+    def accept(self, verification):
+        draft, tokens = verification.draft, verification.draft.tokens[..., None]
+        ratios = (verification.logits.softmax(2).gather(2, tokens) / draft.probs.gather(2, tokens))[..., 0]
+        lengths = (verification.uniform() < ratios).cumprod(1).sum(1).minimum(draft.lengths)
+        return dataclasses.replace(super().accept(verification), lengths=lengths)
+
+
+def test_an_acceptors_own_logits_and_draws_are_those_of_the_built_in_ratio_test():
+    params, plugins = SamplingParams(n=20, seed=0, temperature=2), [*PLUGINS, plugin(by_hand=ByHand)]
+    ours, theirs = (
+        run(
+            target(), params, ids(START), speculative_config={"method": "lopsided", "acceptance": name}, plugins=plugins
+        )
+        for name in ("rejection", "by_hand")
+    )
+    assert ours == theirs and 0 < ours.speculation.accepted < ours.speculation.drafted
+
+
 def test_block_verification_keeps_the_law_and_accepts_more():
     (p_token, by_token), (p_block, by_block) = (p_value({"method": "lopsided", **way}) for way in (STANDARD, BLOCK))
     assert min(p_token, p_block) > 1e-3 and by_block > by_token

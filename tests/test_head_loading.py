@@ -201,6 +201,7 @@ def test_a_head_for_another_target_is_refused_before_its_weights_are_needed(kind
         ("z-lab", {"num_speculative_tokens": 6}, "at most 5"),
         ("z-lab", {"method": "eagle3"}, "another method"),
         ("flat", {"method": "draft_model"}, "is a head, not a whole language model"),
+        ("z-lab", {"method": "draft_model"}, "is a head, not a whole language model"),
         ("flat", {"layer_ids": [1, 2, 99]}, "correct the option 'layer_ids'"),
         ("flat", {"method": "dflash"}, "an EAGLE head"),
         ("flat", {"tree_top_k": 2, "draft_sample_method": "probabilistic"}, "never sampled"),

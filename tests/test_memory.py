@@ -17,6 +17,7 @@ from support import PROMPT, drain, greedy, ids, run, tiny
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_random_weights_need_only_a_config_and_measure_a_drafter_that_is_not_there(family, tmp_path, caplog):
     tiny(family).config.save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").write_text("never to be fetched or opened")
     rates = {"acceptance": "synthetic", "synthetic_acceptance_length": 3, "num_speculative_tokens": 4}
     for model, proposer in ((tmp_path, {"method": "filler"}), (tiny(family).config, {"model": tmp_path})):
         result = run(model, greedy(31, logprobs=2), load_format="dummy", speculative_config=proposer | rates)

@@ -6,6 +6,16 @@ from torch.nn import functional
 
 import forerun
 
+_KEYS_OF_HEADS = {"dflash_config", "draft_vocab_size", "eagle_config", "speculators_model_type"}
+
+
+def _is_head(checkpoint: forerun.CheckpointInfo) -> bool:
+    """By its config where that can tell, as looking at its tensors downloads them."""
+    config = checkpoint.config
+    return bool(config.keys() & _KEYS_OF_HEADS) or (
+        config.get("num_hidden_layers") == 1 and "fc.weight" in checkpoint.tensor_names
+    )
+
 
 def _check_tokenizers(draft: forerun.Model, target: forerun.Model) -> None:
     """Compare tokens, not sizes: models of one family pad their embeddings differently."""
@@ -35,7 +45,7 @@ class DraftModel(forerun.TensorProposer):
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
-        if "fc.weight" in (given := forerun.CheckpointInfo(self.options.model, self.options.revision)).tensor_names:
+        if _is_head(given := forerun.CheckpointInfo(self.options.model, self.options.revision)):
             raise forerun.ModelError(f"{given.name!r} is a head, not a whole language model; leave 'method' out")
         self._model = setup.load_model(self.options.model, self.options.revision)
         _check_tokenizers(self._model, setup.target)
