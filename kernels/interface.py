@@ -122,6 +122,11 @@ class Noise:
     streams: Tensor  # [R]
 
 
+def strided(table: Tensor | None) -> tuple[Tensor | None, int]:
+    """A kernel's arguments for an optional table: it, and the stride between its rows."""
+    return table, 0 if table is None else table.stride(0)
+
+
 class Kernels(ABC):
     """One back end, for one engine. Model operations write into `out`, so that a pass can be replayed."""
 

@@ -116,7 +116,7 @@ class Decoder(Backbone):
         overlay(embeddings, inputs.embedded)
         tapped = {tap: self._buffer(tap, count) for tap in taps}
 
-        if self._kernels.capturable:  # then it is a graph that records the pass
+        if self._kernels.capturable:  # a graph records the pass; our own recording would keep stale `rows.segments`
             self._run(inputs.rows, kv, tapped)
         else:
             self._replay((count, taps, kv, inputs.rows.slots.data_ptr()), lambda: self._run(inputs.rows, kv, tapped))

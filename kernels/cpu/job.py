@@ -14,8 +14,3 @@ class Job:
     tasks: int
     arguments: tuple[Tensor | int | float | None, ...]  # passed as 64-bit words: a tensor as its address, None as 0
     scratch: int = 0  # float32 values of working space that one task needs
-
-
-def strided(table: Tensor | None) -> tuple[Tensor | None, int]:
-    """The arguments for an optional table: it, and the stride between its rows."""
-    return table, 0 if table is None else table.stride(0)

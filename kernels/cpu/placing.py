@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from forerun.kernels.cpu.job import Job, strided
+from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.native import Pointer, at, flags, floats, ints, kernel, unpack
-from forerun.kernels.interface import BLOCK, COLUMNS, Nodes, Pages, Rows
+from forerun.kernels.interface import BLOCK, COLUMNS, Nodes, Pages, Rows, strided
 
 _NUMBERS = 4096  # of an entry, in one task of a move
 

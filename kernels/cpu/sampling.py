@@ -6,7 +6,7 @@ from typing import Any
 from numba import float32
 from torch import Tensor
 
-from forerun.kernels.cpu.job import Job, strided
+from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.machine import LANES
 from forerun.kernels.cpu.native import Pointer, as_float, at, flags, floats, ints, kernel, unpack
 from forerun.kernels.cpu.vector import (
@@ -24,7 +24,7 @@ from forerun.kernels.cpu.vector import (
     mix,
     store,
 )
-from forerun.kernels.interface import Nodes, Noise
+from forerun.kernels.interface import Nodes, Noise, strided
 from forerun.kernels.noise import BELOW_ONE
 
 _INF_BITS = 0x7F800000

@@ -1,11 +1,11 @@
 """How much of each draft to keep: by the target's picks, by the ratio test, or at set rates."""
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
-from forerun.kernels.interface import Nodes, Noise
-from forerun.kernels.triton.common import Pointer, Value, kernel, program, span, strided
+from torch import Tensor
+
+from forerun.kernels.interface import Nodes, Noise, strided
+from forerun.kernels.triton.common import Pointer, Value, kernel, program, span
 from forerun.kernels.triton.sampling import NOISE_ARGUMENTS, chunking, noise_keys, score, uniform
 
 _DRAFT_ARGUMENTS = ["lengths", "tokens", "token_stride"]

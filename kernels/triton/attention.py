@@ -5,12 +5,12 @@ tiles are too few to fill the chip, each one's keys are split among several prog
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from forerun.kernels.interface import BLOCK as PAGE
-from forerun.kernels.interface import KVLayer, Rows, Scoring
+from forerun.kernels.interface import KVLayer, Rows, Scoring, strided
 from forerun.kernels.triton.common import (
     BLOCK,
     COLUMNS,
@@ -25,7 +25,6 @@ from forerun.kernels.triton.common import (
     parts,
     program,
     span,
-    strided,
 )
 
 _MOST_SPLITS = 32

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
+
 from forerun.kernels import interface
 
 Pointer: TypeAlias = tl.tensor
@@ -31,11 +30,6 @@ def span(count: int, least: int = 16) -> int:
 
 def parts(count: int, size: int) -> int:
     return -(-count // size)
-
-
-def strided(table: Tensor | None) -> tuple[Tensor | None, int]:
-    """The arguments for an optional table: it, and the stride between its rows."""
-    return table, 0 if table is None else table.stride(0)
 
 
 class _Launcher:

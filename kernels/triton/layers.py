@@ -1,11 +1,11 @@
 """The row-wise parts of a layer: the norm with its residual, the gated activation, and rotation with the KV write."""
 
-from torch import Tensor
-
 import triton
 import triton.language as tl
-from forerun.kernels.interface import KVLayer, Norm, Rotary, Rows
-from forerun.kernels.triton.common import BLOCK, INF, Pointer, Value, kernel, parts, program, span, strided
+from torch import Tensor
+
+from forerun.kernels.interface import KVLayer, Norm, Rotary, Rows, strided
+from forerun.kernels.triton.common import BLOCK, INF, Pointer, Value, kernel, parts, program, span
 
 _ACTIVATIONS = 1024  # in one program
 _ROTATED_HEADS = 32  # of queries, in one program

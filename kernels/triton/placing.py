@@ -1,9 +1,9 @@
 """Where rows lie in the cache: a pass's inputs and masks, and the move of an accepted path."""
 
+import triton.language as tl
 from torch import Tensor
 
-import triton.language as tl
-from forerun.kernels.interface import Nodes, Pages, Rows
+from forerun.kernels.interface import Nodes, Pages, Rows, strided
 from forerun.kernels.triton.common import (
     BLOCK,
     COLUMNS,
@@ -19,7 +19,6 @@ from forerun.kernels.triton.common import (
     parts,
     program,
     span,
-    strided,
 )
 
 _ROWS = 32  # prepared at once

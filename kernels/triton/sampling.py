@@ -4,13 +4,13 @@ Picking and scoring cut a row into chunks, so that a batch of one still fills th
 """
 
 import torch
-from torch import Tensor
-
 import triton
 import triton.language as tl
-from forerun.kernels.interface import Noise
+from torch import Tensor
+
+from forerun.kernels.interface import Noise, strided
 from forerun.kernels.noise import BELOW_ONE, MIX_LAST_SHIFT, MIX_ROUNDS
-from forerun.kernels.triton.common import INF, Pointer, Value, finite_or_zero, kernel, parts, program, span, strided
+from forerun.kernels.triton.common import INF, Pointer, Value, finite_or_zero, kernel, parts, program, span
 
 _CHUNK = 4096
 _MIX_ROUNDS, _MIX_LAST_SHIFT = tl.constexpr(MIX_ROUNDS), tl.constexpr(MIX_LAST_SHIFT)
