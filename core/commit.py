@@ -49,9 +49,11 @@ def commit(outcome: Outcome, total: Tally) -> Round | None:
         request.error = request.error or error
     completion.computed = len(completion.tokens) - 1 if chunk.samples else chunk.start + chunk.count
     emitted = len(completion.tokens) - before
+    path = outcome.path[:emitted]
+    proposers = [outcome.draft.proposers[node] for node in path]
+    completion.drafted_by += [*proposers, *[None] * (emitted - len(path))]
     if not (chunk.decoding and emitted):
         return None
-    path = outcome.path[:emitted]
     for tally in (request.tally, total):
-        tally.add_pass(outcome.draft.depths, len(path), emitted)
+        tally.add_pass(outcome.draft.depths, proposers, emitted)
     return Round(chunk.start, outcome.draft.tokens, outcome.draft.parents, path, None)

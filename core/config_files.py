@@ -1,4 +1,4 @@
-"""Reads settings written as TOML, YAML or JSON."""
+"""Reads and writes settings as TOML, YAML or JSON."""
 
 import json
 import os
@@ -44,6 +44,9 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 }
 
 
+SUFFIXES = tuple(_PARSERS)
+
+
 def parse_json(text: str, source: str) -> Any:
     """JSON from a flag or a variable, which `source` names."""
     try:
@@ -69,3 +72,21 @@ def read_config(path: str | Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"config file {path} must hold a table of settings, not a {type(content).__name__}")
     return {str(key): value for key, value in content.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """TOML has none, and a null means that a key is not given."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def write_config(path: Path, settings: dict[str, Any]) -> None:
+    import tomlkit
+
+    suffix, settings = path.suffix.lower(), _without_nulls(settings)
+    if suffix == ".toml":
+        text = tomlkit.dumps(settings)
+    else:
+        text = json.dumps(settings, indent=2) + "\n" if suffix == ".json" else yaml.safe_dump(settings, sort_keys=False)
+    path.write_text(text, "utf-8")

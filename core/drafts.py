@@ -46,24 +46,32 @@ class Drafts:
     sampled: bool  # their distributions are in the engine's buffer of probs
     trees: list[Tree] | None = None  # None until they are read
     faults: Tensor | None = None  # [B] why a draft was emptied on the device, as `untrusted.vet` numbers the reasons
+    confidence: Tensor | None = None  # [B, N] of drafts that are not yet read
+    proposer: str = ""  # likewise
     _copies: Sequence[Tensor | None] = ()
 
     def download(self) -> None:
         if self.trees is None:
-            tables = (self.nodes.lengths, self.nodes.tokens, self.nodes.parents, self.faults)
+            tables = (self.nodes.lengths, self.nodes.tokens, self.nodes.parents, self.confidence, self.faults)
             *self._copies, self.faults = (None if x is None else download(x[: len(self.chunks)]) for x in tables)
 
     def downloaded(self) -> list[Tree]:
         """Call it after `download` and a wait."""
         if self.trees is None:
-            lengths, tokens, parents = ([] if x is None else x.tolist() for x in self._copies)
+            lengths, tokens, parents, confidence = ([] if x is None else x.tolist() for x in self._copies)
             self.trees = [
-                Tree(tuple(tokens[row][:count]), tuple(parents[row][:count] if parents else range(-1, count - 1)))
+                Tree(
+                    tuple(tokens[row][:count]),
+                    tuple(parents[row][:count] if parents else range(-1, count - 1)),
+                    tuple(confidence[row][:count] if confidence else ()),
+                    (self.proposer,) * count,
+                )
                 for row, count in enumerate(lengths)
             ]
         return self.trees
 
     def read_now(self, device: torch.device) -> None:
-        self.download()
-        wait(device)
+        if self.trees is None:
+            self.download()
+            wait(device)
         self.sizes = [len(tree) for tree in self.downloaded()]

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +15,12 @@ from forerun.core.assembly import Parts, assemble
 from forerun.core.commit import commit, finish
 from forerun.core.errors import ForerunError, RequestError
 from forerun.core.intake import Prompt
+from forerun.core.lineup import Target
 from forerun.core.outcome import Outcome
 from forerun.core.outputs import EngineStats, FinishReason, RequestOutput
 from forerun.core.params import SamplingParams
 from forerun.core.request import NO_SLOT, Request
-from forerun.core.settings import load_settings
+from forerun.core.settings import Settings, load_settings
 from forerun.kernels.interface import BLOCK
 
 logger = logging.getLogger("forerun")
@@ -36,6 +38,16 @@ def _own_torch_state() -> Iterator[None]:
         yield
 
 
+class _Stopwatch:
+    def __init__(self, totals: dict[str, float]) -> None:
+        self._totals, self._start = totals, time.perf_counter()
+
+    def lap(self, phase: str) -> float:
+        start, self._start = self._start, time.perf_counter()
+        self._totals[phase] += self._start - start
+        return self._start - start
+
+
 class Engine:
     """Add requests at any time, and call `step` until they finish. Any thread may call; the calls take turns."""
 
@@ -43,11 +55,15 @@ class Engine:
         self, model: Any = None, *, config: str | Path | None = None, plugins: Iterable[object] = (), **settings: Any
     ) -> None:
         """`model` is a Hub name, a folder or a transformers model. `plugins` are modules or objects with hooks."""
+        self._start(load_settings(config, {"model": model, **settings}), plugins)
+
+    def _start(self, settings: Settings, plugins: Iterable[object], loaded: Target | None = None) -> None:
         with _own_torch_state():
-            self._open_parts: Parts | None = assemble(load_settings(config, {"model": model, **settings}), plugins)
+            self._open_parts: Parts | None = assemble(settings, plugins, loaded)
         self._requests: dict[str, Request] = {}
         self._lock = threading.RLock()
         self._stepping = False
+        self._phases = dict.fromkeys(("schedule", "draft", "prefill", "verify", "commit"), 0.0)
 
     @property
     def _parts(self) -> Parts:
@@ -80,16 +96,24 @@ class Engine:
     def step(self) -> list[RequestOutput]:
         """Run one pass of the model. Returns the results so far of the requests that gained tokens or finished."""
         with self._between_steps(), _own_torch_state(), hardware.current(self._parts.runner.kernels.device):
-            parts = self._parts
-            if not (chunks := parts.scheduler.schedule()):
+            parts, team, watch = self._parts, self._parts.team, _Stopwatch(self._phases)
+            if not (chunks := parts.scheduler.schedule(team.plan(parts.scheduler.running) if team else 0)):
                 return []
-            drafts = parts.drafting.propose(chunks) if parts.drafting else None
-            outcomes = parts.runner.verify(chunks, drafts)
+            watch.lap("schedule")
+            drafts = team.propose(chunks) if team else None
+            drafting = watch.lap("draft")
+            outcomes = parts.runner.verify(chunks, drafts, team.likeliest if team else 0)
+            seconds = watch.lap("verify" if all(chunk.decoding for chunk in chunks) else "prefill")
             passes = [(outcome, commit(outcome, parts.total)) for outcome in outcomes]
             parts.observing.show(passes)
-            if parts.drafting:
-                parts.drafting.record(passes, drafts)
-            return self._settle(outcomes)
+            seconds += watch.lap("commit")
+            if team:
+                team.record(passes, drafts)
+                team.time(outcomes, seconds, drafting)
+                watch.lap("draft")
+            results = self._settle(outcomes)
+            watch.lap("commit")
+            return results
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """End a request, and return what it had produced. An unknown or finished id gives None."""
@@ -155,6 +179,7 @@ class Engine:
                 kv_tokens_used=(blocks.pages - blocks.free) * BLOCK,
                 kv_tokens_total=blocks.pages * BLOCK,
                 kv_bytes_per_token=parts.kv_bytes_per_token,
+                phase_seconds=self._phases.copy(),
             )
 
     def close(self) -> None:
@@ -171,3 +196,10 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def engine_on(target: Target, settings: Settings) -> Engine:
+    """One of several that share a loaded model, and so must not step at the same time."""
+    engine = Engine.__new__(Engine)
+    engine._start(settings, (), target)
+    return engine

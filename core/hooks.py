@@ -21,8 +21,8 @@ class Register(Protocol):
     ) -> None:
         """Offer the class `plugin` under `name`.
 
-        `default` makes it the choice when the user names none. `spellings` lists other ways to choose it: each
-        (key, value) of a `speculative_config`, with the options that it implies.
+        `default` makes it the choice when the user names none; one package's default proposers combine. `spellings`
+        lists other ways to choose it: each (key, value) of a `speculative_config`, with the options that it implies.
         """
 
 

@@ -61,7 +61,7 @@ class Intake:
             detokenizer = Detokenizer(tokenizer, ids, params.skip_special_tokens) if tokenizer else None
             processors = Processors(params, ids, request.stop_ids | self.model.eos_ids, banned)
             seed, output = completion_seed(params.seed, choice), Text(detokenizer, params)
-            completion = Completion(request, choice, seed, tokens.copy(), output, processors, params.speculation)
+            completion = Completion(request, choice, seed, tokens.copy(), output, processors)
             request.completions.append(completion)
         return request
 

@@ -1,7 +1,7 @@
 """The paged KV cache: one table of pages, shared by the target's storage and a proposer's."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
@@ -76,6 +76,7 @@ class PagedKV:
     def __init__(self, shapes: Sequence[KVShape], blocks: BlockTable, kernels: Kernels) -> None:
         self.shapes = tuple(shapes)
         self.blocks = blocks
+        self.recordings: dict[Hashable, Callable[[], None]] = {}  # a model's passes, kept here as they hold these pages
         numbers = bytes_per_token(shapes, kernels) * BLOCK // kernels.dtype.itemsize
         data = zeros((blocks.pages + 1, numbers), kernels.dtype, kernels.device)
         self.layers: list[KVLayer] = []

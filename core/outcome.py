@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun.core.outputs import TokenLogprobs
+from forerun.core.protocol.observer import Likeliest
 from forerun.core.scheduler import Chunk
 from forerun.core.transfer import integers, upload
 from forerun.core.tree import NO_DRAFT, Tree
@@ -26,6 +27,7 @@ class Outcome:
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     error: str | None = None  # what the completion meets after `tokens`
     logits: Tensor | None = None  # [1 + nodes, V] raw
+    likeliest: Sequence[Likeliest] = ()  # for the same rows, if asked for
 
 
 def committed_states(outcomes: Sequence[Outcome], taps: tuple[int, ...]) -> Sequence[Tensor | None]:

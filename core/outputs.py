@@ -1,6 +1,6 @@
 """What an engine returns. Each result is a snapshot: later steps do not change it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
@@ -25,6 +25,8 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the stop string or stop token that ended it
+    # For each of `token_ids`, the proposer that supplied it, or None for the model's own. No part of the answer.
+    drafted_by: list[str | None] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class SpeculationStats:
     accepted: int  # drafted tokens that were emitted
     drafted_per_position: list[int]  # by depth below the last committed token
     accepted_per_position: list[int]
+    accepted_by: dict[str, int]  # by proposer; a token that several drafted counts for the surest
     proposer_faults: int
     lossless: bool  # if False, the text is not the model's own
 
@@ -73,3 +76,5 @@ class EngineStats:
     kv_tokens_used: int  # in whole pages
     kv_tokens_total: int
     kv_bytes_per_token: int
+    # In all steps so far: schedule, draft, prefill (passes that held a prompt), verify (all others) and commit.
+    phase_seconds: dict[str, float]

@@ -65,9 +65,10 @@ class Completion:
     tokens: list[int]  # committed, prompt included; an embedded position holds 0, which only `span` may hide
     text: Text
     processors: Processors
-    drafting: bool  # the proposer follows it
     slot: int = NO_SLOT
     computed: int = 0  # positions whose KV is in the cache
+    proposers_lost: int = 0  # that no longer follow it
+    drafted_by: list[str | None] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     cumulative_logprob: float = 0.0
     finish_reason: FinishReason | None = None
@@ -98,4 +99,5 @@ class Completion:
             cumulative_logprob=self.cumulative_logprob if scored else None,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
+            drafted_by=self.drafted_by.copy(),
         )

@@ -52,7 +52,8 @@ class Runner:
     slots: int
     nodes: int  # the most in a draft
 
-    def verify(self, chunks: Sequence[Chunk], drafts: Drafts | None) -> list[Outcome]:
+    def verify(self, chunks: Sequence[Chunk], drafts: Drafts | None, likeliest: int = 0) -> list[Outcome]:
+        """`likeliest` is how many of each sampled row's best tokens to report."""
         batch, device = Batch(chunks, drafts), self.kernels.device
         static = self.graphs and batch.decoding
         requests = power_of_two(len(chunks), self.slots) if static else len(chunks)
@@ -65,10 +66,18 @@ class Runner:
 
         outcomes = [Outcome(chunk, row, tapped) for chunk, row in zip(batch.chunks, batch.starts, strict=False)]
         prompt_scores = self.scorer.score_prompts(batch, self.sampler.raw)
+        best: Sequence[Tensor] = ()
+        if likeliest and batch.sampling:
+            logits = self.sampler.raw[: batch.logit_starts[-1]]
+            best = [download(table) for table in self.kernels.top(logits, min(likeliest, logits.shape[1]))]
         if batch.sampling:
             self._sample(batch, drafts, segments, nodes, positions[: count or batch.logit_starts[-1]], static, outcomes)
         else:
             wait(device)
+        if best:
+            rows = [tuple(zip(*row, strict=True)) for row in zip(*(table.tolist() for table in best), strict=True)]
+            for outcome, first in zip(outcomes, batch.logit_starts[:-1], strict=False):
+                outcome.likeliest = rows[first : first + 1 + len(outcome.draft)]
         for index, scores in prompt_scores.items():
             outcomes[index].prompt_logprobs = scores(len(batch.chunks[index].scored))
         return [outcome for _, outcome in sorted(zip(batch.order, outcomes, strict=True), key=lambda pair: pair[0])]

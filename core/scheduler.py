@@ -21,15 +21,17 @@ class Chunk:
     decoding: bool  # its one position is the newest sample
     samples: bool  # its last row yields a token
     draft_limit: int = 0
+    whole: bool = False  # its draft must be as long as the limit allows, whatever the budget
     scored: range = range(0)  # positions whose logits give prompt logprobs
 
 
 @dataclass(frozen=True)
 class DraftPolicy:
-    nodes: int  # 0 without a proposer
+    proposers: int
+    nodes: int  # the most in a draft
     lookahead: int
     max_context: int
-    seed_needs_whole_drafts: bool  # the acceptor's draws depend on where each draft ends
+    seeded_nodes: int  # if the acceptor's draws depend on where each draft ends, the size for a seeded request; or 0
 
 
 class Scheduler:
@@ -48,13 +50,15 @@ class Scheduler:
         self._free_slots = list(reversed(range(slots)))
         self._rows = self._scored_rows = 0  # left in the step being planned
 
-    def schedule(self) -> list[Chunk]:
-        """Give every running completion its next token, then its draft, and spend what is left on prompts."""
+    def schedule(self, nodes: int | None = None) -> list[Chunk]:
+        """Give every running completion its next token, then a draft of up to `nodes`, and prompts the rest."""
+        nodes = self._policy.nodes if nodes is None else min(nodes, self._policy.nodes)
         self._rows, self._scored_rows, preempted = self._max_rows, SCORED_ROWS, self.preemptions
         # A preemption shortens `running` from its end, which this loop has yet to reach.
         chunks = [chunk for one in self.running if one.decoding and (chunk := self._decode(one))]
         for chunk in chunks:
-            self._widen(chunk)
+            if nodes and not chunk.whole:
+                self._widen(chunk, nodes)
         chunks += [chunk for one in self.running if not one.decoding and (chunk := self._prefill(one))]
         while self._rows and self._scored_rows and self.preemptions == preempted and (admitted := self._admit()):
             chunks += filter(None, [self._prefill(admitted)])
@@ -70,13 +74,14 @@ class Scheduler:
         self._free_slots.append(completion.slot)
         completion.slot, completion.computed = NO_SLOT, 0
 
-    def _wanted_draft(self, completion: Completion) -> int:
+    def _wanted_draft(self, completion: Completion, nodes: int) -> int:
         """The draft that the completion would get if it ran alone."""
         policy, length = self._policy, len(completion.tokens)
         output_left = completion.request.max_tokens - completion.generated - 1
         cache_left = self._blocks.pages * BLOCK - length - policy.lookahead
-        nodes = min(policy.nodes, output_left, policy.max_context - length, cache_left, self._max_rows - 1)
-        return max(nodes, 0) if completion.drafting else 0
+        nodes = min(nodes, output_left, policy.max_context - length, cache_left, self._max_rows - 1)
+        followed = completion.request.params.speculation and completion.proposers_lost < policy.proposers
+        return max(nodes, 0) if followed else 0
 
     def _entries(self, completion: Completion, nodes: int) -> int:
         return len(completion.tokens) + (nodes + self._policy.lookahead if nodes else 0)
@@ -84,8 +89,8 @@ class Scheduler:
     def _decode(self, completion: Completion) -> Chunk | None:
         params = completion.request.params
         # Such a request replays only if other traffic never shortens its drafts, so it waits for room instead.
-        whole = self._policy.seed_needs_whole_drafts and params.seed is not None and not params.greedy
-        nodes = self._wanted_draft(completion) if whole else 0
+        whole = self._policy.seeded_nodes > 0 and params.seed is not None and not params.greedy
+        nodes = self._wanted_draft(completion, self._policy.seeded_nodes) if whole else 0
         if self._rows < 1 + nodes:
             return None
         while self._blocks.room(completion.slot) < self._entries(completion, nodes):
@@ -97,16 +102,15 @@ class Scheduler:
                 return None
         self._blocks.reserve(completion.slot, self._entries(completion, nodes))
         self._rows -= 1 + nodes
-        return Chunk(completion, completion.computed, 1, decoding=True, samples=True, draft_limit=nodes)
+        return Chunk(completion, completion.computed, 1, decoding=True, samples=True, draft_limit=nodes, whole=whole)
 
-    def _widen(self, chunk: Chunk) -> None:
+    def _widen(self, chunk: Chunk, nodes: int) -> None:
         """Give a draft the rows and pages that are spare. It takes nothing from anyone."""
         completion = chunk.completion
         room = self._blocks.room(completion.slot) - len(completion.tokens) - self._policy.lookahead
-        nodes = min(self._wanted_draft(completion), chunk.draft_limit + self._rows, room)
-        if nodes > chunk.draft_limit:
+        if (nodes := min(self._wanted_draft(completion, nodes), self._rows, room)) > 0:
             self._blocks.reserve(completion.slot, self._entries(completion, nodes))
-            self._rows -= nodes - chunk.draft_limit
+            self._rows -= nodes
             chunk.draft_limit = nodes
 
     def _admit(self) -> Completion | None:

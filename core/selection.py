@@ -1,9 +1,9 @@
-"""Reads a `speculative_config`: which proposer and acceptor it means, and whose each option is."""
+"""Reads a `speculative_config`: which proposers and acceptor it means, and whose each option is."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -25,19 +25,33 @@ _SWITCHES = (
 )
 
 
-class _CoreKeys(BaseModel):
+class _MethodKeys(BaseModel):
     method: str | None = None
-    acceptance: str | None = None
     num_speculative_tokens: Whole | None = Field(default=None, ge=1)
     max_model_len: Whole | None = Field(default=None, ge=1)
 
 
+class _CoreKeys(_MethodKeys):
+    acceptance: str | None = None
+
+
+_Keys = TypeVar("_Keys", bound=_MethodKeys)
+
+
+@dataclass(frozen=True)
+class Method:
+    label: str  # its name, numbered if an earlier entry has it too
+    choice: Choice
+    num_speculative_tokens: int | None  # the most that it offers
+    max_model_len: int | None  # longer requests go on without it
+
+
 @dataclass(frozen=True)
 class Selection:
-    proposer: Choice | None
+    methods: tuple[Method, ...]
     acceptor: Choice
-    num_speculative_tokens: int | None
-    max_model_len: int | None  # longer requests go on without drafts
+    num_speculative_tokens: int | None  # None lets the budget set itself
+    by_default: bool  # the user has chosen no method
 
 
 def _by_spelling(registry: Registry, kind: str, options: dict[str, Any], named: str | None) -> str | None:
@@ -56,12 +70,13 @@ def _by_spelling(registry: Registry, kind: str, options: dict[str, Any], named: 
     return named
 
 
-def _default(registry: Registry, kind: str, key: str) -> Registration:
+def _defaults(registry: Registry, kind: str, key: str) -> list[Registration]:
+    """Several only if they are proposers of one package, so that installing another cannot join them unasked."""
     defaults = [registration for registration in registry.registered[kind].values() if registration.default]
-    if len(defaults) != 1:
+    if len({one.package for one in defaults} if kind == "proposer" else defaults) != 1:
         claims = ", ".join(f"{one} from {one.package}" for one in defaults) or "none; is forerun installed with pip?"
         raise ConfigError(f"set {key!r} in speculative_config: there is no single default {kind} ({claims})")
-    return defaults[0]
+    return defaults
 
 
 def _claim(registration: Registration, checkpoint: CheckpointInfo) -> int:
@@ -99,43 +114,75 @@ def _refuse_key(registry: Registry, key: str, value: Any, chosen: list[Registrat
     return ConfigError(f"speculative_config: {unknown('option', key, keys)}")
 
 
-def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
+def _read(config: Mapping[str, Any], keys: type[_Keys]) -> tuple[_Keys, dict[str, Any]]:
+    """The core's keys of a table, and the rest."""
     config = {key: value for key, value in config.items() if value is not None and (value or key not in _SWITCHES)}
-    if isinstance(config.get("method"), list | tuple):
-        raise ConfigError("speculative_config: combining methods is not available yet; set 'method' to one name")
     try:
-        core = _CoreKeys.model_validate(config)
+        return keys.model_validate(config), {key: config[key] for key in config if key not in keys.model_fields}
     except ValidationError as error:
-        raise ConfigError(f"speculative_config: {explain(error, _CoreKeys, 'option')}") from None
-    options = {key: value for key, value in config.items() if key not in _CoreKeys.model_fields}
+        raise ConfigError(f"speculative_config: {explain(error, keys, 'option')}") from None
 
-    proposer: Registration | None = None
-    if core.method == NO_METHOD:
-        for key in (key for key in config if key != "method"):
-            raise ConfigError(f"speculative_config: {key!r} has no effect with method {NO_METHOD!r}; drop one of them")
-    elif (method := _by_spelling(registry, "proposer", options, core.method)) is not None:
-        proposer = registry.find("proposer", method, "method", [NO_METHOD])
-    elif options.get("model") is not None:
-        proposer = _by_checkpoint(registry, options["model"], options.get("revision"))
+
+def _proposers(registry: Registry, method: str | None, options: dict[str, Any]) -> list[Registration]:
+    if (method := _by_spelling(registry, "proposer", options, method)) is not None:
+        return [registry.find("proposer", method, "method", [NO_METHOD])]
+    if options.get("model") is not None:
+        return [_by_checkpoint(registry, options["model"], options.get("revision"))]
+    return _defaults(registry, "proposer", "method")
+
+
+def _entry(registry: Registry, entry: Any) -> tuple[Registration, dict[str, Any]]:
+    """One member of a list of methods, with its own keys."""
+    table = {"method": entry} if isinstance(entry, str) else entry
+    if not (isinstance(table, Mapping) and any(table.get(key) is not None for key in ("method", "model"))):
+        raise ConfigError(
+            f"speculative_config: each entry of 'method' is a name, or a table with a 'method', not {entry!r:.60}"
+        )
+    keys, options = _read(table, _MethodKeys)
+    if keys.method == NO_METHOD:
+        raise ConfigError(f"speculative_config: {NO_METHOD!r} cannot be combined with methods; take it off the list")
+    [proposer] = _proposers(registry, keys.method, options)
+    for key in options.keys() - proposer.option_names:
+        raise ConfigError(f"speculative_config: {proposer}: {unknown('option', key, proposer.option_names)}")
+    return proposer, options | keys.model_dump(exclude_unset=True, exclude={"method"})
+
+
+def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
+    listed = isinstance(config.get("method"), list | tuple)
+    core, options = _read({**config, "method": None} if listed else config, _CoreKeys)
+    shared = core.model_dump(exclude_unset=True, exclude={"method"})
+    entries: list[tuple[Registration, dict[str, Any]]] = []
+    if listed:
+        if not (entries := [_entry(registry, entry) for entry in config["method"]]):
+            raise ConfigError(f"speculative_config: 'method' is an empty list; name a method, or {NO_METHOD!r}")
+    elif core.method != NO_METHOD:
+        entries = [(proposer, {}) for proposer in _proposers(registry, core.method, options)]
     else:
-        proposer = _default(registry, "proposer", "method")
+        for key in shared | options:
+            raise ConfigError(f"speculative_config: {key!r} has no effect with method {NO_METHOD!r}; drop one of them")
     if (acceptance := _by_spelling(registry, "acceptor", options, core.acceptance)) is not None:
         acceptor = registry.find("acceptor", acceptance, "acceptance")
     else:
-        acceptor = _default(registry, "acceptor", "acceptance")
+        [acceptor] = _defaults(registry, "acceptor", "acceptance")
 
-    chosen = [one for one in (proposer, acceptor) if one]
+    chosen = [*entries, (acceptor, {})]
     for key, value in options.items():
-        if not any(key in one.option_names for one in chosen):
-            raise _refuse_key(registry, key, value, chosen)
+        if not (owners := [own for one, own in chosen if key in one.option_names]):
+            raise _refuse_key(registry, key, value, [one for one, _ in chosen])
+        if all(key in own for own in owners):
+            raise ConfigError(f"speculative_config: {key!r} is also set in each entry that takes it; drop one")
 
-    def with_options(one: Registration) -> Choice:
-        known = core.model_dump(exclude_unset=True) | options
+    def with_options(one: Registration, own: dict[str, Any]) -> Choice:
+        known = shared | options | own
         return one.choose({key: known[key] for key in one.option_names if key in known})
 
-    return Selection(
-        with_options(proposer) if proposer else None,
-        with_options(acceptor),
-        core.num_speculative_tokens,
-        core.max_model_len,
-    )
+    methods = []
+    for index, (proposer, own) in enumerate(entries):
+        if (proposer, own) in entries[:index]:
+            raise ConfigError(f"speculative_config: 'method' lists {proposer} twice with the same options; drop one")
+        earlier, known = sum(other is proposer for other, _ in entries[:index]), shared | own
+        label = f"{proposer.name}#{earlier + 1}" if earlier else proposer.name
+        limits = (known.get("num_speculative_tokens"), known.get("max_model_len"))
+        methods.append(Method(label, with_options(proposer, own), *limits))
+    by_default = config.get("method") is None and config.get("model") is None
+    return Selection(tuple(methods), with_options(acceptor, {}), core.num_speculative_tokens, by_default)

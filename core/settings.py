@@ -48,6 +48,13 @@ class Settings(BaseSettings):
     speculative_config: Annotated[dict[str, Any], NoDecode] = Field(
         default_factory=dict, description="The method, the acceptor and their options."
     )
+    share_history: bool = Field(
+        default=True, description="Let proposers draft for one request from the text of others."
+    )
+    warm_up: bool = Field(
+        default=True, description="Let proposers learn from the model's own text, which takes a minute once a model."
+    )
+    cache_dir: Path | None = Field(default=None, description="Where that text is kept, if not in the user's cache.")
     observers: Annotated[dict[str, dict[str, Any]], NoDecode] = Field(
         default_factory=dict, description="The observers to run: each one's name, with its options."
     )

@@ -14,12 +14,15 @@ class Tally:
         self.passes = self.emitted = self.proposer_faults = 0
         self._drafted: Counter[int] = Counter()
         self._accepted: Counter[int] = Counter()
+        self._accepted_by: Counter[str] = Counter()
 
-    def add_pass(self, draft_depths: list[int], accepted: int, emitted: int) -> None:
+    def add_pass(self, draft_depths: list[int], accepted_from: list[str], emitted: int) -> None:
         self.passes += 1
         self.emitted += emitted
-        self._drafted.update(draft_depths)
-        self._accepted.update(range(1, accepted + 1))
+        if draft_depths:
+            self._drafted.update(draft_depths)
+            self._accepted.update(range(1, len(accepted_from) + 1))
+            self._accepted_by.update(accepted_from)
 
     def snapshot(self, lossless: bool) -> SpeculationStats:
         depths = range(1, len(self._drafted) + 1)
@@ -30,6 +33,7 @@ class Tally:
             accepted=self._accepted.total(),
             drafted_per_position=[self._drafted[depth] for depth in depths],
             accepted_per_position=[self._accepted[depth] for depth in depths],
+            accepted_by=dict(self._accepted_by),
             proposer_faults=self.proposer_faults,
             lossless=lossless,
         )

@@ -10,6 +10,8 @@ class Tree:
 
     tokens: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()  # an earlier node, or -1
+    confidence: tuple[float, ...] = ()  # its proposer's in each node, if it gave any
+    proposers: tuple[str, ...] = ()  # of each node
 
     def __len__(self) -> int:
         return len(self.tokens)

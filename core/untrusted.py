@@ -1,5 +1,7 @@
 """Checks what plugins return. Every error tells the plugin's author what was wrong."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,11 +52,13 @@ def _drawable(probs: Tensor, tokens: Tensor) -> Tensor:
     return whole & (probs.gather(-1, tokens[..., None])[..., 0] > 0)
 
 
-def read_draft(draft: Any, limits: list[int], needs: Needs, vocab_size: int) -> list[tuple[Tree, Tensor | None]]:
+def read_draft(
+    draft: Any, limits: Sequence[int], needs: Needs, vocab_size: int, proposer: str
+) -> list[tuple[Tree, Tensor | None]]:
     """Each request's draft on the host, with its probs."""
     _check_form(draft, len(limits), needs, vocab_size)
     all_tokens, all_parents = draft.tokens.tolist(), None if draft.parents is None else draft.parents.tolist()
-    drafts = []
+    all_confidence, drafts = None if draft.confidence is None else draft.confidence.float().tolist(), []
     for row, (length, limit) in enumerate(zip(draft.lengths.tolist(), limits, strict=True)):
         if not 0 <= length <= min(limit, len(all_tokens[row])):
             raise ValueError(f"it drafted {length} tokens, with a limit of {min(limit, len(all_tokens[row]))}")
@@ -64,12 +68,13 @@ def read_draft(draft: Any, limits: list[int], needs: Needs, vocab_size: int) -> 
             raise ValueError(f"it drafted {tokens}, but ids run from 0 to {vocab_size - 1}")
         if not all(-1 <= parent < node for node, parent in enumerate(parents)):
             raise ValueError(f"its parents are {list(parents)}, but each must be -1 or an earlier node")
-        if draft.confidence is not None and not draft.confidence[row, :length].isfinite().all():
+        confidence = () if all_confidence is None else tuple(all_confidence[row][:length])
+        if not all(map(math.isfinite, confidence)):
             raise ValueError(REASONS[3])
         probs = None if draft.probs is None else draft.probs[row, :length].to(torch.float32, copy=True)
         if probs is not None and not _drawable(probs, draft.tokens[row, :length].to(probs.device).long()).all():
             raise ValueError(REASONS[4])
-        drafts.append((tree := Tree(tuple(tokens), tuple(parents)), probs))
+        drafts.append((tree := Tree(tuple(tokens), tuple(parents), confidence, (proposer,) * length), probs))
         if tree.branches and not needs.trees:
             raise ValueError("a draft that branches needs Needs(trees=True)")
     return drafts
@@ -91,7 +96,7 @@ def vet(draft: Any, limits: Tensor, width: int, needs: Needs, probs: Tensor) -> 
     if parents is not None:
         flaws[2] = (parents < -1) | (parents >= order)
     if draft.confidence is not None:
-        flaws[3] = ~draft.confidence[:, :width].isfinite()
+        flaws[3] = ~draft.confidence[:, :width].float().isfinite()
     if draft.probs is not None:
         flaws[4] = ~_drawable(probs[: len(tokens), : len(order)].copy_(draft.probs[:, :width]), known)
     faults = ((draft.lengths < 0) | (draft.lengths > limits.clamp(max=len(order)))).long()

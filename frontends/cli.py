@@ -7,6 +7,8 @@ import sys
 import typer
 
 from forerun.core.errors import ForerunError
+from forerun.frontends.bench.bench import bench
+from forerun.frontends.bench.tune import tune
 from forerun.frontends.generate import generate
 from forerun.frontends.plugin_list import plugins
 
@@ -17,6 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(bench)
+app.command()(tune)
 app.command()(plugins)
 
 

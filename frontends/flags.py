@@ -3,12 +3,17 @@
 import inspect
 import types
 from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
 
+from forerun.core.settings import Settings
+
 _Command = TypeVar("_Command", bound=Callable[..., None])
+SETTINGS_PANEL = "Settings"
+ConfigFile: TypeAlias = Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of settings.")]
 
 
 def _flag_type(annotation: Any) -> tuple[Any, str | None]:
@@ -56,6 +61,15 @@ def flags_from(
         return command
 
     return decorate
+
+
+def settings_flags(command: _Command) -> _Command:
+    return flags_from(Settings, SETTINGS_PANEL, aliases={"speculative_config": "-sc"})(command)
+
+
+def method_names(text: str) -> str | list[str]:
+    """A flag's `method`, in which commas join several."""
+    return [name.strip() for name in text.split(",")] if "," in text else text
 
 
 def given(flags: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]:

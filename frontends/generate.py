@@ -5,8 +5,6 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,13 +13,12 @@ import forerun
 from forerun.core.config_files import parse_json
 from forerun.core.params import SamplingParams
 from forerun.core.settings import Settings
-from forerun.frontends.flags import flags_from, given
-
-_SETTINGS = "Settings"
+from forerun.frontends.colours import Painter
+from forerun.frontends.flags import SETTINGS_PANEL, ConfigFile, flags_from, given, method_names, settings_flags
 
 
 def _shortcut(key: str) -> Any:
-    return typer.Option(help=f"Sets '{key}' in the speculative config.", rich_help_panel=_SETTINGS)
+    return typer.Option(help=f"Sets '{key}' in the speculative config.", rich_help_panel=SETTINGS_PANEL)
 
 
 def _with_shortcuts(config: str | None, shortcuts: dict[str, Any]) -> Any:
@@ -71,26 +68,28 @@ def _text_prompt(engine: "forerun.Engine", text: str, raw: bool) -> Any:
     return text if raw else engine.chat_prompt([{"role": "user", "content": text}])
 
 
-def _show_text(output: forerun.CompletionOutput) -> str:
-    return output.text
+@dataclasses.dataclass
+class _Printer:
+    as_ids: bool
+    painter: Painter | None
+    printed: dict[int, int] = dataclasses.field(default_factory=dict)  # characters, by completion
+
+    def print_new(self, result: forerun.RequestOutput, index: int = 0) -> None:
+        output, start = result.outputs[index], self.printed.get(index, 0)
+        text = " ".join(map(str, output.token_ids)) if self.as_ids else output.text
+        print(self.painter.paint(result, index, text, start) if self.painter else text[start:], end="", flush=True)
+        self.printed[index] = len(text)
 
 
-def _show_ids(output: forerun.CompletionOutput) -> str:
-    return " ".join(map(str, output.token_ids))
-
-
-def _run(
-    engine: "forerun.Engine", show: Callable[[forerun.CompletionOutput], str] | None
-) -> tuple["forerun.RequestOutput", dict[str, float | None]]:
-    start, first, first_count, printed = time.perf_counter(), None, 0, 0
+def _run(engine: "forerun.Engine", printer: _Printer | None) -> tuple["forerun.RequestOutput", dict[str, float | None]]:
+    start, first, first_count = time.perf_counter(), None, 0
     while True:
         for result in engine.step():
             now, count = time.perf_counter(), sum(len(output.token_ids) for output in result.outputs)
             if first is None:
                 first, first_count = now, count
-            if show:
-                print((shown := show(result.outputs[0]))[printed:], end="", flush=True)
-                printed = len(shown)
+            if printer:
+                printer.print_new(result)
             if result.finished:
                 rate = (count - first_count) / (now - first) if now > first else None
                 return result, {"first_token_seconds": first - start, "seconds": now - start, "tokens_per_second": rate}
@@ -121,7 +120,7 @@ def _summary(result: "forerun.RequestOutput", timing: dict[str, float | None]) -
     )
 
 
-@flags_from(Settings, _SETTINGS, aliases={"speculative_config": "-sc"})
+@settings_flags
 @flags_from(SamplingParams, "Sampling", skip=["logits_processors", "max_tokens"])
 def generate(
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
@@ -132,7 +131,10 @@ def generate(
         bool, typer.Option("--ids", help="Read the prompt as token ids, and print ids. It needs no tokenizer.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result and the timings as JSON.")] = False,
-    config: Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of settings.")] = None,
+    show_drafts: Annotated[
+        bool, typer.Option("--show-drafts", help="Colour each token by the proposer that supplied it.")
+    ] = False,
+    config: ConfigFile = None,
     max_tokens: Annotated[
         int | None,
         typer.Option(help="Most tokens to generate. Default: to the context's end.", rich_help_panel="Sampling"),
@@ -144,19 +146,30 @@ def generate(
 ) -> None:
     """Stream the model's reply to a prompt, then print the speed on standard error."""
     params, settings = _read_params(flags | {"max_tokens": max_tokens}, as_json), given(flags, Settings)
-    shortcuts = {"method": spec_method, "model": spec_model, "num_speculative_tokens": spec_tokens}
+    shortcuts = {
+        "method": spec_method and method_names(spec_method),
+        "model": spec_model,
+        "num_speculative_tokens": spec_tokens,
+    }
     settings["speculative_config"] = _with_shortcuts(flags["speculative_config"], shortcuts)
     text = _read_prompt(prompt)
+    if show_drafts and as_json:
+        raise forerun.ConfigError("--show-drafts colours text; drop it, as the JSON has each token's 'drafted_by'")
 
     with forerun.Engine(config=config, **settings) as engine:
         engine.add_request("0", _id_prompt(text) if as_ids else _text_prompt(engine, text, raw), params)
-        show = _show_ids if as_ids else _show_text
-        result, timing = _run(engine, None if as_json else show)
+        printer = _Printer(as_ids, Painter(None if as_ids else engine.tokenizer, params) if show_drafts else None)
+        result, timing = _run(engine, None if as_json else printer)
 
     if as_json:
         print(_as_json(result, timing))
     else:
-        print("".join(f"\n\n--- completion {one.index + 1} ---\n{show(one)}" for one in result.outputs[1:]), flush=True)
+        for index in range(1, len(result.outputs)):
+            print(f"\n\n--- completion {index + 1} ---")
+            printer.print_new(result, index)
+        print(flush=True)
+        if printer.painter:
+            print(printer.painter.legend(result), file=sys.stderr)
         print(_summary(result, timing), file=sys.stderr)
     if not result.speculation.lossless:
         print("note: this acceptor is lossy, so the text is not the model's own", file=sys.stderr)

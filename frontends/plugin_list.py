@@ -39,7 +39,7 @@ def plugins(as_json: Annotated[bool, typer.Option("--json", help="Print the list
         print(json.dumps(installed, default=str))
         return
     for one in installed:
-        default = ", the default" if one["default"] else ""
+        default = ", on by default" if one["default"] else ""
         typer.secho(f"{one['kind']} {one['name']} (from {one['package']}{default})", bold=True)
         lines = [one["description"]]
         for name, option in one["options"].items():

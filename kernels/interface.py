@@ -8,6 +8,7 @@ free unless noted.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -84,6 +85,7 @@ class Matrix:
     bias: Tensor | None
     outputs: int
     inputs: int
+    scales: Tensor | None = None  # [outputs] what 8-bit `data` is multiplied by
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,12 @@ def strided(table: Tensor | None) -> tuple[Tensor | None, int]:
     return table, 0 if table is None else table.stride(0)
 
 
+def to_8_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[outputs, inputs] int8 weights, and the float32 scale of each output."""
+    scales = (weight.abs().amax(1).float() / 127).clamp_(min=1e-20)
+    return (weight / scales[:, None]).round_().to(torch.int8), scales
+
+
 class Kernels(ABC):
     """One back end, for one engine. Model operations write into `out`, so that a pass can be replayed."""
 
@@ -139,6 +147,15 @@ class Kernels(ABC):
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a way to run `operations` many times. They may only call model operations, on fixed tensors."""
         return operations
+
+    def in_8_bits(self) -> Self | None:
+        """The same back end, except that `pack` rounds weights by `to_8_bits`. None if it cannot read such weights."""
+        return None
+
+    def top(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's `count` likeliest tokens, best first, and their probabilities: 0 if it is no distribution."""
+        best = logits.topk(count)
+        return best.indices, (best.values - logits.logsumexp(1, keepdim=True)).exp().nan_to_num(0)
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:

@@ -13,10 +13,11 @@ from support import build, byte_tokenizer, save
 
 
 @pytest.fixture(autouse=True)
-def on_the_cpu_and_with_no_other_settings_from_the_environment(monkeypatch):
+def on_the_cpu_and_with_no_other_settings_from_the_environment(monkeypatch, tmp_path):
     for variable in [name for name in os.environ if name.startswith("FORERUN_")]:
         monkeypatch.delenv(variable)
     monkeypatch.setenv("FORERUN_DEVICE", "cpu")
+    monkeypatch.setenv("FORERUN_CACHE_DIR", str(tmp_path / "forerun-cache"))
 
 
 @pytest.fixture(scope="session")

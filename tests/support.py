@@ -15,6 +15,7 @@ from forerun import LLM, SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN = {"method": "none"}
+WHOLE = {"num_speculative_tokens": 4}  # drafts that do not depend on the clock
 PROMPT = [5, 9, 14, 3, 27, 9, 14, 40, 8]
 
 

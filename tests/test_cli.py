@@ -102,7 +102,7 @@ def test_plugins_lists_each_plugin_with_its_options(cli):
     ):
         assert expected in out
     listed = {one["name"]: one for one in json.loads(cli("plugins", "--json")[1])}
-    assert listed["ngram"]["default"] and "synthetic_acceptance_rates" in listed["synthetic"]["options"]
+    assert listed["suffix"]["default"] and "synthetic_acceptance_rates" in listed["synthetic"]["options"]
 
 
 def test_help_does_not_import_torch():

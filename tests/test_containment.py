@@ -7,7 +7,7 @@ import torch
 
 import forerun
 from forerun import LLM, Draft, Engine, RequestError, SamplingParams, Verdict
-from support import PROMPT, Oracle, baseline, build, drain, greedy, ids, oracle, plugin, run, tiny
+from support import PROMPT, WHOLE, Oracle, baseline, build, drain, greedy, ids, oracle, plugin, run, tiny
 
 
 def answer():
@@ -76,7 +76,7 @@ def test_one_request_that_trips_the_proposer_leaves_the_others_their_drafts():
         def guess(self, tokens, limit):
             return answer()[len(tokens) - len(PROMPT) :][:limit] if tokens[0] == PROMPT[0] else fail()
 
-    llm = LLM(tiny(), speculative_config={"method": "picky"}, plugins=[plugin(picky=Picky)])
+    llm = LLM(tiny(), speculative_config={"method": "picky", **WHOLE}, plugins=[plugin(picky=Picky)])
     good, bad = (result.speculation for result in llm.generate([ids(), ids([1, 2])], greedy()))
     assert (good.accepted, good.proposer_faults, bad.drafted) == (15, 0, 0) and bad.proposer_faults > 0
 
@@ -114,7 +114,7 @@ def test_a_tensor_proposer_that_returns_nonsense_costs_only_its_drafts(draft, me
         def draft(self, frontier, state):
             return draft(self.model, frontier)
 
-    result = run(tiny(), greedy(), speculative_config={"method": "broken"}, plugins=[plugin(broken=Broken)])
+    result = run(tiny(), greedy(), speculative_config={"method": "broken", **WHOLE}, plugins=[plugin(broken=Broken)])
     assert result.outputs[0].token_ids == answer() and message in caplog.text
     assert (result.speculation.drafted, result.speculation.proposer_faults) == (0, 18)
 
@@ -130,7 +130,7 @@ def test_wild_ids_and_parents_cannot_take_a_lent_model_outside_its_memory():
             logits = self.model.run(frontier.place(0, 4, wild), wild, wild[0])
             return Draft(logits.argmax(1)[None], frontier.limits)
 
-    result = run(tiny(), greedy(), speculative_config={"method": "wild"}, plugins=[plugin(wild=Wild)])
+    result = run(tiny(), greedy(), speculative_config={"method": "wild", **WHOLE}, plugins=[plugin(wild=Wild)])
     assert result.outputs[0].token_ids == answer() and result.speculation.proposer_faults == 0
 
 

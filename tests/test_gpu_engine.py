@@ -44,7 +44,7 @@ def drafting(name):
     synthetic = {"acceptance": "synthetic", "synthetic_acceptance_rates": [0.8, 0.4], "num_speculative_tokens": 2}
     return {
         "plain": PLAIN,
-        "ngram": {"prompt_lookup_min": 1},
+        "ngram": {"method": "ngram", "prompt_lookup_min": 1},
         "draft model": model,
         "rejection": sampling | {"rejection_sample_method": "standard"},
         "blocks": sampling | {"rejection_sample_method": "block"},

@@ -39,7 +39,8 @@ def edit(folder, config=None, tensors=None):
 
 
 def drafts(folder, **config):
-    run(target(), greedy(), speculative_config={"model": folder, **config}, trace=folder / "trace")
+    config = {"model": folder, "num_speculative_tokens": 3, **config}
+    run(target(), greedy(), speculative_config=config, trace=folder / "trace")
     return [line["draft"] for line in read_trace(folder / "trace")]
 
 
@@ -76,7 +77,7 @@ def test_the_original_layout_is_known_by_its_contents_and_no_code_in_it_is_run(t
     (tmp_path / "code.py").write_text("raise SystemExit")
     (tmp_path / "model.safetensors").unlink()
     torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=bool(draft_vocabulary))
-    assert drafts(tmp_path) == drafts(tmp_path, method="eagle3", num_speculative_tokens=3) == expected
+    assert drafts(tmp_path) == drafts(tmp_path, method="eagle3") == expected
     torch.save(
         state | {"fc.weight": re.compile("an object, which a pickle may build with any code")},
         tmp_path / "pytorch_model.bin",
@@ -92,7 +93,7 @@ def test_either_prefix_loads_and_defaults_and_overrides_are_as_documented(tmp_pa
     edit(
         tmp_path, {"norm_before_residual": None, "eagle_aux_hidden_state_layer_ids": None, "logit_scale": 0.5}, renamed
     )
-    assert drafts(tmp_path, layer_ids=[1, 3, 6]) == expected != drafts(tmp_path) and len(expected[0]) == 4
+    assert drafts(tmp_path, layer_ids=[1, 3, 6]) == expected != drafts(tmp_path)
 
 
 def test_vllms_keys_for_dflashs_masks_mean_what_the_authors_keys_do(tmp_path):
@@ -238,5 +239,6 @@ def test_a_head_loads_in_sixteen_bits_or_from_its_config_alone(kind, tmp_path):
     edit(tmp_path, tensors={name: x.bfloat16() for name, x in state.items() if x.is_floating_point()})
     assert drafts(tmp_path) == expected
     (tmp_path / "model.safetensors").unlink()
-    counts = run(target().config, greedy(), load_format="dummy", speculative_config={"model": tmp_path}).speculation
+    config = {"model": tmp_path, "num_speculative_tokens": 2}
+    counts = run(target().config, greedy(), load_format="dummy", speculative_config=config).speculation
     assert counts.drafted > 0 == counts.proposer_faults

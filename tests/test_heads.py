@@ -63,6 +63,7 @@ HEADS = {
     ),
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+SAMPLED = {"draft_sample_method": "probabilistic"}
 BOTH = ["specforge, shared embedding", "z-lab, sliding"]
 
 
@@ -94,7 +95,8 @@ def steered(predict, prompt, depth, count=24):
 
 def traced(tmp_path, model, config, prompts, params, **settings):
     """For each draft: the request's number, its tokens so far, and the trace's line."""
-    with LLM(model, speculative_config={"model": tmp_path, **config}, trace=tmp_path / "trace", **settings) as llm:
+    config = {"model": tmp_path, "num_speculative_tokens": 3, **config}
+    with LLM(model, speculative_config=config, trace=tmp_path / "trace", **settings) as llm:
         results = llm.generate(prompts, params)
         assert llm.engine.stats.speculation.proposer_faults == 0
         assert llm.engine.stats.preemptions > 0 or settings.get("kv_cache_tokens", 999) > 100
@@ -124,10 +126,12 @@ def assert_drafts_as_its_authors(name, tmp_path, family="qwen3"):
     depth = {specforge_eagle3: 3, zlab_dflash: 5}.get(HEADS[name][0], 4)  # our default, or the checkpoint's
     params, model = steered(predict, PROMPT, depth), target(family)
     spy = spying(DFlash if "z-lab" in name or "dflash" in name else Eagle3, seen)
-    sampled = traced(
-        tmp_path, model, {"method": "spy", "draft_sample_method": "probabilistic"}, [ids()], params, plugins=spy
-    )
-    assert sampled == traced(tmp_path, model, {}, [ids()], params)
+    run(model, greedy(12), speculative_config={"method": "spy", "model": tmp_path} | SAMPLED, plugins=spy)
+    assert max(map(len, seen)) == depth  # where the budget sets itself
+    seen.clear()
+    whole = {"num_speculative_tokens": depth}
+    sampled = traced(tmp_path, model, whole | {"method": "spy"} | SAMPLED, [ids()], params, plugins=spy)
+    assert sampled == traced(tmp_path, model, whole, [ids()], params)
     assert {0, 1, depth} <= {line["accepted"] for *_, line in sampled}
     for (_, tokens, line), logits in zip(sampled, seen, strict=True):
         expected = predict(tokens, line["draft"])
@@ -156,7 +160,8 @@ def test_dflash_accepts_what_its_authors_own_loop_does_and_a_smaller_block_is_th
     )
     predict.head.spec_generate(target(), torch.tensor([PROMPT]), 30, None)
     hook.remove()
-    ours = [[tokens[-1], *line["draft"]] for _, tokens, line in traced(tmp_path, target(), {}, [ids()], greedy(30))]
+    lines = traced(tmp_path, target(), {"num_speculative_tokens": 5}, [ids()], greedy(30))
+    ours = [[tokens[-1], *line["draft"]] for _, tokens, line in lines]
     assert ours[:15] == [block.tolist() for block in blocks[1:16]]
 
 
@@ -204,7 +209,7 @@ def test_drafts_are_the_same_in_chunks_in_a_batch_after_preemption_and_from_embe
     name, config, settings, tmp_path
 ):
     predict, model = make(name, tmp_path), target()
-    params = steered(predict, PROMPT, 3)
+    params, config = steered(predict, PROMPT, 3), config | {"num_speculative_tokens": 5}
 
     def whole(tokens):
         """The draft of a fresh engine that is given all but the last token as one prompt."""
@@ -236,8 +241,8 @@ def test_a_prompt_that_comes_a_token_at_a_time_gives_the_same_drafts(name, tmp_p
 def test_every_acceptor_works_and_logprobs_keep_their_bits(name, tmp_path):
     make(name, tmp_path)
     params = SamplingParams(n=8, seed=0, temperature=4, max_tokens=40, logprobs=2, prompt_logprobs=1)
-    plain, sampled = run(target(), params), {"model": tmp_path, "draft_sample_method": "probabilistic"}
-    for config in ({"model": tmp_path}, sampled, {"model": tmp_path, "acceptance": "rejection"}):
+    plain, head = run(target(), params), {"model": tmp_path, "num_speculative_tokens": 4}
+    for config in (head, sampled := head | SAMPLED, head | {"acceptance": "rejection"}):
         result = run(target(), params, speculative_config=config, max_num_batched_tokens=11)
         assert (result.outputs, result.prompt_logprobs) == (plain.outputs, plain.prompt_logprobs)
         assert result.speculation.accepted > 0 == result.speculation.proposer_faults

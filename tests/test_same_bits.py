@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from forerun import LLM, Engine, SamplingParams
-from support import PLAIN, PROMPT, SMOL, build, drain, greedy, ids, oracle, run, tiny
+from support import PLAIN, PROMPT, SMOL, WHOLE, build, drain, greedy, ids, oracle, run, tiny
 
 MODES = ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
@@ -40,16 +40,22 @@ def random_drafting(rng, kind, model, answers):
     k = rng.randint(1, 8)
     if kind in ("chains", "trees"):
         return oracle(answers, k, right=None, trees=kind == "trees")
+    sampled = {"draft_sample_method": "probabilistic"}
     options = {
         "none": PLAIN,
         "ngram": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3},
+        "default": {},
+        "team": {"method": ["suffix", "recycle", {"model": model}, {"model": tiny(seed=1), **sampled}]},
         "greedy model": {"method": "draft_model", "model": model},
-        "sampled model": {"model": tiny(seed=1, hidden_size=24), "draft_sample_method": "probabilistic"},
+        "sampled model": {"model": tiny(seed=1, hidden_size=24), **sampled},
     }[kind]
-    return {"speculative_config": options if kind == "none" else options | {"num_speculative_tokens": k}}
+    fixed = kind != "none" and rng.random() < 0.7
+    return {"speculative_config": options | {"num_speculative_tokens": k} if fixed else options}
 
 
-@pytest.mark.parametrize("kind", ["none", "ngram", "chains", "trees", "greedy model", "sampled model"])
+@pytest.mark.parametrize(
+    "kind", ["none", "ngram", "chains", "trees", "default", "team", "greedy model", "sampled model"]
+)
 def test_any_proposer_batch_chunk_or_preemption_gives_the_bits_of_a_plain_solo_run(kind):
     preemptions = accepted = 0
     for seed in range(12):
@@ -96,7 +102,7 @@ def test_any_proposer_batch_chunk_or_preemption_gives_the_bits_of_a_plain_solo_r
 def test_embeddings_give_the_bits_of_their_ids_beside_token_prompts_and_a_prompt_in_mid_prefill(method, dtype):
     model, params = build().bfloat16(), SamplingParams(seed=4, temperature=0.3, max_tokens=25, logprobs=3)
     options = {"prompt_lookup_min": 1} if method == "ngram" else {"model": tiny(seed=1, hidden_size=24)}
-    engine = Engine(model, max_num_batched_tokens=24, speculative_config={"method": method, **options})
+    engine = Engine(model, max_num_batched_tokens=24, speculative_config={"method": method, **options, **WHOLE})
     engine.add_request("ids", ids(), params)
     engine.add_request("rows", {"prompt_embeds": model.model.embed_tokens.weight[PROMPT].to(dtype)}, params)
     engine.add_request("long", ids(PROMPT * 10), params)
@@ -122,7 +128,7 @@ def test_engines_in_different_threads_share_nothing():
     models = [tiny(), tiny("qwen3"), tiny("gemma2"), tiny("gemma2")]
 
     def generate(model):
-        return run(model, greedy(60, logprobs=1), speculative_config={"prompt_lookup_min": 1}).outputs
+        return run(model, greedy(60, logprobs=1), speculative_config={"method": "suffix", **WHOLE}).outputs
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(generate, models)) == list(map(generate, models))

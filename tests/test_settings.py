@@ -118,7 +118,7 @@ SYNTHETIC = {"rejection_sample_method": "synthetic", "num_speculative_tokens": 2
         ({"method": "ngram", "model": "x"}, "'model' is an option of .*proposer 'draft_model'"),
         ({"method": "draft_model"}, "'model' is required"),
         ({"method": "none", "num_speculative_tokens": 3}, "no effect with method 'none'"),
-        ({"method": ["ngram", "draft_model"]}, "not available yet"),
+        ({"method": ["ngram", "draft_model"]}, "option 'model' is required"),
         ({"max_model_len": 129}, "exceeds the 128"),
         ({"use_heterogeneous_vocab": True}, "unknown option 'use_heterogeneous_vocab'"),
         ({"rejection_sample_method": "blocks"}, "did you mean 'block'"),

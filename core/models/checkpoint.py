@@ -1,5 +1,6 @@
 """A model's config, tokenizer and weights, from files or from memory."""
 
+import hashlib
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -113,6 +114,21 @@ class Checkpoint:
         else:
             listed = getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
         return _as_ids(getattr(self.text_config, "eos_token_id", None) if listed is None else listed)
+
+    def fingerprint(self) -> str:
+        """Of its config and of samples from all over its weights, so that even a fine-tune has another."""
+        if self._files is None:
+            digest = hashlib.sha256(self.config.to_json_string().encode())
+            for tensor in self.module.parameters():
+                digest.update(repr(tensor.detach().flatten()[:: tensor.numel() // 16 + 1].tolist()).encode())
+            return digest.hexdigest()
+        digest = hashlib.sha256(repr(self._files.config_json()).encode())
+        for path in self._files.weight_files():
+            with path.open("rb") as file:
+                for offset in range(0, size := path.stat().st_size, size // 1024 + 1):
+                    file.seek(offset)
+                    digest.update(file.read(256))
+        return digest.hexdigest()
 
     def download(self) -> Path:
         """The folder, with the weights in it."""

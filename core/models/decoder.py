@@ -96,7 +96,6 @@ class Decoder(Backbone):
             "logits": self.vocab_size,
         }
         self._buffers: dict[tuple[str | int, int], Tensor] = {}
-        self._recordings: dict[tuple[Any, ...], Callable[[], None]] = {}
 
     def _buffer(self, name: str | int, count: int, planned: int | None = None) -> Tensor:
         """Recordings and graphs hold a buffer's address, so a larger pass than was planned for gets a new one."""
@@ -119,7 +118,8 @@ class Decoder(Backbone):
         if self._kernels.capturable:  # a graph records the pass; our own recording would keep stale `rows.segments`
             self._run(inputs.rows, kv, tapped)
         else:
-            self._replay((count, taps, kv, inputs.rows.slots.data_ptr()), lambda: self._run(inputs.rows, kv, tapped))
+            key = (self, count, taps, inputs.rows.slots.data_ptr())
+            self._replay(kv.recordings, key, lambda: self._run(inputs.rows, kv, tapped))
         normed = self._buffer("normed", count)
         normed = normed if logit_rows is None else normed.index_select(0, logit_rows)
         if logits.dtype == normed.dtype:
@@ -131,10 +131,10 @@ class Decoder(Backbone):
             logits.copy_(narrow)
         return tapped
 
-    def _replay(self, key: tuple[Any, ...], operations: Callable[[], None]) -> None:
-        self._recordings[key] = replay = self._recordings.pop(key, None) or self._kernels.record(operations)
-        if len(self._recordings) > _RECORDINGS:
-            del self._recordings[next(iter(self._recordings))]
+    def _replay(self, recordings: dict[Any, Callable[[], None]], key: Any, operations: Callable[[], None]) -> None:
+        recordings[key] = replay = recordings.pop(key, None) or self._kernels.record(operations)
+        if len(recordings) > _RECORDINGS:
+            del recordings[next(iter(recordings))]
         replay()
 
     def _run(self, rows: Rows, kv: PagedKV, tapped: dict[int, Tensor]) -> None:

@@ -1,11 +1,14 @@
 """What the target has committed, as proposers and observers are shown it."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from torch import Tensor
 
 from forerun.core.outputs import RequestOutput
 from forerun.core.protocol.plugin import Plugin
+
+Likeliest: TypeAlias = tuple[tuple[int, float], ...]  # the target's best next tokens with their raw probabilities
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Round:
     parents: tuple[int, ...]  # each node's parent; -1 is the committed token
     path: tuple[int, ...]  # the nodes that were emitted
     logits: Tensor | None  # [1 + nodes, V] raw: after the committed token, then after each node; only if needed
+    likeliest: tuple[Likeliest, ...] | None = None  # for each of the same rows, best first; only if needed
 
 
 @dataclass(frozen=True)

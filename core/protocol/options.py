@@ -13,6 +13,11 @@ class DrafterOptions(BaseModel):
     draft_sample_method: Literal["greedy", "probabilistic"] = Field(
         default="greedy", description="Take its most likely token, or sample at the request's temperature."
     )
+    quantization: Literal["auto", "int8", "none"] = Field(
+        default="auto",
+        description="int8 rounds its weights to 8 bits, on a CPU. auto does so for a 16-bit draft model, unless "
+        "num_speculative_tokens is given.",
+    )
     draft_tensor_parallel_size: Literal[1] | None = Field(default=None, description="It runs on one device.")
 
     @property
@@ -23,6 +28,7 @@ class DrafterOptions(BaseModel):
 class HeadOptions(DrafterOptions):
     """The same for a head, with ways to correct its config."""
 
+    quantization: Literal["int8", "none"] = Field(default="none", description="int8 rounds its weights, on a CPU.")
     layer_ids: list[int] | None = Field(
         default=None, min_length=1, description="The layers whose inputs it reads, if not those in its config."
     )

@@ -40,6 +40,7 @@ class Frontier:
     width: int  # at least the greatest limit
     _place: Callable[[int, int, Tensor | None], Places]
     _sample: Callable[[Tensor, int], tuple[Tensor, Tensor]]
+    _promising: Callable[[Tensor], bool]
 
     def place(self, start: int, count: int = 1, parents: Tensor | None = None) -> Places:
         """Places for [B * count] rows: each request's passing rows `start` onwards, which follow the rows it has read.
@@ -52,6 +53,10 @@ class Frontier:
     def sample(self, logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """As `Proposal.sample`, for [B, V] logits."""
         return self._sample(logits, depth)
+
+    def promising(self, confidence: Tensor) -> bool:
+        """Whether chains with this `confidence` [B, nodes so far] are worth another node. On a GPU, always."""
+        return self._promising(confidence)
 
 
 class TensorProposer(Proposer):

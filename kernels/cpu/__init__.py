@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from forerun.kernels.cpu import attention, layers, linear, placing, sampling
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.program import Program, Team
-from forerun.kernels.interface import KVLayer, Matrix, Nodes, Noise, Norm, Pages, Rotary, Rows, Scoring
+from forerun.kernels.interface import KVLayer, Matrix, Nodes, Noise, Norm, Pages, Rotary, Rows, Scoring, to_8_bits
 from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.reference import ReferenceKernels
 
@@ -20,8 +21,9 @@ _ARENA_BYTES = 256 << 20
 class CpuKernels(ReferenceKernels):
     """The ratio test and drawn lengths stay with the reference: they take little of a step."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounding: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
+        self._rounding = rounding
         self._team = Team()
         self._recorded: list[Job] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)  # small matrices share huge pages
@@ -40,13 +42,17 @@ class CpuKernels(ReferenceKernels):
         finally:
             self._recorded = None
 
+    def in_8_bits(self) -> Self:
+        return type(self)(rounding=True)
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        weight, scales = to_8_bits(weight.cpu()) if self._rounding else (weight.cpu(), None)
         shape = linear.packed_shape(*weight.shape)
         size = math.prod(shape) * weight.itemsize
         if len(self._arena) < size:
             self._arena = lazy_zeros(max(size, _ARENA_BYTES), torch.uint8)
         data, self._arena = self._arena[:size], self._arena[size:]
-        return linear.pack(weight.cpu(), None if bias is None else bias.cpu(), data.view(weight.dtype).view(shape))
+        return linear.pack(weight, None if bias is None else bias.cpu(), scales, data.view(weight.dtype).view(shape))
 
     def prepare(self, rows: Rows, nodes: Nodes | None, skip: int, ids: Tensor | None) -> None:
         self._launch(placing.prepare(rows, nodes, skip, ids))
@@ -84,6 +90,12 @@ class CpuKernels(ReferenceKernels):
         normalisers, ranks = logits.new_empty(len(logits)), tokens.new_empty(len(logits))
         self._launch(sampling.score(logits, tokens.contiguous(), normalisers, ranks))
         return normalisers, ranks
+
+    def top(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        probs = logits.new_empty(len(logits), count)
+        tokens = torch.empty_like(probs, dtype=torch.int64)
+        self._launch(sampling.top(logits, tokens, probs))
+        return tokens, probs
 
     def follow(self, nodes: Nodes, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         count, rows = picks.shape

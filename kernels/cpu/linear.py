@@ -1,4 +1,4 @@
-"""Matrix products on weights that stay in their stored precision, packed so that they stream from memory in order."""
+"""Matrix products on weights that are widened only in registers, packed so that they stream from memory in order."""
 
 import torch
 from torch import Tensor
@@ -11,15 +11,17 @@ from forerun.kernels.cpu.tile import (
     read_bfloat16,
     read_float16,
     read_float32,
+    read_int8,
     tile_bfloat16,
     tile_float16,
     tile_float32,
+    tile_int8,
 )
 from forerun.kernels.cpu.vector import full, load, store
 from forerun.kernels.interface import Matrix
 
-_FLOAT32, _BFLOAT16, _FLOAT16 = range(3)
-_KINDS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
+_FLOAT32, _BFLOAT16, _FLOAT16, _INT8 = range(4)
+_KINDS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.int8: _INT8}
 _PAIR = 2 * LANES  # outputs in a task
 _BAND = 16 * TILE_ROWS  # rows in a task: few enough to stay in cache while the weights stream past
 _PREFETCH_BYTES = 2048
@@ -29,7 +31,7 @@ def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
     return -(-outputs // _PAIR) * 2, inputs, LANES
 
 
-def pack(weight: Tensor, bias: Tensor | None, data: Tensor) -> Matrix:
+def pack(weight: Tensor, bias: Tensor | None, scales: Tensor | None, data: Tensor) -> Matrix:
     """Fill `data`, zeros of `packed_shape`, with panels of 16 outputs."""
     outputs, inputs = weight.shape
     whole = outputs // LANES
@@ -40,23 +42,30 @@ def pack(weight: Tensor, bias: Tensor | None, data: Tensor) -> Matrix:
         else:
             panels.copy_(part.reshape(-1, LANES, inputs).transpose(1, 2))
     if bias is not None:
-        bias = functional.pad(bias.float(), (0, len(data) * LANES - outputs)).clone()
-    return Matrix(data, bias, outputs, inputs)
+        bias = bias.float() if scales is None else bias / scales  # a sum begins with its bias, and is scaled last
+        bias = functional.pad(bias, (0, len(data) * LANES - outputs)).clone()
+    return Matrix(data, bias, outputs, inputs, scales)
+
+
+@kernel
+def _step_bytes(kind: int) -> int:
+    """From one input's weights in a panel to the next's."""
+    return LANES * (4 if kind == _FLOAT32 else 1 if kind == _INT8 else 2)
 
 
 def linear(x: Tensor, matrix: Matrix, out: Tensor) -> Job:
     tasks = len(matrix.data) // 2 * -(-len(x) // _BAND)
-    weights = (matrix.data, _KINDS[matrix.data.dtype], matrix.bias, matrix.outputs, matrix.inputs)
+    weights = (matrix.data, _KINDS[matrix.data.dtype], matrix.bias, matrix.scales, matrix.outputs, matrix.inputs)
     return Job(linear_task, tasks, (x, x.stride(0), len(x), *weights, out, out.stride(0)), (TILE_ROWS + 1) * _PAIR)
 
 
 @kernel
 def linear_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
-    x, x_stride, count, data, kind, bias, outputs, inputs, out, out_stride = unpack(arguments, 10)
+    x, x_stride, count, data, kind, bias, scales, outputs, inputs, out, out_stride = unpack(arguments, 11)
     pairs = (outputs + _PAIR - 1) // _PAIR
     first_row = task // pairs * _BAND
     count = min(_BAND, count - first_row)
-    step = LANES * (4 if kind == _FLOAT32 else 2)
+    step = _step_bytes(kind)
     panel_bytes = inputs * step
     zeros, edge = scratch, at(scratch, _PAIR)
     for i in range(0, _PAIR, LANES):
@@ -83,29 +92,34 @@ def linear_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
                 tile_bfloat16(job_ahead)
             elif kind == _FLOAT16:
                 tile_float16(job_ahead)
+            elif kind == _INT8:
+                tile_int8(job_ahead)
             else:
                 tile_float32(job_ahead)
-            if width < panels * LANES:
+            if scales or width < panels * LANES:
                 for r in range(rows):
                     for i in range(0, width, LANES):
-                        store(at(target, r * out_stride), i, width, load(at(edge, r * _PAIR), i, width, 0.0))
+                        scale = load(at(floats(scales), column), i, width, 0.0) if scales else full(1.0)
+                        store(at(target, r * out_stride), i, width, load(at(sums, r * stride), i, width, 0.0) * scale)
 
 
 def lookup(matrix: Matrix, ids: Tensor, out: Tensor) -> Job:
-    arguments = (matrix.data, _KINDS[matrix.data.dtype], matrix.inputs, ids, out, out.stride(0))
+    arguments = (matrix.data, _KINDS[matrix.data.dtype], matrix.scales, matrix.inputs, ids, out, out.stride(0))
     return Job(lookup_task, len(ids), arguments, LANES)
 
 
 @kernel
 def lookup_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
-    data, kind, inputs, ids, out, out_stride = unpack(arguments, 6)
-    token, step = ints(ids)[row], LANES * (4 if kind == _FLOAT32 else 2)
+    data, kind, scales, inputs, ids, out, out_stride = unpack(arguments, 7)
+    token, step = ints(ids)[row], _step_bytes(kind)
     for k in range(inputs):
         address = data + (token // LANES * inputs + k) * step
         if kind == _BFLOAT16:
             lanes = read_bfloat16(address)
         elif kind == _FLOAT16:
             lanes = read_float16(address)
+        elif kind == _INT8:
+            lanes = read_int8(address) * floats(scales)[token]
         else:
             lanes = read_float32(address)
         store(scratch, 0, LANES, lanes)

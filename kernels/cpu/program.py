@@ -37,7 +37,7 @@ from forerun.kernels.cpu.native import (
     unpack,
 )
 from forerun.kernels.cpu.placing import move_task, prepare_task
-from forerun.kernels.cpu.sampling import follow_task, pick_task, score_task, truncate_task
+from forerun.kernels.cpu.sampling import follow_task, pick_task, score_task, top_task, truncate_task
 
 logger = logging.getLogger("forerun")
 
@@ -54,6 +54,7 @@ _FUNCTIONS = (
     follow_task,
     prepare_task,
     move_task,
+    top_task,
 )
 _JOB_WORDS = 32
 _LINE_WORDS = 8  # each counter has a cache line to itself
@@ -85,8 +86,10 @@ def _run_task(function: int, arguments: Pointer, task: int, scratch: Pointer) ->
         follow_task(arguments, task, scratch)
     elif function == 10:
         prepare_task(arguments, task, scratch)
-    else:
+    elif function == 11:
         move_task(arguments, task, scratch)
+    else:
+        top_task(arguments, task, scratch)
 
 
 def _compile(sources: str, cache: bool) -> Any:

@@ -143,6 +143,33 @@ def score_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
     ints(ranks)[row] = min(size, int(_weight_from(x, scratch, False, size, x[ints(tokens)[row]])))
 
 
+def top(logits: Tensor, tokens: Tensor, probs: Tensor) -> Job:
+    arguments = (logits, logits.stride(0), logits.shape[1], tokens.shape[1], tokens, probs)
+    return Job(top_task, len(logits), arguments, logits.shape[1])
+
+
+@kernel
+def top_task(arguments: Pointer, row: int, weights: Pointer) -> None:
+    logits, stride, size, count, all_tokens, all_probs = unpack(arguments, 6)
+    x = at(floats(logits), row * stride)
+    tokens, best = at(ints(all_tokens), row * count), at(floats(all_probs), row * count)
+    for place in range(count):
+        tokens[place], best[place] = place, -1
+    total = exponentiate(x, 0 * size, size, largest(x, 0 * size, size), weights)
+    for start in range(0, size, LANES):
+        if lane_max(load(weights, start, size, -1.0)) > best[count - 1]:
+            for token in range(start, min(start + LANES, size)):
+                place = count
+                while place and weights[token] > best[place - 1]:
+                    place -= 1
+                    if place + 1 < count:
+                        tokens[place + 1], best[place + 1] = tokens[place], best[place]
+                if place < count:
+                    tokens[place], best[place] = token, weights[token]
+    for place in range(count):
+        best[place] = best[place] / total if total >= 1 else 0
+
+
 def follow(nodes: Nodes, picks: Tensor, results: tuple[Tensor, Tensor, Tensor]) -> Job:
     draft = (*strided(nodes.tokens), *strided(nodes.parents), nodes.lengths)
     return Job(follow_task, len(picks), (*draft, *strided(picks), picks.shape[1] - 1, *results), picks.shape[1])

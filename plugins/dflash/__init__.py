@@ -23,7 +23,8 @@ class DFlash(forerun.TensorProposer):
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
-        head, self._target = setup.open_head(self.options.model, self.options.revision), setup.target
+        self._target = setup.target
+        head = setup.open_head(self.options.model, self.options.revision, self.options.quantization)
         self._layout = layout = read_layout(head, setup.target.num_layers, self.options.layer_ids)
         config, most = head.decoder, layout.block_size - 1
         self._size = setup.num_speculative_tokens or min(config.speculative_tokens or most, most)
@@ -48,7 +49,7 @@ class DFlash(forerun.TensorProposer):
             lookahead=self._size,
             max_context=self.options.max_model_len or config.max_context,
             probs=self.options.sampled,
-            default_tokens=self._size,
+            max_nodes=self._size,
         )
         self.advice = (
             f"Likely causes: {head.name!r} was trained for another model or fine-tune; it expects other hidden states "

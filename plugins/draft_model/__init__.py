@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import forerun
 
+_MOST_NODES = 11
 _KEYS_OF_HEADS = {"dflash_config", "draft_vocab_size", "eagle_config", "speculators_model_type"}
 
 
@@ -47,30 +48,37 @@ class DraftModel(forerun.TensorProposer):
         super().__init__(setup)
         if _is_head(given := forerun.CheckpointInfo(self.options.model, self.options.revision)):
             raise forerun.ModelError(f"{given.name!r} is a head, not a whole language model; leave 'method' out")
-        self._model = setup.load_model(self.options.model, self.options.revision)
+        # Whoever fixes the draft's length is measuring or comparing, and expects the checkpoint's very drafts.
+        exact = self.options.quantization == "auto" and setup.num_speculative_tokens
+        quantization = "none" if exact else self.options.quantization
+        self._model = setup.load_model(self.options.model, self.options.revision, quantization)
         _check_tokenizers(self._model, setup.target)
         self.capturable, self._vocab_size = self._model.capturable, setup.target.vocab_size
         self.needs = forerun.Needs(
             kv_layers=self._model.kv_layers,
             max_context=self._model.max_context,
             probs=self.options.sampled,
-            default_tokens=3,
+            max_nodes=_MOST_NODES,
         )
 
     def read(self, reading: forerun.Reading) -> Tensor:
         return self._model.run(reading.places, reading.tokens, reading.last)
 
     def draft(self, frontier: forerun.Frontier, state: Tensor) -> forerun.Draft:
-        logits, tokens, probs = state, list[Tensor](), []
+        logits, tokens, probs, confidence = state, list[Tensor](), [], state[:, :0]
         for depth in range(frontier.width):
             if depth:
+                if not frontier.promising(confidence):
+                    break
                 logits = self._model.run(frontier.place(depth - 1), tokens[-1])
             if extra := self._vocab_size - logits.shape[1]:
                 logits = functional.pad(logits, (0, extra), value=-torch.inf)
             drawn, q = frontier.sample(logits, depth) if self.needs.probs else (logits.argmax(1), None)
             tokens.append(drawn)
             probs += [] if q is None else [q]
-        return forerun.Draft(torch.stack(tokens, 1), frontier.limits, probs=torch.stack(probs, 1) if probs else None)
+            confidence = torch.cat([confidence, logits.softmax(1).gather(1, drawn[:, None])], 1)
+        lengths, drawn_from = frontier.limits.clamp(max=len(tokens)), torch.stack(probs, 1) if probs else None
+        return forerun.Draft(torch.stack(tokens, 1), lengths, probs=drawn_from, confidence=confidence)
 
 
 @forerun.hookimpl

@@ -35,7 +35,7 @@ class Eagle3(forerun.TensorProposer):
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
-        head = setup.open_head(self.options.model, self.options.revision)
+        head = setup.open_head(self.options.model, self.options.revision, self.options.quantization)
         layout = read_layout(head, setup.target.num_layers, self.options.layer_ids)
         config, top_k = head.decoder, self.options.tree_top_k
         self._depth = self.options.tree_depth or config.speculative_tokens or _DEFAULT_DEPTH
@@ -60,7 +60,7 @@ class Eagle3(forerun.TensorProposer):
             max_context=self.options.max_model_len or config.max_context,
             trees=top_k > 1,
             probs=self.options.sampled,
-            default_tokens=nodes,
+            max_nodes=nodes,
         )
         self.advice = (
             f"Likely causes: {head.name!r} was trained for another model or fine-tune; it expects other hidden states "

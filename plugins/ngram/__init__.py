@@ -56,4 +56,4 @@ class Ngram(forerun.Proposer):
 
 @forerun.hookimpl
 def register_proposers(register: forerun.Register) -> None:
-    register("ngram", Ngram, default=True, spellings={("model", "ngram"): {}, ("model", "[ngram]"): {}})
+    register("ngram", Ngram, spellings={("model", "ngram"): {}, ("model", "[ngram]"): {}})

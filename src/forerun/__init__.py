@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from forerun.core.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput, SpeculationStats
     from forerun.core.params import SamplingParams
     from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
-    from forerun.core.protocol.observer import Observation, Observer, Round, Span
+    from forerun.core.protocol.observer import Likeliest, Observation, Observer, Round, Span
     from forerun.core.protocol.options import DrafterOptions, HeadOptions
     from forerun.core.protocol.plugin import PLUGIN_API_VERSION, Model, Places, Setup
     from forerun.core.protocol.proposer import (
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         Needs,
         Proposal,
         Proposer,
+        Sample,
         TokenProposer,
     )
     from forerun.core.protocol.rule import LogitsRule
@@ -51,6 +52,7 @@ __all__ = [
     "HeadOptions",
     "HeadOutput",
     "KVShape",
+    "Likeliest",
     "LogitsRule",
     "Logprob",
     "Model",
@@ -66,6 +68,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "Round",
+    "Sample",
     "SamplingParams",
     "Setup",
     "Span",

@@ -1,6 +1,6 @@
 """Runs a `TensorProposer`: feeds it committed rows, and keeps its drafts on the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,6 +22,9 @@ from forerun.core.scheduler import DraftPolicy
 from forerun.core.transfer import integers, upload
 from forerun.core.untrusted import vet
 from forerun.kernels.interface import SIZE, Kernels, Nodes
+
+# The drafts, whether they were sampled, their faults as `untrusted.vet` gives them, and their confidence.
+_Drafted = tuple[Nodes, bool, Tensor, Tensor | None]
 
 
 @dataclass
@@ -49,7 +52,7 @@ class _Unread:
 
 
 @dataclass(eq=False)
-class TensorDrafting:
+class DeviceDrafter:
     name: str
     proposer: TensorProposer
     kernels: Kernels
@@ -61,6 +64,7 @@ class TensorDrafting:
     probs: Tensor
     graphs: bool
     shares_noise: bool
+    fixed_width: bool  # drafts are meant to be whole, so one graph serves even those that are cut short
 
     def __post_init__(self) -> None:
         needs, kernels = self.proposer.needs, self.kernels
@@ -70,6 +74,7 @@ class TensorDrafting:
         self._hidden = zeros((self._capacity, len(needs.taps) * self.hidden_size), kernels.dtype, kernels.device)
         self._region = Region(self.name, kernels.device)
         self._unread: dict[int, _Unread] = {}
+        self._promising: Callable[[list[list[float]]], bool] | None = None
 
     def add(self, admission: Admission) -> None:
         first, embedded = (0, admission.embedded - 1) if self.proposer.needs.taps else (admission.embedded, 0)
@@ -133,8 +138,11 @@ class TensorDrafting:
             )
         )
 
-    def propose(self, completions: Sequence[Completion], limits: Sequence[int]) -> tuple[Nodes, bool, Tensor]:
-        """The drafts, whether they were sampled, and their faults, as `untrusted.vet` gives them."""
+    def propose(
+        self, completions: Sequence[Completion], limits: Sequence[int], promising: Callable[[list[list[float]]], bool]
+    ) -> _Drafted:
+        """`promising` says whether chains of these confidences are worth another node."""
+        self._promising = None if self.kernels.capturable else promising
         static, unread = self.graphs and self.proposer.capturable, [self._unread[one.slot] for one in completions]
         requests = power_of_two(len(unread), self.slots) if static else len(unread)
         # The rows differ with every verdict, so a coarse bucket saves many graphs.
@@ -149,14 +157,18 @@ class TensorDrafting:
         keys += [(self.slots, 0, 0, 0, 0)] * (requests - len(keys))
         dice = dice_tables(completions, requests) if self.proposer.needs.probs else (None, None)
         inputs = (segments, ids, integers(ahead), integers(list(zip(*keys, strict=True))), *dice)
-        result = self._region.run(self._draft, static, *inputs, width=self.policy.nodes if static else max(limits))
+        width = self.policy.nodes if static and self.fixed_width else max(limits)
+        try:
+            result = self._region.run(self._draft, static, *inputs, width=width)
+        finally:
+            self._promising = None
         for one in unread:
             one.drafted = True
         return result
 
     def _draft(
         self, segments: Tensor, ids: Tensor, ahead: Tensor, keys: Tensor, dice: Tensor | None, heat: Tensor, width: int
-    ) -> tuple[Nodes, bool, Tensor]:
+    ) -> _Drafted:
         slots, last_tokens, limits, last, room = keys.unbind()
 
         def place(start: int, count: int, parents: Tensor | None) -> Places:
@@ -175,7 +187,12 @@ class TensorDrafting:
                 raise ValueError("sample() needs Needs(probs=True)")
             return Dice(dice, heat, self.kernels, self.probs.shape[2], self.shares_noise).sample(logits, depth)
 
+        def promising(confidence: Tensor) -> bool:
+            return self._promising is None or self._promising(confidence.tolist())
+
         state = self.proposer.read(self._reading(segments, ids, last))
-        draft = self.proposer.draft(Frontier(slots, last_tokens, limits.clone(), width, place, sample), state)
+        draft = self.proposer.draft(
+            Frontier(slots, last_tokens, limits.clone(), width, place, sample, promising), state
+        )
         nodes, faults = vet(draft, limits, width, self.proposer.needs, self.probs)
-        return nodes, draft.probs is not None, faults
+        return nodes, draft.probs is not None, faults, None if draft.confidence is None else draft.confidence.float()

@@ -1,0 +1,1 @@
+"""From the proposers' guesses to the drafts that a step verifies."""

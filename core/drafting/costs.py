@@ -1,0 +1,107 @@
+"""What a pass and a draft cost on this machine, learnt from the steps as they run.
+
+Both are Kalman filters on the logarithm of the time. A machine's speed drifts by more than one row costs, so averages
+by row count would mislead; a filter tells the drift from the shape by comparing neighbouring steps.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[np.float64]
+
+_FORGETTING = 5e-4  # of what is known, at each step
+_STALL = 2.0  # standard deviations; a step that is slower still was held up by something else
+_TICK = 1e-7  # seconds; a coarse clock may show none
+_SETTLING = 3  # a proposer's first calls also compile code and touch memory
+
+# A pass takes about level * hypot(1, rows / knee): the weights' traffic, until arithmetic overtakes it. Tiles and graph
+# buckets add steps to that curve, which are learnt as a factor at each of these row counts.
+_KNOTS = np.log([*range(1, 17), 18, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192, 256, 512, 4096])
+_LEVEL, _KNEE, _STEPS = 0, 1, slice(2, None)
+_OPTIMISM = 0.5  # standard deviations taken off a cost, so that row counts which may be cheap get tried
+
+
+class _Filter:
+    def __init__(self, mean: Array, prior: Array) -> None:
+        self.mean, self.covariance, self._prior = mean, prior.copy(), prior
+
+    def correct(self, gradient: Array, surprise: float, noise: float) -> None:
+        self.covariance += (self._prior - self.covariance) * _FORGETTING
+        spread = self.covariance @ gradient
+        variance = float(gradient @ spread) + noise**2
+        self.mean += spread * (min(surprise, _STALL * math.sqrt(variance)) / variance)
+        self.covariance -= np.outer(spread, spread / variance)
+
+
+class PassCost:
+    """The time of a step, less its drafting, by its number of rows."""
+
+    def __init__(self, knee: float) -> None:
+        """`knee` is a first guess at the rows from which arithmetic bounds a pass."""
+        mean, prior = np.zeros(2 + len(_KNOTS)), np.eye(2 + len(_KNOTS))
+        mean[_KNEE], prior[_KNEE, _KNEE] = math.log(knee), 0.7**2
+        prior[_STEPS, _STEPS] = 0.15**2 * np.exp(-abs(_KNOTS[:, None] - _KNOTS) / 2)
+        self._filter, self._passes, self._requests = _Filter(mean, prior), 0, 0
+
+    def _log_seconds(self, rows: Array) -> tuple[Array, Array]:
+        """With its gradient."""
+        mean, each = self._filter.mean, np.arange(len(rows))
+        place = np.interp(np.log(rows), _KNOTS, np.arange(len(_KNOTS)))
+        below = np.minimum(place.astype(int), len(_KNOTS) - 2)
+        gradient = np.zeros((len(rows), len(mean)))
+        gradient[:, _LEVEL], gradient[each, below + 2], gradient[each, below + 3] = 1, below + 1 - place, place - below
+        bend = 1 + (rows / math.exp(mean[_KNEE])) ** 2
+        value = gradient @ mean + np.log(bend) / 2
+        gradient[:, _KNEE] = 1 / bend - 1
+        return value, gradient
+
+    def record(self, rows: int, requests: int, seconds: float, with_prompt: bool) -> None:
+        value, gradient = self._log_seconds(np.array([rows], float))
+        surprise, self._passes = math.log(max(seconds, _TICK)) - value[0], self._passes + 1
+        if self._passes == 1:  # it is slow for reasons of its own, and gives only the order of magnitude
+            self._filter.mean[_LEVEL] += surprise
+            return
+        # Other requests bring other contexts, which shift the level and say little about the shape.
+        self._filter.covariance[_LEVEL, _LEVEL] += (0.025 if requests == self._requests else 0.15) ** 2
+        self._requests = requests
+        self._filter.correct(gradient[0], surprise, 0.3 if with_prompt else 0.06)
+
+    def curve(self, rows: int, extra: int) -> tuple[float, Array]:
+        """The seconds that `rows` take, and the seconds that 0 to `extra` more would add."""
+        value, gradient = self._log_seconds(np.arange(rows, rows + extra + 1.0))
+        gradient = gradient - gradient[0]
+        doubt = np.sqrt(np.maximum((gradient @ self._filter.covariance * gradient).sum(1), 0))
+        seconds = math.exp(value[0])
+        return seconds, seconds * np.expm1(np.maximum.accumulate(value - value[0] - _OPTIMISM * doubt))
+
+
+class DraftCost:
+    """The time of one proposer: a part for the call, for each request, for the longest draft's nodes and for all."""
+
+    def __init__(self) -> None:
+        self._filter = _Filter(np.full(4, math.inf), np.eye(4))
+        self._calls = 0
+        self.per_row_read = 0.0  # when it catches up with a prompt
+
+    def record(self, sizes: Sequence[int], seconds: float) -> None:
+        amounts, self._calls = np.array([1, len(sizes), max(sizes), sum(sizes)], float), self._calls + 1
+        seconds = max(seconds, _TICK)
+        if self._calls <= _SETTLING:
+            self._filter.mean = np.minimum(self._filter.mean, np.log(seconds / 4 / np.maximum(amounts, 1)))
+            return
+        parts = np.exp(self._filter.mean) * amounts
+        self._filter.covariance += 0.05**2
+        self._filter.correct(parts / parts.sum(), math.log(seconds / parts.sum()), 0.25)
+
+    def record_reading(self, rows: int, seconds: float) -> None:
+        old, new = self.per_row_read, seconds / rows
+        self.per_row_read = (old + min(new, 2 * old)) / 2 if old else new
+
+    def seconds(self, requests: int, longest: Array, nodes: Array) -> Array:
+        """Nothing until it is known."""
+        call, request, deep, node = np.exp(self._filter.mean) if self._calls >= _SETTLING else np.zeros(4)
+        return call + request * requests + deep * longest + node * nodes

@@ -1,0 +1,80 @@
+"""A model's warm-up text on disk: one safetensors file, named for the format, the model and its contents."""
+
+import hashlib
+import logging
+import os
+import re
+import tempfile
+import zlib
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from forerun.core.errors import describe
+from forerun.core.protocol.proposer import Sample
+
+logger = logging.getLogger("forerun")
+
+_VERSION = 1
+_TABLES = ("sizes", "tokens", "likeliest", "probs")
+_LEAST = 0.002  # alternatives that are less likely are left out, as reading them would slow every start
+
+
+def _checksum(tables: dict[str, NDArray[np.generic]]) -> int:
+    parts = (f"{tables[name].shape} {tables[name].dtype}".encode() + tables[name].tobytes() for name in _TABLES)
+    return zlib.crc32(b"".join(parts))
+
+
+class Store:
+    def __init__(self, folder: Path | None, name: str, key: str, vocab_size: int) -> None:
+        self.folder = (folder or platformdirs.user_cache_path("forerun")).expanduser()
+        stem = re.sub(r"[^\w.-]+", "_", Path(name).name, flags=re.ASCII)[:60]
+        digest = hashlib.sha256(f"{key} {vocab_size}".encode()).hexdigest()[:20]
+        self._path = self.folder / f"warm-up-v{_VERSION}-{stem}-{digest}.safetensors"
+
+    def read(self) -> list[Sample] | None:
+        """None if it has to be written."""
+        if not os.path.exists(self._path):
+            return None
+        try:
+            tables = safetensors.numpy.load(self._path.read_bytes())
+            if tables["checksum"].tolist() != [_checksum(tables)]:
+                raise ValueError("its checksum is wrong")
+        except Exception as error:  # damage shows in many ways
+            logger.warning("%s is damaged (%s), so the warm-up runs again", self._path, describe(error))
+            return None
+        kept = tables["probs"] >= _LEAST
+        pairs = list(zip(tables["likeliest"][kept].tolist(), tables["probs"][kept].tolist(), strict=True))
+        ends = [0, *kept.sum(1).cumsum().tolist()]
+        rows = [tuple(pairs[start:end]) for start, end in pairwise(ends)]
+        samples, tokens, token, row = [], tables["tokens"].tolist(), 0, 0
+        for prompt, reply in tables["sizes"].tolist():
+            samples.append(
+                Sample(tuple(tokens[token : token + prompt + reply]), prompt, tuple(rows[row : row + reply]))
+            )
+            token, row = token + prompt + reply, row + reply
+        return samples
+
+    def require_writable(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self.folder).close()
+
+    def write(self, samples: Sequence[Sample]) -> None:
+        rows = [row for sample in samples for row in sample.likeliest]
+        pairs = np.array(rows, np.float64) if rows else np.zeros((0, 0, 2))
+        tables: dict[str, NDArray[np.generic]] = {
+            "sizes": np.array([(one.prompt_length, len(one.likeliest)) for one in samples], np.int32),
+            "tokens": np.array([token for sample in samples for token in sample.tokens], np.int32),
+            "likeliest": pairs[..., 0].astype(np.int32),
+            "probs": pairs[..., 1].astype(np.float32),
+        }
+        # Renamed into place, so that an engine that starts meanwhile reads all of it or nothing.
+        with tempfile.TemporaryDirectory(dir=self.folder) as work:
+            part = Path(work) / self._path.name
+            part.write_bytes(safetensors.numpy.save(tables | {"checksum": np.array([_checksum(tables)], np.int64)}))
+            part.replace(self._path)

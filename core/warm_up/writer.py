@@ -1,0 +1,69 @@
+"""Has the model reply to our own prompts for a limited time."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tqdm import tqdm
+
+from forerun.core.commit import commit
+from forerun.core.intake import Intake
+from forerun.core.params import SamplingParams
+from forerun.core.protocol.observer import Likeliest
+from forerun.core.protocol.proposer import MOST_LIKELIEST, Sample
+from forerun.core.request import Completion
+from forerun.core.runner import Runner
+from forerun.core.scheduler import Scheduler
+from forerun.core.tally import Tally
+from forerun.core.warm_up.prompts import PROMPTS
+
+SAMPLE_TOKENS = 256  # prompt included
+_SECONDS = 55.0
+_MOST_TOKENS = 32_768  # more would slow every later start
+_QUIET_SECONDS = 2  # before the bar appears
+
+
+@dataclass(frozen=True)
+class Writer:
+    intake: Intake
+    scheduler: Scheduler
+    runner: Runner
+
+    def _completions(self, length: int) -> Iterator[Completion]:
+        tokenizer = self.intake.tokenizer("the warm-up")
+        for seed, text in enumerate(itertools.cycle(PROMPTS)):
+            if tokenizer.wrapped.chat_template:
+                ids = tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": text}], {}), False)
+            else:
+                ids = tokenizer.encode(text + "\n", True)
+            ids = ids[-max(length // 3, 1) :]  # some templates begin with a page of instructions
+            params = SamplingParams(temperature=0.7, seed=seed, max_tokens=length - len(ids))
+            yield self.intake.make_request(str(seed), {"prompt_token_ids": ids}, params).completions[0]
+
+    def write(self, length: int) -> list[Sample]:
+        """Samples of up to `length` tokens."""
+        scheduler, fresh, written = self.scheduler, self._completions(length), dict[Completion, list[Likeliest]]()
+        wanted = min(self.intake.model.vocab_size, _MOST_TOKENS)  # a small vocabulary has little to learn
+        start, tokens, elapsed, longest = time.monotonic(), 0, 0.0, 0.0
+        label = "Warming up, once for this model (--no-warm-up skips it)"
+        bar = tqdm(desc=label, total=1.0, bar_format="{l_bar}{bar}| {elapsed}", delay=_QUIET_SECONDS, mininterval=1)
+        with bar:
+            while tokens < wanted and elapsed + 2 * longest < _SECONDS:
+                # One prompt at a time keeps each step short, so that even a slow model stops in time.
+                if not scheduler.waiting:
+                    scheduler.waiting.append(next(fresh))
+                for outcome in self.runner.verify(scheduler.schedule(), None, MOST_LIKELIEST):
+                    completion = outcome.chunk.completion
+                    commit(outcome, Tally())
+                    written.setdefault(completion, []).extend(outcome.likeliest[: len(outcome.tokens)])
+                    tokens += outcome.chunk.samples
+                    if completion.finish_reason or completion.request.error:
+                        scheduler.remove(completion)
+                before, elapsed = elapsed, time.monotonic() - start
+                longest = max(longest * 0.9, elapsed - before)
+                bar.update(min(max(tokens / wanted, elapsed / _SECONDS), 1) - bar.n)
+            bar.update(1 - bar.n)
+        return [
+            Sample(tuple(one.tokens), one.request.prompt_length, tuple(rows)) for one, rows in written.items() if rows
+        ]

@@ -1,0 +1,1 @@
+"""Timing engines side by side: `forerun bench` and `forerun tune`."""

@@ -1,0 +1,114 @@
+"""What `bench` and `tune` both take, and the checks that come before any model is loaded."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import typer
+
+from forerun.core.config_files import parse_json
+from forerun.core.errors import ConfigError
+from forerun.core.settings import Settings, load_settings
+from forerun.frontends.bench.lanes import Load
+from forerun.frontends.flags import given, method_names
+
+_Number = TypeVar("_Number", int, float)
+PLAIN, DEFAULT = "plain", "default"
+_PROMPTS = "Prompts"
+
+
+def _option(*names: str, help: str, panel: str | None = None, **options: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **options)
+
+
+Methods: TypeAlias = Annotated[
+    list[str] | None,
+    _option(
+        "--method",
+        "-m",
+        metavar="NAME|JSON",
+        help="A method, several joined by commas, a whole speculative config, or 'default'. Repeatable.",
+    ),
+]
+Prompts: TypeAlias = Annotated[
+    Path | None, _option(help="Text with a prompt on each line, JSON Lines or JSON. Default: our own.", panel=_PROMPTS)
+]
+Ids: TypeAlias = Annotated[list[str] | None, _option(help="Take only these, joined by commas.", panel=_PROMPTS)]
+Categories: TypeAlias = Annotated[list[str] | None, _option(help="Take only these kinds.", panel=_PROMPTS)]
+Limit: TypeAlias = Annotated[int | None, _option(help="Take only the first so many.", panel=_PROMPTS, min=1)]
+Raw: TypeAlias = Annotated[bool, _option("--raw", help="Apply no chat template.", panel=_PROMPTS)]
+MaxTokens: TypeAlias = Annotated[int, _option(help="Most tokens in a reply. Default: 128.", min=2)]
+Concurrencies: TypeAlias = Annotated[
+    list[str] | None, _option(metavar="N,N", help="Requests at once; each figure is run. Default: 1.")
+]
+Temperatures: TypeAlias = Annotated[list[str] | None, _option(metavar="T,T", help="Each is run. Default: 0.")]
+
+
+def words(values: Sequence[str] | None) -> list[str]:
+    """Of a flag that may be repeated, or joined by commas."""
+    return list(dict.fromkeys(word.strip() for value in values or () for word in value.split(",") if word.strip()))
+
+
+def _numbers(values: Sequence[str] | None, flag: str, kind: Callable[[str], _Number], least: _Number) -> list[_Number]:
+    try:
+        numbers = [kind(word) for word in words(values)]
+    except ValueError:
+        numbers = []
+    if values and not (numbers and all(least <= number < math.inf for number in numbers)):
+        raise ConfigError(f"{flag} takes numbers from {least:g} up, joined by commas, not {' '.join(values)!r}")
+    return numbers or [least]
+
+
+def read_loads(
+    concurrency: Sequence[str] | None, temperature: Sequence[str] | None, max_tokens: int, settings: Settings
+) -> list[Load]:
+    counts, heats = _numbers(concurrency, "--concurrency", int, 1), _numbers(temperature, "--temperature", float, 0.0)
+    if max(counts) > settings.max_num_seqs:
+        raise ConfigError(f"--concurrency {max(counts)} exceeds max_num_seqs ({settings.max_num_seqs}); raise that")
+    return [Load(count, heat, max_tokens) for count in counts for heat in heats]
+
+
+def read_settings(config: Path | None, flags: dict[str, Any]) -> Settings:
+    if (settings := load_settings(config, given(flags, Settings))).trace:
+        raise ConfigError("setting 'trace': several engines cannot write one trace; drop it, or use `forerun generate`")
+    return settings
+
+
+def name_of(config: dict[str, Any]) -> str:
+    method = config.get("method")
+    names = [method] if isinstance(method, str) else method
+    if config.keys() == {"method"} and isinstance(names, list) and all(isinstance(name, str) for name in names):
+        return PLAIN if method == "none" else "+".join(names)
+    return json.dumps(config) if config else DEFAULT
+
+
+def read_methods(methods: Sequence[str], settings: Settings) -> dict[str, dict[str, Any]]:
+    """Speculative configs by name, all checked: plain decoding, those given, and any in the settings."""
+    from forerun.core.registry import Registry
+    from forerun.core.selection import select
+
+    configs: list[Any] = [{"method": "none"}]
+    for text in map(str.strip, methods):
+        if text.startswith(("{", "[")):
+            table = parse_json(text, "--method")
+            configs.append(table if isinstance(table, dict) else {"method": table})
+        elif text != PLAIN:
+            configs.append({} if text == DEFAULT else {"method": method_names(text)})
+    configs += [settings.speculative_config] if settings.speculative_config else []
+    registry = Registry()
+    for config in configs:
+        select(registry, config)
+    return {name_of(config): config for config in configs}
+
+
+def require_output(path: Path | None, flag: str, suffixes: Collection[str]) -> None:
+    """A race can take long, so a file that cannot be written is refused before it."""
+    if path is None:
+        return
+    if path.suffix.lower() not in suffixes:
+        raise ConfigError(f"{flag}: cannot tell the format of {path}; end its name with {' or '.join(suffixes)}")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ConfigError(f"{flag}: cannot write {path}; name a file in a writable folder")

@@ -1,0 +1,86 @@
+"""Turns a race's timings into figures, as plain data for JSON."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from forerun.frontends.bench.lanes import Reply
+from forerun.frontends.bench.race import Heat, Run
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top is not None and bottom else None
+
+
+def _decode_rate(replies: Iterable[Reply]) -> float | None:
+    """The tokens after each reply's first, over the time after it."""
+    spans = [
+        (reply.tokens - 1, reply.end - reply.first) for reply in replies if reply.tokens and reply.first is not None
+    ]
+    return _ratio(sum(tokens for tokens, _ in spans), sum(seconds for _, seconds in spans))
+
+
+def _overall_rate(run: Run) -> float | None:
+    return _ratio(sum(reply.tokens for reply in run.replies), run.clock.now())
+
+
+def _speculation(replies: Sequence[Reply]) -> dict[str, Any]:
+    counts = [reply.speculation for reply in replies if reply.speculation]
+    passes = sum(one.target_passes for one in counts)
+    accepted = map(sum, zip_longest(*(one.accepted_per_position for one in counts), fillvalue=0))
+    return {
+        "tokens_per_pass": _ratio(sum(one.emitted for one in counts), passes),
+        "nodes_per_pass": _ratio(sum(one.drafted for one in counts), passes),
+        "acceptance_by_position": [count / passes for count in accepted],
+        "accepted_by": dict(sum((Counter(one.accepted_by) for one in counts), Counter[str]())),
+        "lossless": all(one.lossless for one in counts) if counts else None,
+    }
+
+
+def _figures(heat: Heat, run: Run) -> dict[str, Any]:
+    plain, replies = heat.runs[0], run.replies
+    pairs = list(zip(replies, plain.replies, strict=True))
+    # Side by side with other requests, a reply's own rate cannot be compared with that of one which ran alone.
+    comparable = run.lane.batches or heat.load.concurrency == 1
+
+    def speedup(some: Sequence[tuple[Reply, Reply]]) -> float | None:
+        return _ratio(*(_decode_rate(side) for side in zip(*some, strict=True))) if comparable else None
+
+    each = sorted(filter(None, (speedup([pair]) for pair in pairs)))
+    kinds = [task.question.category for task in heat.tasks]
+    same = [one.text.strip() == other.text.strip() if one.ids is None else one.ids == other.ids for one, other in pairs]
+    return {
+        "engine": run.lane.name,
+        "one_at_a_time": not run.lane.batches,
+        "tokens": sum(reply.tokens for reply in replies),
+        "seconds": run.clock.now(),
+        "decode_tokens_per_second": _decode_rate(replies),
+        "overall_tokens_per_second": _overall_rate(run),
+        "speedup": speedup(pairs),
+        "speedup_spread": [each[0], statistics.median(each), each[-1]] if each else None,
+        "overall_speedup": _ratio(_overall_rate(run), _overall_rate(plain)),
+        "speedup_by_category": {
+            kind: speedup([pair for pair, own in zip(pairs, kinds, strict=True) if own == kind])
+            for kind in dict.fromkeys(filter(None, kinds))
+        },
+        "first_token_seconds": statistics.mean((reply.first or reply.end) - reply.start for reply in replies),
+        **_speculation(replies),
+        "phase_seconds": run.phase_seconds,
+        # Another engine draws other random numbers.
+        "same_text": sum(same) if not heat.load.temperature or replies[0].ids is not None else None,
+    }
+
+
+def summarise(heats: Sequence[Heat]) -> list[dict[str, Any]]:
+    return [
+        {
+            "concurrency": heat.load.concurrency,
+            "temperature": heat.load.temperature,
+            "max_tokens": heat.load.max_tokens,
+            "prompts": [task.question.id for task in heat.tasks],
+            "engines": [_figures(heat, run) for run in heat.runs],
+        }
+        for heat in heats
+    ]

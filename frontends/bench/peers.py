@@ -1,0 +1,201 @@
+"""Lanes for other engines: transformers, llama-cpp-python and OpenAI-compatible servers."""
+
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, FilePath, PositiveInt, ValidationError
+
+from forerun.core.config_files import parse_json
+from forerun.core.errors import ConfigError, ForerunError, ModelError, RequestError, describe, explain
+from forerun.frontends.bench.lanes import Clock, Lane, Load, Reply, Task
+
+_TIMEOUT = 900  # seconds of silence from a server
+
+
+class TransformersLane(Lane):
+    name, batches = "transformers", False
+
+    def __init__(self, target: Any, revision: str | None, dtype: str) -> None:
+        from transformers import AutoModelForCausalLM
+
+        if target.checkpoint.dummy:
+            raise ConfigError("--transformers needs real weights; drop it, or --load-format")
+        self._tokenizer, self._stops = target.model.tokenizer.wrapped, sorted(target.model.eos_ids)
+        model = AutoModelForCausalLM.from_pretrained(target.checkpoint.name, revision=revision, dtype=dtype)
+        self._model = model.to(target.kernels.device)
+
+    def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
+        import torch
+
+        class Streamer:
+            calls = 0
+
+            def put(self, _: Any) -> None:
+                if self.calls:  # the first is the prompt
+                    replies[-1].note(clock.now(), self.calls)
+                self.calls += 1
+
+            def end(self) -> None:
+                pass
+
+        # Spelt out, as a checkpoint's generation config may ask for others.
+        options: dict[str, Any] = {"do_sample": load.temperature > 0, "repetition_penalty": 1.0, "num_beams": 1}
+        options |= {"temperature": load.temperature, "top_k": 0, "top_p": 1.0} if load.temperature else {}
+        options |= {"eos_token_id": self._stops or None, "pad_token_id": 0, "max_new_tokens": load.max_tokens}
+        for task in tasks:
+            replies.append(Reply(clock.now()))
+            ids = torch.tensor([task.ids], device=self._model.device)
+            torch.manual_seed(task.seed)
+            output = self._model.generate(ids, attention_mask=torch.ones_like(ids), streamer=Streamer(), **options)
+            replies[-1].text = self._tokenizer.decode(output[0, len(task.ids) :], skip_special_tokens=True)
+            yield
+
+
+class LlamaCppOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: FilePath
+    draft_model: FilePath | None = None
+    prompt_lookup: bool = False
+    num_speculative_tokens: PositiveInt = 3
+
+    @classmethod
+    def parse(cls, text: str) -> "LlamaCppOptions":
+        try:
+            given = parse_json(text, "--llama-cpp") if text.lstrip().startswith("{") else {"model": Path(text)}
+            options = cls.model_validate(given)
+        except ValidationError as error:
+            raise ConfigError(f"--llama-cpp: {explain(error, cls, 'key')}") from None
+        drafters = bool(options.draft_model) + options.prompt_lookup
+        if drafters > 1 or (not drafters and "num_speculative_tokens" in given):
+            raise ConfigError("--llama-cpp: to speculate, give exactly one of draft_model and prompt_lookup")
+        return options
+
+
+class LlamaCppLane(Lane):
+    batches = False
+
+    def __init__(self, options: LlamaCppOptions, target: Any) -> None:
+        try:
+            import llama_cpp  # noqa: F401
+        except ImportError:
+            raise ConfigError("--llama-cpp needs llama-cpp-python; install it with pip, or drop the flag") from None
+        mode = f" + {options.draft_model.stem}" if options.draft_model else " + lookup" * options.prompt_lookup
+        self.name, self._options, self._target = f"llama.cpp {options.model.stem}{mode}", options, target
+        self._model: Any = None
+
+    def _load(self, path: Path, context: int, **options: Any) -> Any:
+        import torch
+        from llama_cpp import Llama
+
+        threads, layers = torch.get_num_threads(), -1 if self._target.kernels.device.type == "cuda" else 0
+        options |= {"n_threads": threads, "n_threads_batch": threads, "n_gpu_layers": layers, "flash_attn": True}
+        try:
+            model = Llama(str(path), n_ctx=context, verbose=False, **options)
+        except Exception as error:
+            raise ModelError(f"llama.cpp cannot load {path} ({describe(error)}); give a GGUF file") from error
+        if model.n_vocab() != self._target.model.vocab_size:
+            raise ModelError(f"{path} has another vocabulary than {self._target.model.name!r}; convert that model")
+        return model
+
+    def restart(self, load: Load, longest: int) -> None:
+        import numpy as np
+        from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+        options, context = self._options, max(longest + load.max_tokens + 128, 2048)
+        count, self._model = options.num_speculative_tokens, None
+        drafter: Any = LlamaPromptLookupDecoding(3, count) if options.prompt_lookup else None
+        if options.draft_model:
+            small = self._load(options.draft_model, context)
+
+            def drafter(tokens: Any) -> Any:
+                return np.fromiter(islice(small.generate(tokens.tolist(), temp=0), count), np.intc)
+
+        self._model = self._load(options.model, context, draft_model=drafter, logits_all=drafter is not None)
+
+    def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
+        ours, sampling = self._target.model, {"temp": load.temperature, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+        for task in tasks:
+            replies.append(reply := Reply(clock.now()))
+            self._model.set_seed(task.seed)
+            tokens = []
+            for token in islice(self._model.generate(task.ids, **sampling), load.max_tokens):
+                tokens.append(token)
+                reply.note(clock.now(), len(tokens))
+                if token in ours.eos_ids:
+                    break
+                yield
+            reply.text = ours.tokenizer.wrapped.decode(tokens, skip_special_tokens=True)
+
+
+class ServerLane(Lane):
+    restarts = False
+
+    def __init__(self, url: str, api_key: str | None, model: str) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+            raise ConfigError("--url takes an address such as http://127.0.0.1:8000; give any key with --api-key")
+        self.name, self._key = url, api_key
+        self._base = url.rstrip("/") + ("" if url.rstrip("/").endswith("/v1") else "/v1")
+        with self._open("models") as response:
+            served = [entry["id"] for entry in json.load(response)["data"]]
+            self._model = model if model in served else served[0]
+        if len(served) > 1 and model not in served:
+            raise ConfigError(f"{url} serves {', '.join(served)}; give one of those as --model")
+
+    @contextmanager
+    def _open(self, route: str, body: dict[str, Any] | None = None) -> Iterator[Any]:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self._base}/{route}", data, {"Content-Type": "application/json"})
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        try:
+            with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
+                yield response
+        except ForerunError:
+            raise
+        except urllib.error.HTTPError as error:
+            said = error.read(300).decode(errors="replace")
+            raise RequestError(f"{request.full_url} answered {error.code} {error.reason}: {said}") from None
+        except Exception as error:
+            problem = f"{request.full_url} did not answer as an OpenAI server does ({describe(error)})"
+            raise RequestError(f"{problem}; check --url, and that the server is up") from error
+
+    def _ask(self, task: Task, load: Load, clock: Clock) -> Reply:
+        body = {"model": self._model, "temperature": load.temperature, "max_tokens": load.max_tokens, "seed": task.seed}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"messages": task.question.messages} if task.raw is None else {"prompt": task.raw}
+        reply, counted = Reply(clock.now()), None
+        with self._open("chat/completions" if task.raw is None else "completions", body) as response:
+            for line in response:
+                if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
+                    continue
+                if (event := json.loads(data)).get("error"):
+                    raise RequestError(f"{self.name} failed on a prompt: {event['error']}")
+                for choice in event.get("choices") or ():
+                    if piece := (choice.get("delta") or {}).get("content") or choice.get("text"):
+                        reply.text += piece
+                        reply.note(clock.now(), 0)
+                counted = (event.get("usage") or {}).get("completion_tokens", counted)
+        if counted is None:
+            raise RequestError(f"{self.name} does not count its tokens; it must honour stream_options.include_usage")
+        reply.note(clock.now(), counted)
+        return reply
+
+    def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
+        # A server cannot be paused, so it yields only where no request is open.
+        for group in [[task] for task in tasks] if load.concurrency == 1 else [list(tasks)]:
+            pool = ThreadPoolExecutor(load.concurrency)
+            try:
+                replies += pool.map(lambda task: self._ask(task, load, clock), group)
+            finally:
+                pool.shutdown(cancel_futures=True)
+            yield

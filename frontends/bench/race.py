@@ -1,0 +1,117 @@
+"""Runs lanes over the same prompts in short turns, so that a machine whose speed drifts slows all of them alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tqdm import tqdm
+
+from forerun.core.errors import ConfigError, RequestError
+from forerun.frontends.bench.lanes import Clock, Lane, Load, Reply, Task
+from forerun.frontends.bench.prompts import Question
+
+_TURN_SECONDS = 0.5
+_OPENER = Question("", "", ({"role": "user", "content": "Name two colours."},))
+_OPENER_TOKENS = 8
+
+
+@dataclass
+class Run:
+    """One lane under one load."""
+
+    lane: Lane
+    clock: Clock = field(default_factory=Clock)
+    replies: list[Reply] = field(default_factory=list)
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Heat:
+    load: Load
+    tasks: Sequence[Task]
+    runs: Sequence[Run]  # the first is plain decoding's
+
+
+def make_tasks(questions: Sequence[Question], model: Any, raw: bool, max_tokens: int) -> list[Task]:
+    """With the untimed opener first."""
+    if (tokenizer := model.tokenizer) is None:
+        raise ConfigError(f"{model.name!r} has no tokenizer for the prompts; name one with --tokenizer")
+    tasks, chat = [], bool(tokenizer.wrapped.chat_template) and not raw
+    for seed, question in enumerate([_OPENER, *questions]):
+        try:
+            if not chat and (len(question.messages) > 1 or not isinstance(question.messages[0]["content"], str)):
+                raise RequestError("a conversation needs a chat template; give plain text, or choose a chat model")
+            text = tokenizer.render_chat(question.messages, {}) if chat else question.messages[0]["content"]
+            ids = tokenizer.encode(text, special_tokens=not chat)
+            if seed and len(ids) + max_tokens > model.max_context:
+                raise RequestError(
+                    f"its {len(ids)} tokens and {max_tokens} more exceed the context of {model.max_context}; "
+                    "lower --max-tokens, or leave it out"
+                )
+        except RequestError as error:
+            raise RequestError(f"prompt {question.id}: {error}") from None
+        tasks.append(Task(question, ids, None if chat else text, seed))
+    return tasks
+
+
+def prompts_needed(loads: Sequence[Load], restarts: bool) -> int:
+    concurrencies = [load.concurrency for load in loads]
+    return max(concurrencies) if restarts else sum(concurrencies)
+
+
+def require_prompts(count: int, loads: Sequence[Load], restarts: bool) -> None:
+    if count < (needed := prompts_needed(loads, restarts)):
+        reason = "" if restarts else ", as a server cannot be made to forget them between loads"
+        raise ConfigError(
+            f"no engine may see a prompt twice, so this needs {needed} prompts{reason}, and there are {count}; "
+            "give more with --prompts, or lower --concurrency"
+        )
+
+
+def _deal(tasks: Sequence[Task], loads: Sequence[Load]) -> list[Sequence[Task]]:
+    """A share of the tasks for each load."""
+    spare, hands, start = len(tasks) - prompts_needed(loads, restarts=False), [], 0
+    for index, load in enumerate(loads):
+        hands.append(tasks[start : (start := start + load.concurrency + len(range(index, spare, len(loads))))])
+    return hands
+
+
+def _run_heat(lanes: Sequence[Lane], tasks: Sequence[Task], load: Load) -> Heat:
+    runs, before = [Run(lane) for lane in lanes], [lane.phase_seconds() for lane in lanes]
+    going = {index: run.lane.run(tasks, load, run.clock, run.replies) for index, run in enumerate(runs)}
+
+    def progress(index: int) -> float:
+        """In tasks."""
+        replies = runs[index].replies
+        done, open_ones = replies[: -load.concurrency], replies[-load.concurrency :]
+        return len(done) + sum(reply.tokens for reply in open_ones) / load.max_tokens
+
+    label = f"{load.concurrency} at once, temperature {load.temperature:g}"
+    with tqdm(desc=label, total=len(tasks), bar_format="{l_bar}{bar}| {elapsed}", leave=False, disable=None) as bar:
+        while going:
+            behind = min(going, key=progress)
+            bar.update(progress(behind) - bar.n)
+            clock = runs[behind].clock
+            with clock:
+                end = clock.now() + _TURN_SECONDS
+                for _ in going[behind]:
+                    if clock.now() >= end:
+                        break
+                else:
+                    del going[behind]
+    for run, earlier in zip(runs, before, strict=True):
+        run.phase_seconds = {phase: seconds - earlier[phase] for phase, seconds in run.lane.phase_seconds().items()}
+    return Heat(load, tasks, runs)
+
+
+def race(lanes: Sequence[Lane], tasks: Sequence[Task], loads: Sequence[Load]) -> list[Heat]:
+    """`tasks` are from `make_tasks`. Every load gets fresh engines, or if one cannot restart, fresh prompts."""
+    opener, *timed = tasks
+    hands = [timed] * len(loads) if all(lane.restarts for lane in lanes) else _deal(timed, loads)
+    heats: list[Heat] = []
+    for load, hand in zip(loads, hands, strict=True):
+        for lane in (lane for lane in lanes if lane.restarts or not heats):
+            lane.restart(load, max(len(task.ids) for task in tasks))
+            list(lane.run([opener], Load(1, load.temperature, min(_OPENER_TOKENS, load.max_tokens)), Clock(), []))
+        heats.append(_run_heat(lanes, hand, load))
+    return heats

@@ -1,0 +1,101 @@
+"""`forerun tune`."""
+
+import statistics
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forerun.core.config_files import SUFFIXES, write_config
+from forerun.core.errors import ConfigError, ForerunError
+from forerun.frontends.bench import arguments as takes
+from forerun.frontends.bench import display
+from forerun.frontends.bench.figures import summarise
+from forerun.frontends.bench.lanes import OwnLane
+from forerun.frontends.bench.prompts import load_questions
+from forerun.frontends.bench.race import make_tasks, prompts_needed, race, require_prompts
+from forerun.frontends.flags import ConfigFile, settings_flags
+
+_STAND_IN = "filler"  # it drafts nothing real
+
+
+def _candidates(drafters: Sequence[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Those that the user's drafters make, and those of the installed proposers that need no option."""
+    from forerun.core.registry import Registry
+
+    installed = list(Registry().registered["proposer"].values())
+    defaults: list[Any] = [one.name for one in installed if one.default]
+    ready = [
+        one for one in installed if not any(field.is_required() for field in one.plugin.Options.model_fields.values())
+    ]
+    names = [one.name for one in ready if one.name != _STAND_IN]
+    lists = [defaults, *([name, *defaults] for name in names if name not in defaults)]
+    loaded = [config for name in drafters for config in ({"model": name}, {"method": [{"model": name}, *defaults]})]
+    return loaded, [*({"method": members} for members in lists if members[1:]), *({"method": name} for name in names)]
+
+
+def _scores(heats: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """Each lossless candidate's speed-up with its prompts' time included, as a geometric mean over the loads."""
+    by_engine = zip(*(heat["engines"] for heat in heats), strict=True)
+    return {
+        rows[0]["engine"]: statistics.geometric_mean(row["overall_speedup"] for row in rows)
+        for rows in by_engine
+        if all(row["lossless"] for row in rows)
+    }
+
+
+@settings_flags
+def tune(
+    out: Annotated[Path, typer.Option(help="The TOML, YAML or JSON config file to write.")] = Path("forerun.toml"),
+    force: Annotated[bool, typer.Option("--force", help="Replace that file if it exists.")] = False,
+    drafter: Annotated[
+        list[str] | None, typer.Option(help="A draft model or head to try, alone and with the default. Repeatable.")
+    ] = None,
+    method: takes.Methods = None,
+    concurrency: takes.Concurrencies = None,
+    temperature: takes.Temperatures = None,
+    max_tokens: takes.MaxTokens = 128,
+    prompts: takes.Prompts = None,
+    ids: takes.Ids = None,
+    category: takes.Categories = None,
+    limit: takes.Limit = None,
+    raw: takes.Raw = False,
+    config: ConfigFile = None,
+    **flags: Any,
+) -> None:
+    """Try the installed methods on your prompts, and write the fastest as a config file."""
+    settings = takes.read_settings(config, flags)
+    loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
+    questions = load_questions(prompts, takes.words(ids), takes.words(category), limit, prompts_needed(loads, True))
+    require_prompts(len(questions), loads, restarts=True)
+    takes.require_output(out, "--out", SUFFIXES)
+    if out.exists() and not force:
+        raise ConfigError(f"{out} exists; name another file with --out, or replace it with --force")
+    loaded, installed = _candidates(drafter or ())
+    asked = takes.read_methods(method or (), settings) | {takes.name_of(table): table for table in loaded}
+    configs = asked | {takes.name_of(table): table for table in installed}
+
+    from forerun.core.lineup import load_target  # it imports torch, which --help must not wait for
+
+    target, lanes = load_target(settings), []
+    tasks = make_tasks(questions, target.model, raw, max_tokens)
+    with ExitStack() as cleanup:
+        for name, table in configs.items():
+            cleanup.callback((lane := OwnLane(name, target, settings, table)).close)
+            try:
+                lane.restart(loads[0], 0)
+                lanes.append(lane)
+            except ForerunError as error:
+                if name in asked:
+                    raise
+                print(f"note: {name} is passed over: {error}", file=sys.stderr)
+        heats = summarise(race(lanes, tasks, loads))
+
+    display.print_tables(heats)
+    best, speedup = max(_scores(heats).items(), key=lambda pair: pair[1])
+    kept = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    write_config(out, kept | {"speculative_config": configs[best]})
+    print(f"Fastest: {best}, at {speedup:.2f} times plain decoding overall. Use it with --config {out}")

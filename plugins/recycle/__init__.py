@@ -1,0 +1,88 @@
+"""The `recycle` proposer, after Token Recycling (Luo et al., arXiv 2408.08696)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel, Field
+
+import forerun
+from forerun.plugins.recycle.table import ORDERS, Context, Table, by_chance
+
+_OWN_ENTRIES, _COMMON_ENTRIES = 16_384, 200_000
+_LIKELIEST = _CHILDREN = 4
+# An entry votes with a weight by its order, times the root of its count, against 1 for anything else coming next.
+_OWN_WEIGHTS, _COMMON_WEIGHTS = (0.7, 1.2, 2.0), (0.3, 0.5, 2.0)
+
+
+@dataclass
+class _Request:
+    table: Table
+    recent: list[int]  # enough of its last tokens to place a round's rows
+
+
+_Node: TypeAlias = tuple[Table, Context]
+
+
+class Recycle(forerun.Proposer):
+    """Keeps the target's likeliest tokens from every verified row, and drafts a tree by walking them."""
+
+    class Options(BaseModel):
+        draft_sample_method: Literal["greedy"] = Field(default="greedy", description="Its drafts are never sampled.")
+
+    needs = forerun.Needs(trees=True, likeliest=_LIKELIEST, warm_up=True)
+
+    def __init__(self, setup: forerun.Setup) -> None:
+        super().__init__(setup)
+        self._common, self._shares = Table(_COMMON_ENTRIES), setup.share_history
+        self._requests: dict[int, _Request] = {}
+
+    def warm_up(self, samples: Sequence[forerun.Sample]) -> None:
+        for sample in samples:
+            for end, likeliest in enumerate(sample.likeliest, sample.prompt_length):
+                self._common.learn(sample.tokens[max(end - ORDERS[-1], 0) : end], likeliest[:_LIKELIEST])
+
+    def add(self, admission: forerun.Admission) -> None:
+        self._requests[admission.slot] = _Request(Table(_OWN_ENTRIES), [])
+
+    def remove(self, slot: int) -> None:
+        del self._requests[slot]
+
+    def observe(self, observation: forerun.Observation) -> None:
+        for span in observation.spans:
+            request, done = self._requests[span.slot], span.round
+            tokens = request.recent + span.new_tokens
+            request.recent = tokens[-ORDERS[-1] :]
+            if done is None or done.likeliest is None:
+                continue
+            # A row's context is the committed text, and then the path to its node, rejected or not.
+            contexts = [tuple(tokens[: done.position - span.start - len(span.tokens)][-ORDERS[-1] :])]
+            for token, parent in zip(done.draft, done.parents, strict=True):
+                contexts.append((*contexts[parent + 1], token)[-ORDERS[-1] :])
+            for context, likeliest in zip(contexts, done.likeliest, strict=True):
+                request.table.learn(context, likeliest)
+                if self._shares:
+                    self._common.learn(context, likeliest)
+
+    def _children(self, node: _Node) -> list[tuple[int, float, _Node]]:
+        (own, context), total = node, 1.0
+        votes: dict[int, float] = {}
+        for table, weights in ((own, _OWN_WEIGHTS), (self._common, _COMMON_WEIGHTS)):
+            for order, weight in zip(ORDERS[: len(context)], weights, strict=False):
+                if (entry := table.get(context[-order:])) is None:
+                    break
+                weight *= entry[0] ** 0.5
+                total += weight
+                for token, chance in entry[1]:
+                    votes[token] = votes.get(token, 0) + weight * chance
+        best, before = sorted(votes.items(), key=by_chance, reverse=True)[:_CHILDREN], context[1 - ORDERS[-1] :]
+        return [(token, vote / total, (own, (*before, token))) for token, vote in best]
+
+    def propose(self, proposal: forerun.Proposal) -> forerun.Draft:
+        requests = [self._requests[slot] for slot in proposal.slots]
+        return proposal.grow([(request.table, tuple(request.recent)) for request in requests], self._children)
+
+
+@forerun.hookimpl
+def register_proposers(register: forerun.Register) -> None:
+    register("recycle", Recycle, default=True)
