@@ -1,5 +1,6 @@
 """Reads a `speculative_config`: which proposers and acceptor it means, and whose each option is."""
 
+import difflib
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -111,6 +112,7 @@ def _refuse_key(registry: Registry, key: str, value: Any, chosen: list[Registrat
         return ConfigError(f"speculative_config: {unknown(key, str(value), values)}")
     keys = {*_CoreKeys.model_fields, *(spelt for spelt, _ in spellings)}
     keys.update(name for one in chosen for name in one.option_names)
+    keys.update(difflib.get_close_matches(key, [name for one in everyone for name in one.option_names], 1, 0.85))
     return ConfigError(f"speculative_config: {unknown('option', key, keys)}")
 
 

@@ -114,7 +114,7 @@ SYNTHETIC = {"rejection_sample_method": "synthetic", "num_speculative_tokens": 2
         ({"prompt_lookup_mx": 3}, "did you mean 'prompt_lookup_max'"),
         ({"num_speculative_token": 3}, "did you mean 'num_speculative_tokens'"),
         ({"num_speculative_tokens": 0}, "greater than or equal to 1"),
-        ({"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "exceeds prompt_lookup_max"),
+        ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 2}, "exceeds prompt_lookup_max"),
         ({"method": "ngram", "model": "x"}, "'model' is an option of .*proposer 'draft_model'"),
         ({"method": "draft_model"}, "'model' is required"),
         ({"method": "none", "num_speculative_tokens": 3}, "no effect with method 'none'"),
@@ -143,8 +143,13 @@ def test_a_speculative_config_that_cannot_be_honoured_is_refused_by_name(config,
     [
         {"model": "[ngram]", "num_speculative_tokens": 2, "prompt_lookup_max": 1},
         {"method": "ngram", "model": None, "num_speculative_tokens": 2, "prompt_lookup_max": 1, "quantization": None},
-        {"num_speculative_tokens": 2, "prompt_lookup_max": 1, "draft_sample_method": None, "parallel_drafting": False},
-        json.dumps({"num_speculative_tokens": 2, "prompt_lookup_min": 1, "rejection_sample_method": "standard"}),
+        {
+            "num_speculative_tokens": 2,
+            "suffix_decoding_max_tree_depth": 2,
+            "draft_sample_method": None,
+            "parallel_drafting": False,
+        },
+        json.dumps({"method": "suffix", "num_speculative_tokens": 2, "rejection_sample_method": "standard"}),
     ],
 )
 def test_what_people_paste_from_vllm_works(config):

@@ -5,17 +5,19 @@ they are made, the step verifies the nodes that give the most expected tokens pe
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from forerun.core.drafting.costs import Array, DraftCost, PassCost
 
 STEP_NODES = 256  # the most in one step, for which memory is set aside
-_TRIAL_SHARE = 0.01  # of the time, for trying drafts that the plan leaves out
+_TRIAL_SHARE = 0.005  # of the time, for trying drafts that the plan leaves out
 _TRIAL_NODES = 2
-_PLAN_STEPS = 8  # between plans, while the load stays the same
+_PLAN_STEPS = 16  # between plans, while the load stays the same
+_LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
 _BINS = 16  # of a node's chance
-_REMEMBERED = 150  # drafts
+_REMEMBERED, _HOPES = 150, 3.0  # drafts
 _HORIZON = 200  # tokens of a reply that are counted on, to pay for reading its prompt
 _LENIENCE = 0.7  # a proposer's own confidence is not calibrated, so its floors lie below the price
 
@@ -31,30 +33,42 @@ class Prospects:
         self.surplus = 0.0  # seconds that it saves each request in a step
         self._most, self._surprised = most, False
         self._credit = self._trial_cost = self._saving = 0.0  # seconds: for trials, of one, and to read before one
-        self._seconds: Array = np.zeros(most + 1)  # to draft each width
-        # One made-up, hopeful draft, so that a new proposer is tried at a fair width.
+        self._expected = self._hits = 0.0
+        # Made-up, hopeful drafts, so that a new proposer is tried at a fair width.
         hopes = 0.8 ** np.arange(1.0, most + 1)
-        self._asked, self._offered = np.ones(most), np.ones(most)
-        self._counts = np.eye(_BINS)[((1 - hopes) * _BINS).astype(int).clip(max=_BINS - 1)]  # [nodes, bins], best first
+        self._asked, self._offered = np.full(most, _HOPES), np.full(most, _HOPES)
+        self._counts = (
+            _HOPES * np.eye(_BINS)[((1 - hopes) * _BINS).astype(int).clip(max=_BINS - 1)]
+        )  # [nodes, bins], best first
         self._values = self._counts * hopes[:, None]
+        self._drafts, self._nodes = list[tuple[int, int]](), list[tuple[int, float]]()  # since the last plan
 
     def record_draft(self, limit: int, size: int, credited: Iterable[tuple[int, float]]) -> None:
         """`credited` has the index and chance of each node that no cheaper proposer had."""
-        self._asked[:limit] += 1
-        self._offered[:size] += 1
-        for index, reach in credited:
+        self._drafts.append((limit, size))
+        self._nodes += credited
+
+    def _tally(self) -> None:
+        for limit, size in self._drafts:
+            self._asked[:limit] += 1
+            self._offered[:size] += 1
+        for index, reach in self._nodes:
             place = index, min(int((1 - reach) * _BINS), _BINS - 1)
             self._counts[place] += 1
             self._values[place] += reach
+        self._drafts, self._nodes, fading = [], [], np.minimum(_REMEMBERED / self._asked, 1)
+        for table in (self._asked, self._offered, self._counts.T, self._values.T):
+            table *= fading
 
     def record_call(self, sizes: Sequence[int], seconds: float) -> None:
         self.cost.record(sizes, seconds)
-        if self.on_trial:  # a stall is not the trial's doing
-            self._credit -= min(max(seconds - self._seconds[self.width], 0), 3 * self._trial_cost)
+        self._credit -= self._trial_cost if self.on_trial else 0
 
-    def record_hit(self, chance: float, seconds_saved: float) -> None:
-        """A trial of an idle proposer that beats the odds, or pays for itself, is followed by another."""
-        if not self.width:
+    def record_outcome(self, chance: float, hit: bool, seconds_saved: float) -> None:
+        """`chance` is what its draft was given of having the next token."""
+        fading = 1 - 1 / _REMEMBERED
+        self._expected, self._hits = self._expected * fading + chance, self._hits * fading + hit
+        if hit and not self.width:  # a trial that beats the odds, or pays for itself, is followed by another
             self._surprised = chance < 0.5
             self._credit += seconds_saved
 
@@ -69,20 +83,23 @@ class Prospects:
 
     def plan(self, requests: int, prices: Array, rate: float) -> None:
         """`prices` are in tokens, for 0, 1, 2 ... more rows, and `rate` is in tokens per second."""
-        fading = np.minimum(_REMEMBERED / self._asked, 1)
-        for table in (self._asked, self._offered, self._counts.T, self._values.T):
-            table *= fading
+        self._tally()
         share = requests / self._asked
         # By width, and by the last bin that is verified.
         rows, tokens = ((table * share[:, None]).cumsum(0).cumsum(1) for table in (self._counts, self._values))
+        tokens *= min((self._hits + 1) / (self._expected + 1), 2)  # chances from before calibration caught up
         gains = (tokens - np.interp(rows, np.arange(len(prices)), prices, right=np.inf)).max(1).clip(min=0)
         nodes = (self._offered * share).cumsum()
-        self._seconds[1:] = self.cost.seconds(requests, np.minimum(np.arange(1, self._most + 1), nodes), nodes)
-        surplus = np.append(0, gains) / rate - self._seconds
+        seconds = np.append(0, self.cost.seconds(requests, np.minimum(np.arange(1, self._most + 1), nodes), nodes))
+        surplus = np.append(0, gains) / rate - seconds
         self.width = int(surplus.argmax())
-        self.surplus = surplus[self.width] / requests
-        self._trial_cost = float(self._seconds[self.trial_width] - self._seconds[self.width])
-        if not self.width:
+        self.surplus = float(surplus[self.width]) / requests
+        if self.width:  # a wider draft earns some of its cost back, so a close call is tried often
+            wider = self.trial_width
+            self._trial_cost = float(
+                max(surplus[self.width] - surplus[wider], (seconds[wider] - seconds[self.width]) / 8)
+            )
+        else:
             self._trial_cost = float(self.cost.seconds(1, *np.full((2, 1), self.trial_width))[0])
 
         # A draft's node i adds at least the cheapest mean price of a run of rows from there, and its own drafting.
@@ -111,20 +128,27 @@ class Budget:
         self.prospects = [Prospects(nodes) for nodes in most]
         self._passes, self._most = PassCost(knee), max(most)
         self._requests = self._age = 0  # that the plan is for, and its steps so far
-        self._plain_seconds, self._rate, self._added = 1.0, 1.0, np.zeros(1)
+        self._plain_seconds, self._rate, self._added = 1.0, 1.0, [0.0]
         self._tokens = self._time = 1.0  # lately: for each request in a step, and in plain steps
         self._unspent = 0.0  # seconds of decoding that trials have not yet had their share of
 
     def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
         """The nodes that each proposer may draft for each request in this step. One `in_doubt` is at least tried."""
         # Early steps teach the most, so each is followed by a new plan.
-        if requests != self._requests or self._age < 2 * _PLAN_STEPS or not self._age % _PLAN_STEPS:
-            self._plain_seconds, self._added = self._passes.curve(requests, min(requests * self._most, STEP_NODES))
-            self._requests, self._rate = requests, max(self._tokens / self._time, 1) * requests / self._plain_seconds
+        if requests != self._requests or self._age < _PLAN_STEPS or not self._age % _PLAN_STEPS:
+            self._plain_seconds, self._requests = self._passes.curve(requests, 0)[0], requests
+            self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
+            self._added = self._row_seconds(requests, requests * self._most)
             for one in self.prospects:
-                one.plan(requests, self._added * self._rate, self._rate)
+                one.plan(requests, np.array(self._added) * self._rate, self._rate)
         allowance, self._unspent = self._unspent * _TRIAL_SHARE / len(self.prospects), 0.0
         return [one.begin_step(allowance, doubt) for one, doubt in zip(self.prospects, in_doubt, strict=True)]
+
+    def _row_seconds(self, rows: int, extra: int) -> list[float]:
+        """What 0 to `extra` nodes would add to a pass of `rows`."""
+        added = self._passes.curve(rows, min(extra, STEP_NODES))[1]
+        least = np.arange(len(added)) * (_LEAST_PRICE * self._plain_seconds / self._requests)
+        return (np.maximum.accumulate(added - least) + least).tolist()
 
     def worth_reading(self, source: int, rows: int, tokens_left: int) -> bool:
         """Whether a proposer's drafts for the rest of a reply will make up for the rows that it must first read."""
@@ -133,18 +157,16 @@ class Budget:
 
     def cut(self, reaches: Sequence[float], rows: int, drafting_seconds: float) -> tuple[int, float]:
         """How many nodes to add to a pass of `rows`, given their chances in descending order; and the seconds saved."""
-        added = self._added if rows == self._requests else self._passes.curve(rows, min(len(reaches), STEP_NODES))[1]
-        tokens = np.cumsum([self._requests, *reaches[: len(added) - 1]])
+        added = self._added if rows == self._requests else self._row_seconds(rows, len(reaches))
+        tokens = list(accumulate(reaches[: len(added) - 1], initial=float(self._requests)))
         # A prompt's time is left out: beside it, any node would seem to cost next to nothing.
-        count = int((tokens / (self._plain_seconds + drafting_seconds + added[: len(tokens)])).argmax())
-        return count, float((tokens[count] - self._requests) / self._rate - added[count])
+        count = max(range(len(tokens)), key=lambda n: tokens[n] / (self._plain_seconds + drafting_seconds + added[n]))
+        return count, (tokens[count] - self._requests) / self._rate - added[count]
 
     def record(self, rows: int, requests: int, tokens: int | None, seconds: float, drafting_seconds: float) -> None:
         """A step's `tokens` are None if it held a prompt, and its `seconds` leave out drafting."""
         self._age += 1
-        # Plain steps in a row say nothing new about the curve.
-        if tokens is None or drafting_seconds or self._age < 2 * _PLAN_STEPS or not self._age % _PLAN_STEPS:
-            self._passes.record(rows, requests, seconds, with_prompt=tokens is None)
+        self._passes.record(rows, requests, seconds, with_prompt=tokens is None)
         if tokens is not None and requests == self._requests:
             added = self._added[min(rows - requests, len(self._added) - 1)]
             self._tokens += (tokens / requests - self._tokens) / 40

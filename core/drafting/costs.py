@@ -2,6 +2,9 @@
 
 Both are Kalman filters on the logarithm of the time. A machine's speed drifts by more than one row costs, so averages
 by row count would mislead; a filter tells the drift from the shape by comparing neighbouring steps.
+
+Timings wait in a list until a cost is asked for. A pass empties the processor's caches, so NumPy calls that are made
+in every step cost several times what they do together.
 """
 
 import math
@@ -46,6 +49,7 @@ class PassCost:
         mean[_KNEE], prior[_KNEE, _KNEE] = math.log(knee), 0.7**2
         prior[_STEPS, _STEPS] = 0.15**2 * np.exp(-abs(_KNOTS[:, None] - _KNOTS) / 2)
         self._filter, self._passes, self._requests = _Filter(mean, prior), 0, 0
+        self._waiting: list[tuple[int, int, float, bool]] = []
 
     def _log_seconds(self, rows: Array) -> tuple[Array, Array]:
         """With its gradient."""
@@ -60,23 +64,30 @@ class PassCost:
         return value, gradient
 
     def record(self, rows: int, requests: int, seconds: float, with_prompt: bool) -> None:
-        value, gradient = self._log_seconds(np.array([rows], float))
-        surprise, self._passes = math.log(max(seconds, _TICK)) - value[0], self._passes + 1
-        if self._passes == 1:  # it is slow for reasons of its own, and gives only the order of magnitude
-            self._filter.mean[_LEVEL] += surprise
-            return
-        # Other requests bring other contexts, which shift the level and say little about the shape.
-        self._filter.covariance[_LEVEL, _LEVEL] += (0.025 if requests == self._requests else 0.15) ** 2
-        self._requests = requests
-        self._filter.correct(gradient[0], surprise, 0.3 if with_prompt else 0.06)
+        self._waiting.append((rows, requests, max(seconds, _TICK), with_prompt))
+
+    def _learn(self) -> None:
+        waiting, self._waiting, before = self._waiting, [], self._filter.mean.copy()
+        values, gradients = self._log_seconds(np.array([rows for rows, *_ in waiting], float))
+        for (_, requests, seconds, with_prompt), value, gradient in zip(waiting, values, gradients, strict=True):
+            surprise = math.log(seconds) - value - gradient @ (self._filter.mean - before)
+            if self._passes:
+                # Other requests bring other contexts, which shift the level and say little about the shape.
+                self._filter.covariance[_LEVEL, _LEVEL] += (0.025 if requests == self._requests else 0.15) ** 2
+                self._filter.correct(gradient, surprise, 0.3 if with_prompt else 0.06)
+            else:  # the first is slow for reasons of its own, and gives only the order of magnitude
+                self._filter.mean[_LEVEL] += surprise
+            self._passes, self._requests = self._passes + 1, requests
 
     def curve(self, rows: int, extra: int) -> tuple[float, Array]:
         """The seconds that `rows` take, and the seconds that 0 to `extra` more would add."""
+        if self._waiting:
+            self._learn()
         value, gradient = self._log_seconds(np.arange(rows, rows + extra + 1.0))
         gradient = gradient - gradient[0]
         doubt = np.sqrt(np.maximum((gradient @ self._filter.covariance * gradient).sum(1), 0))
         seconds = math.exp(value[0])
-        return seconds, seconds * np.expm1(np.maximum.accumulate(value - value[0] - _OPTIMISM * doubt))
+        return seconds, seconds * np.expm1(value - value[0] - _OPTIMISM * doubt)
 
 
 class DraftCost:
@@ -84,12 +95,14 @@ class DraftCost:
 
     def __init__(self) -> None:
         self._filter = _Filter(np.full(4, math.inf), np.eye(4))
-        self._calls = 0
+        self._calls, self._waiting = 0, list[tuple[int, int, int, float]]()
         self.per_row_read = 0.0  # when it catches up with a prompt
 
     def record(self, sizes: Sequence[int], seconds: float) -> None:
-        amounts, self._calls = np.array([1, len(sizes), max(sizes), sum(sizes)], float), self._calls + 1
-        seconds = max(seconds, _TICK)
+        self._waiting.append((len(sizes), max(sizes), sum(sizes), max(seconds, _TICK)))
+
+    def _learn(self, amounts: Array, seconds: float) -> None:
+        self._calls += 1
         if self._calls <= _SETTLING:
             self._filter.mean = np.minimum(self._filter.mean, np.log(seconds / 4 / np.maximum(amounts, 1)))
             return
@@ -103,5 +116,8 @@ class DraftCost:
 
     def seconds(self, requests: int, longest: Array, nodes: Array) -> Array:
         """Nothing until it is known."""
+        for *amounts, seconds in self._waiting:
+            self._learn(np.array([1, *amounts], float), seconds)
+        self._waiting.clear()
         call, request, deep, node = np.exp(self._filter.mean) if self._calls >= _SETTLING else np.zeros(4)
         return call + request * requests + deep * longest + node * nodes

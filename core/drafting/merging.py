@@ -12,7 +12,8 @@ from forerun.core.tree import Tree
 
 _DEPTHS = 3  # with a bias of their own; deeper nodes share the last
 _SLOPE = _DEPTHS
-_LEAST_DOUBT, _MEMORY = 2.0, 0.995  # a weight moves by its error over the evidence so far, which fades
+_LEAST_DOUBT, _MEMORY = 0.7, 0.995  # a weight moves by its gradient over the squares of earlier ones, which fade
+_MOST_WEIGHT = 4.0  # so that a proposer which has long been wrong, or right, can soon be believed otherwise
 _OWN_RATE, _OWN_MEMORY = 0.08, 0.98  # of the bias that each completion has for each proposer
 
 
@@ -54,9 +55,10 @@ class Calibration:
         self.weights = [[*[0.0] * _DEPTHS, 1.0] for _ in range(sources)]
         self._evidence = [[*[0.0] * _DEPTHS, 8.0] for _ in range(sources)]
 
-    def nudge(self, source: int, weight: int, gradient: float, evidence: float) -> None:
-        known = self._evidence[source][weight] = self._evidence[source][weight] * _MEMORY + evidence
-        self.weights[source][weight] += gradient / (known + _LEAST_DOUBT)
+    def nudge(self, source: int, weight: int, gradient: float) -> None:
+        known = self._evidence[source][weight] = self._evidence[source][weight] * _MEMORY + gradient**2
+        moved = self.weights[source][weight] + gradient / (known + _LEAST_DOUBT)
+        self.weights[source][weight] = min(max(moved, 0 if weight == _SLOPE else -_MOST_WEIGHT), _MOST_WEIGHT)
 
 
 class Candidates:
@@ -117,28 +119,26 @@ class Candidates:
             proposers=tuple(names[max(node.votes, key=lambda vote: vote.odds).source] for node in nodes),
         )
 
-    def first(self, token: int) -> Node | None:
-        """The node that offers `token` as the next one."""
-        return self.nodes[self._next[token]] if token in self._next else None
+    def first_tokens(self, source: int) -> dict[int, float]:
+        """Those that a source offers as the next one, with their chances."""
+        nodes = (self.nodes[index] for index in self._next.values())
+        return {node.token: node.chance for node in nodes if any(vote.source == source for vote in node.votes)}
 
     def grade(self, tokens: Iterable[int]) -> None:
         """Learn from committed tokens, for as long as they stay inside the tree."""
         for token in tokens:
-            sums: dict[tuple[int, int], list[float]] = {}
+            gradients: dict[tuple[int, int], float] = {}
             for index in self._next.values():
                 node = self.nodes[index]
-                error, variance = (node.token == token) - node.chance, node.chance * (1 - node.chance)
                 for vote in node.votes:
-                    share = vote.odds / node.odds
+                    error = ((node.token == token) - node.chance) * vote.odds / node.odds
                     for weight, amount in ((min(node.depth, _DEPTHS - 1), 1), (_SLOPE, vote.score)):
-                        total = sums.setdefault((vote.source, weight), [0.0, 0.0])
-                        total[0] += error * share * amount
-                        total[1] += variance * share * amount**2
-            for (source, weight), (gradient, evidence) in sums.items():
-                self._calibration.nudge(source, weight, gradient, evidence)
+                        gradients[vote.source, weight] = gradients.get((vote.source, weight), 0) + error * amount
+            for (source, weight), gradient in gradients.items():
+                self._calibration.nudge(source, weight, gradient)
                 if weight != _SLOPE:
                     self._own[source] = self._own[source] * _OWN_MEMORY + _OWN_RATE * gradient
-            self._next = right.children if (right := self.first(token)) else {}
+            self._next = self.nodes[self._next[token]].children if token in self._next else {}
 
     def forget(self) -> None:
         self._next = {}

@@ -35,6 +35,7 @@ class Team:
         self._offers: dict[int, dict[int, Tree]] = {}  # the step's, by chunk and source
         self._seconds = [0.0] * len(sources)  # that each last took
         self._saved = 0.0  # seconds, by the step's drafts
+        self._sampled = False  # they were drawn with noise of their own
 
     def plan(self, running: Sequence[Completion]) -> int | None:
         """The nodes to make room for in each draft, or None for all that the policy allows."""
@@ -64,6 +65,7 @@ class Team:
                 sampled = drafts
             if trees:
                 spent[number] = (order, time.perf_counter() - start)
+        self._sampled = bool(sampled)
         if not self._offers:
             return None
         start = time.perf_counter()
@@ -160,18 +162,18 @@ class Team:
         else:
             for index, (outcome, last_round) in enumerate(passes):
                 if last_round and (candidates := self._candidates.get(outcome.chunk.completion)):
-                    self._grade(candidates, self._offers.get(index, {}), outcome, bool(drafts and drafts.sampled))
+                    self._grade(candidates, self._offers.get(index, {}), outcome)
         for source in self._sources:
             source.record(passes)
 
-    def _grade(self, candidates: Candidates, offers: dict[int, Tree], outcome: Outcome, sampled: bool) -> None:
-        right = candidates.first(outcome.tokens[0])
+    def _grade(self, candidates: Candidates, offers: dict[int, Tree], outcome: Outcome) -> None:
+        sampled = self._sampled and not outcome.chunk.completion.request.params.greedy
         for number in (number for number, tree in offers.items() if tree):
-            hit = bool(right and any(vote.source == number for vote in right.votes))
-            self._sources[number].count_draft(hit)
-            if self._budget and right and hit:
-                alone = len(offers) == len(self._offers) == 1
-                self._budget.prospects[number].record_hit(right.chance, self._saved if alone else 0)
+            chances = candidates.first_tokens(number)
+            self._sources[number].count_draft(hit := outcome.tokens[0] in chances)
+            if self._budget and (outcome.draft or not sampled):
+                saved = self._saved if len(offers) == len(self._offers) == 1 else 0
+                self._budget.prospects[number].record_outcome(sum(chances.values()), hit, saved)
         # A sampled token is accepted more often than it matches by chance, so there only verified nodes are graded.
         candidates.grade(outcome.tokens[: len(outcome.draft)] if sampled else outcome.tokens)
         if sampled:
