@@ -1,10 +1,12 @@
 """`forerun generate`."""
 
 import dataclasses
+import gc
 import json
 import math
 import sys
 import time
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -95,6 +97,15 @@ def _run(engine: "forerun.Engine", printer: _Printer | None) -> tuple["forerun.R
                 return result, {"first_token_seconds": first - start, "seconds": now - start, "tokens_per_second": rate}
 
 
+def _start(config: Path | None, settings: dict[str, Any]) -> "forerun.Engine":
+    gc.disable()  # imports make a million lasting objects, and looking through them for garbage takes over a second
+    try:
+        return forerun.Engine(config=config, **settings)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _finite(value: Any) -> Any:
     """JSON has no infinity, so an excluded token's logprob is written as -9999, as in OpenAI's API."""
     if isinstance(value, dict):
@@ -156,7 +167,7 @@ def generate(
     if show_drafts and as_json:
         raise forerun.ConfigError("--show-drafts colours text; drop it, as the JSON has each token's 'drafted_by'")
 
-    with forerun.Engine(config=config, **settings) as engine:
+    with _start(config, settings) as engine:
         engine.add_request("0", _id_prompt(text) if as_ids else _text_prompt(engine, text, raw), params)
         printer = _Printer(as_ids, Painter(None if as_ids else engine.tokenizer, params) if show_drafts else None)
         result, timing = _run(engine, None if as_json else printer)

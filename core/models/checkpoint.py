@@ -137,4 +137,5 @@ class Checkpoint:
         return self._files.folder
 
     def tensors(self) -> dict[str, Callable[[], Tensor]]:
-        return self._files.tensors() if self._files else _state_of(self.module)
+        """To be copied, not kept."""
+        return self._files.tensors(mapped=True) if self._files else _state_of(self.module)

@@ -99,21 +99,25 @@ class Files:
             raise ModelError(f"{self.name!r} has no weights; it needs model.safetensors or pytorch_model.bin")
         return []
 
-    def tensors(self) -> dict[str, Callable[[], Tensor]]:
-        """A reader for each stored tensor, so that only one is in memory at a time."""
+    def tensors(self, mapped: bool = False) -> dict[str, Callable[[], Tensor]]:
+        """A reader for each stored tensor, so that only one is in memory at a time.
+
+        A `mapped` one spares a copy, but must not be kept, as it changes with its file.
+        """
         readers: dict[str, Callable[[], Tensor]] = {}
         for path in self.weight_files():
             with failing_as(f"{path} is damaged; download it again"):
                 if path.suffix == ".safetensors":
                     with safe_open(path, "pt", backend="pread") as file:
-                        readers |= {name: partial(_read_tensor, path, name) for name in file.keys()}  # noqa: SIM118
+                        readers |= {name: partial(_read_tensor, path, name, mapped) for name in file.keys()}  # noqa: SIM118
                 else:
                     stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
                     readers |= {name: tensor.detach for name, tensor in stored.items()}
         return readers
 
 
-def _read_tensor(path: Path, name: str) -> Tensor:
-    # Read, not mapped: a mapped file would count as a second copy of the model in memory.
-    with failing_as(f"{path} is damaged; download it again"), safe_open(path, "pt", backend="pread") as file:
+def _read_tensor(path: Path, name: str, mapped: bool) -> Tensor:
+    # Opened anew for each tensor: one lasting map would count as a second copy of the model in memory.
+    backend: Any = "mmap" if mapped else "pread"
+    with failing_as(f"{path} is damaged; download it again"), safe_open(path, "pt", backend=backend) as file:
         return file.get_tensor(name)

@@ -52,7 +52,8 @@ class CpuKernels(ReferenceKernels):
         if len(self._arena) < size:
             self._arena = lazy_zeros(max(size, _ARENA_BYTES), torch.uint8)
         data, self._arena = self._arena[:size], self._arena[size:]
-        return linear.pack(weight, None if bias is None else bias.cpu(), scales, data.view(weight.dtype).view(shape))
+        self._launch(linear.pack(weight, data := data.view(weight.dtype).view(shape)))
+        return linear.as_matrix(weight, None if bias is None else bias.cpu(), scales, data)
 
     def prepare(self, rows: Rows, nodes: Nodes | None, skip: int, ids: Tensor | None) -> None:
         self._launch(placing.prepare(rows, nodes, skip, ids))

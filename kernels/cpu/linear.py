@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.machine import LANES, TILE_ROWS, WIDE_TILE_ROWS
-from forerun.kernels.cpu.native import Pointer, at, floats, ints, kernel, unpack
+from forerun.kernels.cpu.native import Pointer, at, flags, floats, halves, ints, kernel, unpack
 from forerun.kernels.cpu.tile import (
     read_bfloat16,
     read_float16,
@@ -25,26 +25,44 @@ _KINDS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FL
 _PAIR = 2 * LANES  # outputs in a task
 _BAND = 16 * TILE_ROWS  # rows in a task: few enough to stay in cache while the weights stream past
 _PREFETCH_BYTES = 2048
+_PACKED_INPUTS = 256  # at a time, so that their part of a panel stays in cache
 
 
 def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
     return -(-outputs // _PAIR) * 2, inputs, LANES
 
 
-def pack(weight: Tensor, bias: Tensor | None, scales: Tensor | None, data: Tensor) -> Matrix:
-    """Fill `data`, zeros of `packed_shape`, with panels of 16 outputs."""
-    outputs, inputs = weight.shape
-    whole = outputs // LANES
-    last = functional.pad(weight[whole * LANES :], (0, 0, 0, -outputs % LANES))
-    for part, panels in ((weight[: whole * LANES], data[:whole]), (last, data[whole : whole + len(last) // LANES])):
-        if weight.dtype == torch.bfloat16:
-            panels.unflatten(2, (-1, 2)).copy_(part.reshape(-1, 2, LANES // 2, inputs).permute(0, 3, 2, 1))
-        else:
-            panels.copy_(part.reshape(-1, LANES, inputs).transpose(1, 2))
+def as_matrix(weight: Tensor, bias: Tensor | None, scales: Tensor | None, data: Tensor) -> Matrix:
     if bias is not None:
         bias = bias.float() if scales is None else bias / scales  # a sum begins with its bias, and is scaled last
-        bias = functional.pad(bias, (0, len(data) * LANES - outputs)).clone()
-    return Matrix(data, bias, outputs, inputs, scales)
+        bias = functional.pad(bias, (0, len(data) * LANES - len(weight))).clone()
+    return Matrix(data, bias, weight.shape[0], weight.shape[1], scales)
+
+
+def pack(weight: Tensor, data: Tensor) -> Job:
+    """Fill `data`, zeros of `packed_shape`, with panels of 16 outputs."""
+    return Job(pack_task, -(-len(weight) // LANES), (weight.contiguous(), _KINDS[weight.dtype], *weight.shape, data))
+
+
+@kernel
+def _transpose(source: Pointer, target: Pointer, panel: int, outputs: int, inputs: int, paired: bool) -> None:
+    source, target = at(source, panel * LANES * inputs), at(target, panel * LANES * inputs)
+    for start in range(0, inputs, _PACKED_INPUTS):
+        for row in range(min(LANES, outputs - panel * LANES)):
+            lane = row % (LANES // 2) * 2 + row // (LANES // 2) if paired else row  # as the tile widens bfloat16
+            for k in range(start, min(start + _PACKED_INPUTS, inputs)):
+                target[k * LANES + lane] = source[row * inputs + k]
+
+
+@kernel
+def pack_task(arguments: Pointer, panel: int, scratch: Pointer) -> None:
+    weight, kind, outputs, inputs, data = unpack(arguments, 5)
+    if kind == _FLOAT32:
+        _transpose(floats(weight), floats(data), panel, outputs, inputs, kind == _BFLOAT16)
+    elif kind == _INT8:
+        _transpose(flags(weight), flags(data), panel, outputs, inputs, kind == _BFLOAT16)
+    else:
+        _transpose(halves(weight), halves(data), panel, outputs, inputs, kind == _BFLOAT16)
 
 
 @kernel

@@ -35,7 +35,7 @@ def _pointer_to(element: Any) -> Callable[[int], Pointer]:
     return from_address
 
 
-floats, ints, flags = _pointer_to(types.float32), _pointer_to(types.int64), _pointer_to(types.uint8)
+floats, ints, halves, flags = map(_pointer_to, (types.float32, types.int64, types.uint16, types.uint8))
 
 
 @intrinsic

@@ -8,7 +8,6 @@ import array
 import ctypes
 import functools
 import hashlib
-import logging
 import sys
 import threading
 from collections.abc import Sequence
@@ -20,9 +19,10 @@ import torch
 from numba import types
 
 from forerun.kernels.cpu.attention import attend_task
+from forerun.kernels.cpu.cache import compile_cached
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.layers import add_norm_task, gated_silu_task, rotate_and_store_task
-from forerun.kernels.cpu.linear import linear_task, lookup_task
+from forerun.kernels.cpu.linear import linear_task, lookup_task, pack_task
 from forerun.kernels.cpu.native import (
     Pointer,
     at,
@@ -39,8 +39,6 @@ from forerun.kernels.cpu.native import (
 from forerun.kernels.cpu.placing import move_task, prepare_task
 from forerun.kernels.cpu.sampling import follow_task, pick_task, score_task, top_task, truncate_task
 
-logger = logging.getLogger("forerun")
-
 _FUNCTIONS = (
     linear_task,
     lookup_task,
@@ -55,6 +53,7 @@ _FUNCTIONS = (
     prepare_task,
     move_task,
     top_task,
+    pack_task,
 )
 _JOB_WORDS = 32
 _LINE_WORDS = 8  # each counter has a cache line to itself
@@ -88,11 +87,13 @@ def _run_task(function: int, arguments: Pointer, task: int, scratch: Pointer) ->
         prepare_task(arguments, task, scratch)
     elif function == 11:
         move_task(arguments, task, scratch)
-    else:
+    elif function == 12:
         top_task(arguments, task, scratch)
+    else:
+        pack_task(arguments, task, scratch)
 
 
-def _compile(sources: str, cache: bool) -> Any:
+def _compile(sources: str) -> Any:
     def work(launch: Pointer) -> int:
         jobs, count, threads, counters, all_scratch, scratch_size, give_way = unpack(launch, 7)
         me = fetch_add(ints(counters), 1)
@@ -119,7 +120,8 @@ def _compile(sources: str, cache: bool) -> Any:
         # numba's cache watches this file alone, but its key covers a closure's variables.
         return len(sources)
 
-    return numba.cfunc(types.int64(types.CPointer(types.int64)), cache=cache, error_model="numpy")(work)
+    signature = types.int64(types.CPointer(types.int64))
+    return compile_cached(work, functools.partial(numba.cfunc, signature, error_model="numpy"))
 
 
 _compiling = threading.Lock()
@@ -129,15 +131,7 @@ _compiling = threading.Lock()
 def _worker() -> Any:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     sources = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-    try:
-        return _compile(sources, cache=True)
-    except Exception as error:  # an unwritable or damaged cache fails in many ways, and none of them matters
-        logger.warning(
-            "cannot use the kernel cache (%s), so each start compiles the CPU kernels; "
-            "set NUMBA_CACHE_DIR to an empty, writable folder",
-            error,
-        )
-        return _compile(sources, cache=False)
+    return _compile(sources)
 
 
 @functools.cache
