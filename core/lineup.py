@@ -121,7 +121,7 @@ def _setup(settings: Settings, target: Target) -> Setup:
         return HeadLoader(source, revision, _target=model, _kernels=own, _dtype=dtype, _dummy=dummy)
 
     sizes = (settings.max_num_seqs, kernels.device, settings.share_history)
-    return Setup(None, model, None, *sizes, trees=False, load_model=load_model, open_head=open_head)
+    return Setup(None, model, None, *sizes, load_model, open_head)
 
 
 def _check_taps(name: str, taps: Any, model: LoadedModel) -> None:
@@ -176,7 +176,6 @@ def start_plugins(
         return str(choice.registration), plugin
 
     acceptor_name, acceptor = start(selection.acceptor, nodes)
-    setup = dataclasses.replace(setup, trees=acceptor.trees)
     members = [_member(one, *start(one.choice, one.num_speculative_tokens), target.model) for one in selection.methods]
     observers = dict(start(choice, nodes) for choice in watchers)
     for name, observer in observers.items():

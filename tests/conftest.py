@@ -1,4 +1,6 @@
+import logging
 import os
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, on import
 
+from forerun.frontends.cli import main
 from support import build, byte_tokenizer, save
 
 
@@ -24,6 +27,20 @@ def on_the_cpu_and_with_no_other_settings_from_the_environment(monkeypatch, tmp_
 def text_model(tmp_path_factory):
     """The folder of a tiny model with a byte tokenizer and a chat template."""
     return save(tmp_path_factory.mktemp("text_model"), build(vocab_size=257, eos_token_id=256), byte_tokenizer())
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    monkeypatch.setattr(logging.getLogger("forerun"), "handlers", [])  # the command adds one
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["forerun", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture

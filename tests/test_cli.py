@@ -7,20 +7,7 @@ import sys
 import pytest
 
 from forerun import LLM, SamplingParams
-from forerun.frontends.cli import main
 from support import build, byte_tokenizer, greedy, run, save
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["forerun", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_generate_prints_the_chat_reply_and_then_the_speed_on_standard_error(cli, text_model):
@@ -67,6 +54,18 @@ def test_ids_and_random_weights_need_nothing_but_a_config(cli, tmp_path):
     assert "give ids with --ids" in cli(*flags, "hi")[2] and "whole numbers" in cli(*flags, "--ids", "hi")[2]
 
 
+@pytest.mark.parametrize("more", [[], ["--ids"], ["--stop", "zz", "--n", 2]], ids=str)
+def test_show_drafts_marks_the_drafted_tokens_and_changes_no_text(cli, text_model, monkeypatch, more):
+    flags = ["generate", "--model", text_model, "--temperature", 0, "--max-tokens", 6, "--logit-bias", '{"70": 100}']
+    flags += ["--spec-method", "suffix,filler", "--spec-tokens", 9, "--raw", *more, "1"]
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    plain, (_, coloured, legend) = cli(*flags)[1], cli(*flags, "--show-drafts")
+    assert coloured != plain == re.sub(r"\x1b\[\d+m", "", coloured) and "from suffix" in legend
+    monkeypatch.setenv("NO_COLOR", "1")
+    expected = "70 70 [suffix|70] 70 [suffix|70] 70" if "--ids" in more else "gg[suffix|g]g[suffix|g]g"
+    assert cli(*flags, "--show-drafts")[1].splitlines()[0] == expected
+
+
 def test_synthetic_text_is_flagged(cli, text_model):
     config = {"acceptance": "synthetic", "synthetic_acceptance_length": 2, "num_speculative_tokens": 2}
     assert "not the model's own" in cli("generate", "--model", text_model, "-sc", json.dumps(config), "hi")[2]
@@ -81,6 +80,7 @@ def test_synthetic_text_is_flagged(cli, text_model):
         (["-sc", '{"method": "none"}', "--spec-method", "ngram", "hi"], "set both"),
         (["--top-p", "2", "hi"], "'top_p'"),
         (["--logprobs", "0", "hi"], "add --json"),
+        (["--show-drafts", "--json", "hi"], "'drafted_by'"),
         (["--dtype", "int8", "hi"], "'dtype'"),
         (["x" * 200], "too long for the context"),
         ([""], "prompt is empty"),

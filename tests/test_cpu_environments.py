@@ -1,14 +1,18 @@
 """The CPU kernels on machines unlike this one. Each case needs a process of its own."""
 
+import functools
+import importlib
 import json
 import os
 import platform
 import subprocess
 import sys
 
+import numba
 import pytest
 import torch
 
+from forerun.kernels.cpu.cache import compile_cached
 from support import PROMPT, baseline, build, greedy, run, save, tiny
 
 GENERATE = """
@@ -50,6 +54,21 @@ def test_a_processor_without_avx2_and_an_unwritable_cache_are_still_right(tmp_pa
         NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
     )
     assert "cannot use the kernel cache" in warnings
+
+
+@pytest.mark.parametrize("suffix", ["nbc", "nbi"])
+def test_a_damaged_kernel_cache_is_rebuilt(tmp_path, monkeypatch, caplog, suffix):
+    (tmp_path / f"tripling_{suffix}.py").write_text("def triple(x):\n    return 3 * x\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    function = importlib.import_module(f"tripling_{suffix}").triple
+    compile_ = functools.partial(compile_cached, function, functools.partial(numba.cfunc, "int64(int64)"))
+    compile_()
+    [path] = tmp_path.rglob(f"*.{suffix}")
+    data = path.read_bytes()
+    path.write_bytes(data[:300] + bytes(20) + data[320:] if suffix == "nbc" else data[:40])
+    assert [(one.ctypes(4), one.cache_hits) for one in (compile_(), compile_())] == [(12, 0), (12, 1)]
+    assert caplog.text.count("is damaged") == 1
 
 
 def test_the_tiles_for_avx512_are_right_and_triton_is_not_needed(tmp_path):

@@ -44,7 +44,7 @@ def drafting(name):
     synthetic = {"acceptance": "synthetic", "synthetic_acceptance_rates": [0.8, 0.4], "num_speculative_tokens": 2}
     return {
         "plain": PLAIN,
-        "ngram": {"method": "ngram", "prompt_lookup_min": 1},
+        "ngram": {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 4},
         "draft model": model,
         "rejection": sampling | {"rejection_sample_method": "standard"},
         "blocks": sampling | {"rejection_sample_method": "block"},
@@ -84,6 +84,15 @@ def test_replayed_graphs_give_the_references_tokens_logprobs_and_drafts(gpu, met
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     assert_same_run(small(), drafting(method), tmp_path, device="cuda")
     assert len(replays) > len(set(replays)) > 0 and not caplog.text
+
+
+def test_a_team_under_the_budget_gives_the_references_tokens(gpu, caplog):
+    config, params = {"method": [{"model": similar()}, "suffix", "recycle"]}, [greedy(14), sampled(1, 6)]
+    with LLM(small(), device="cuda", speculative_config=config, **SMALL) as llm:
+        results = llm.generate([ids(), ids([3, 1])], params)
+    expected = LLM(small(), speculative_config=PLAIN).generate([ids(), ids([3, 1])], params)
+    assert [one.outputs for one in results] == [one.outputs for one in expected]
+    assert results[0].speculation.drafted > 0 and not caplog.text
 
 
 def test_enforce_eager_uses_no_graph_and_the_callers_default_device_changes_nothing(gpu, tmp_path, monkeypatch):
@@ -174,7 +183,11 @@ def test_a_plugin_that_cannot_be_captured_runs_eagerly_after_one_warning(gpu, ca
         def draft(self, frontier, state):
             return forerun.Draft(frontier.last_tokens[:, None].repeat(1, int(frontier.limits.max())), frontier.limits)
 
-    settings = {"speculative_config": {"method": "peek"}, "plugins": [plugin(peek=Peeking)], **SMALL}
+    settings = {
+        "speculative_config": {"method": "peek", "num_speculative_tokens": 4},
+        "plugins": [plugin(peek=Peeking)],
+        **SMALL,
+    }
     result = run(small(), greedy(9), device="cuda", **settings)
     assert result.outputs[0].token_ids == baseline(small(), PROMPT, 9)[0] and result.speculation.proposer_faults == 0
     assert caplog.text.count("proposer 'peek' cannot be captured") == 1 and "__int__ needs the host" in caplog.text

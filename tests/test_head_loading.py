@@ -238,6 +238,8 @@ def test_a_head_loads_in_sixteen_bits_or_from_its_config_alone(kind, tmp_path):
     expected = drafts(tmp_path)
     edit(tmp_path, tensors={name: x.bfloat16() for name, x in state.items() if x.is_floating_point()})
     assert drafts(tmp_path) == expected
+    rounded = drafts(tmp_path, quantization="int8")
+    assert sum(ours[:1] == theirs[:1] for ours, theirs in zip(rounded, expected, strict=False)) > 0.7 * len(expected)
     (tmp_path / "model.safetensors").unlink()
     config = {"model": tmp_path, "num_speculative_tokens": 2}
     counts = run(target().config, greedy(), load_format="dummy", speculative_config=config).speculation

@@ -4,9 +4,24 @@ import random
 
 import pytest
 
-from forerun import LLM, ModelError, SamplingParams
+from forerun import LLM, ConfigError, ModelError, SamplingParams
+from forerun.plugins.draft_model import DraftModel
 from forerun.plugins.ngram.automaton import SuffixAutomaton
-from support import PROMPT, baseline, build, byte_tokenizer, greedy, ids, read_trace, run, save, tiny
+from support import (
+    PROMPT,
+    WHOLE,
+    baseline,
+    build,
+    byte_tokenizer,
+    greedy,
+    ids,
+    logits_of,
+    plugin,
+    read_trace,
+    run,
+    save,
+    tiny,
+)
 
 
 def search(tokens, shortest, longest):
@@ -102,10 +117,31 @@ def test_vocabularies_that_differ_only_in_padding_work_both_ways(tmp_path, targe
     target = save(tmp_path / "target", build(vocab_size=target_size), byte_tokenizer())
     drafter = save(tmp_path / "drafter", build(vocab_size=draft_size), byte_tokenizer())
     params = SamplingParams(seed=0, temperature=3, max_tokens=60, ignore_eos=True)
-    result = run(target, params, speculative_config={"model": drafter, "draft_sample_method": method})
+    result = run(target, params, speculative_config={"model": drafter, "draft_sample_method": method, **WHOLE})
     assert result.outputs == run(target, params).outputs
     assert result.speculation.drafted > 0 == result.speculation.proposer_faults
     assert max(result.outputs[0].token_ids) >= 264 or target_size == 264
+
+
+def test_a_draft_model_is_rounded_to_8_bits_when_asked_or_when_the_budget_sets_itself():
+    model = build().bfloat16()
+    exact, seen = logits_of(build().bfloat16().float(), PROMPT + baseline(build().bfloat16().float(), PROMPT, 1)[0]), []
+
+    class Spy(DraftModel):
+        def draft(self, frontier, state):
+            seen.append(float((state[0] - exact[-1]).abs().max()))
+            return super().draft(frontier, state)
+
+    for options, rounded in (({}, 1), (WHOLE, 0), ({"quantization": "none"}, 0), (WHOLE | {"quantization": "int8"}, 1)):
+        seen.clear()
+        config = {"method": "spy", "model": model, **options}
+        assert (
+            run(model, greedy(), speculative_config=config, plugins=[plugin(spy=Spy)]).outputs
+            == run(model, greedy()).outputs
+        )
+        assert (seen[0] > 1e-3) == rounded and seen[0] < 1
+    with pytest.raises(ConfigError, match="needs the cpu kernels"):
+        LLM(model, kernels="reference", speculative_config={"model": model, "quantization": "int8"})
 
 
 def test_a_draft_model_with_other_tokens_is_refused(tmp_path, text_model):

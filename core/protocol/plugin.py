@@ -58,7 +58,6 @@ class Setup:
     max_num_seqs: int  # slots run from 0 up to this
     device: torch.device
     share_history: bool  # what it learns of one request's text may serve others
-    trees: bool  # the acceptor can judge drafts that branch
     # Both take (model, revision=None, quantization=None), the last as in `DrafterOptions`.
     load_model: Callable[..., Model]  # load another with the engine's kernels and dtype
     open_head: Callable[..., "HeadLoader"]  # begin to load a head for the target

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 import forerun
 from forerun.plugins.suffix.index import END, Index
 
-_OWN_TOKENS, _SHARED_TOKENS = 2**17 - 1, 2**18 - 1  # the most recent that are indexed
+_OWN_TOKENS, _SHARED_TOKENS = 2**17 - 1, 2**19 - 1  # the most recent that are indexed
 # An occurrence votes with a weight that grows with its match, against a weight of 1 for anything else coming next.
 _SCALE, _POWER = 0.2, 1.7
 _IN_OTHERS = 0.3  # against one in the request's own text
