@@ -88,9 +88,11 @@ class _Builder:
         acceptor, members, device, slots = lineup.acceptor, lineup.members, kernels.device, settings.max_num_seqs
         rows, vocab_size, needs = model.max_rows, model.vocab_size, [member.needs for member in members]
         nodes = min(lineup.fixed_nodes or max((one.most for one in members), default=0), rows - 1, model.max_context)
-        seeded = 0 if acceptor.follows_picks else nodes if lineup.fixed_nodes else min(nodes, _SEEDED_NODES)
+        sampled = any(one.probs for one in needs)
+        replays = acceptor.follows_picks or (acceptor.follows_unsampled and not sampled)
+        seeded = 0 if replays else nodes if lineup.fixed_nodes else min(nodes, _SEEDED_NODES)
         step_nodes = slots * nodes if lineup.fixed_nodes else min(slots * nodes, STEP_NODES + slots * seeded)
-        logit_rows, sampled = min(rows, slots + step_nodes + SCORED_ROWS), any(one.probs for one in needs)
+        logit_rows = min(rows, slots + step_nodes + SCORED_ROWS)
         demand = Demand(rows, logit_rows, slots, nodes, sampled, model.hidden_size, vocab_size, kernels.dtype.itemsize)
         token_bytes = sum(bytes_per_token(kv, kernels) for kv in (model.kv_layers, *(one.kv_layers for one in needs)))
         lookahead = max((one.lookahead for one in needs), default=0)

@@ -51,17 +51,21 @@ class Scheduler:
         self._rows = self._scored_rows = 0  # left in the step being planned
 
     def schedule(self, nodes: int | None = None) -> list[Chunk]:
-        """Give every running completion its next token, then a draft of up to `nodes`, and prompts the rest."""
-        nodes = self._policy.nodes if nodes is None else min(nodes, self._policy.nodes)
+        """Give every running completion its next token, then its whole draft, and spend what is left on prompts.
+
+        Given `nodes`, drafts are only an option: they come last, and take at most so many.
+        """
         self._rows, self._scored_rows, preempted = self._max_rows, SCORED_ROWS, self.preemptions
         # A preemption shortens `running` from its end, which this loop has yet to reach.
         chunks = [chunk for one in self.running if one.decoding and (chunk := self._decode(one))]
-        for chunk in chunks:
-            if nodes and not chunk.whole:
-                self._widen(chunk, nodes)
+        optional = [chunk for chunk in chunks if not chunk.whole]
+        for chunk in optional if nodes is None else ():
+            self._widen(chunk, self._policy.nodes)
         chunks += [chunk for one in self.running if not one.decoding and (chunk := self._prefill(one))]
         while self._rows and self._scored_rows and self.preemptions == preempted and (admitted := self._admit()):
             chunks += filter(None, [self._prefill(admitted)])
+        for chunk in optional if nodes else ():
+            self._widen(chunk, min(nodes or 0, self._policy.nodes))
         return chunks
 
     def remove(self, completion: Completion) -> None:
@@ -105,7 +109,7 @@ class Scheduler:
         return Chunk(completion, completion.computed, 1, decoding=True, samples=True, draft_limit=nodes, whole=whole)
 
     def _widen(self, chunk: Chunk, nodes: int) -> None:
-        """Give a draft the rows and pages that are spare. It takes nothing from anyone."""
+        """Give a draft the rows and pages that are still free. It preempts no one."""
         completion = chunk.completion
         room = self._blocks.room(completion.slot) - len(completion.tokens) - self._policy.lookahead
         if (nodes := min(self._wanted_draft(completion, nodes), self._rows, room)) > 0:

@@ -1,6 +1,7 @@
 """Makes command-line flags of pydantic models' fields, so that a setting is declared once."""
 
 import inspect
+import re
 import types
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -68,8 +69,9 @@ def settings_flags(command: _Command) -> _Command:
 
 
 def method_names(text: str) -> str | list[str]:
-    """A flag's `method`, in which commas join several."""
-    return [name.strip() for name in text.split(",")] if "," in text else text
+    """A flag's `method`, in which commas or plus signs join several."""
+    names = [name.strip() for name in re.split("[,+]", text)]
+    return names if names[1:] else text
 
 
 def given(flags: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]:

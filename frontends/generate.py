@@ -164,11 +164,12 @@ def generate(
     }
     settings["speculative_config"] = _with_shortcuts(flags["speculative_config"], shortcuts)
     text = _read_prompt(prompt)
+    by_ids = _id_prompt(text) if as_ids else None
     if show_drafts and as_json:
         raise forerun.ConfigError("--show-drafts colours text; drop it, as the JSON has each token's 'drafted_by'")
 
     with _start(config, settings) as engine:
-        engine.add_request("0", _id_prompt(text) if as_ids else _text_prompt(engine, text, raw), params)
+        engine.add_request("0", by_ids or _text_prompt(engine, text, raw), params)
         printer = _Printer(as_ids, Painter(None if as_ids else engine.tokenizer, params) if show_drafts else None)
         result, timing = _run(engine, None if as_json else printer)
 

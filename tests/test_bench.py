@@ -53,6 +53,7 @@ def test_every_form_of_prompt_file_gives_the_same_prompts(tmp_path, name, conten
         (b'{"question": "a"}', "line 1: a prompt has exactly one of"),
         (b'{"messages": [{"content": "a"}]}', "a role and a content"),
         (b'"a"\n"caf\xe9"', "line 2: this is not utf-8"),
+        (b'{"messages": [{"role": "user", "content": null}]}', "a role and a content"),
         (b"\n", "has no prompts"),
     ],
 )
@@ -60,6 +61,14 @@ def test_a_bad_prompt_file_is_refused_with_the_place(tmp_path, content, message)
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         load_questions(tmp_path / "a.jsonl", [], [], None, 1)
+
+
+def test_broken_json_is_not_taken_for_lines_of_text_and_a_system_prompt_is_kept(tmp_path):
+    (path := tmp_path / "a.txt").write_text('[\n{"prompt": "a"},\n]')
+    with pytest.raises(ConfigError, match="not valid JSON"):
+        load_questions(path, [], [], None, 1)
+    path.write_text('{"system": "s", "prompt": "a"}')
+    assert load_questions(path, [], [], None, 1)[0].messages == ({"role": "system", "content": "s"}, *user("a"))
 
 
 def test_prompts_are_chosen_by_id_and_category_and_none_comes_twice_or_from_the_warm_up(tmp_path):
@@ -73,7 +82,7 @@ def test_prompts_are_chosen_by_id_and_category_and_none_comes_twice_or_from_the_
 def test_figures_are_those_worked_out_by_hand():
     def run(name, seconds, *replies):
         lane = OwnLane.__new__(OwnLane)
-        lane.name = name
+        lane.name, lane.describe = name, dict
         return Run(lane, Clock(seconds), [Reply(*times, tokens=len(ids), ids=ids) for *times, ids in replies])
 
     plain = run("plain", 10, (0, 1, 5, [1] * 5), (5, 8, 10, [2] * 3))
@@ -119,6 +128,19 @@ def test_counts_equal_a_fresh_engines_at_every_load_and_come_as_a_table_json_and
     assert 1 + sum(row["acceptance_by_position"]) == pytest.approx(row["tokens_per_pass"], abs=0.1)
 
 
+def test_a_config_that_names_no_method_adjusts_each_and_no_input_is_overwritten(cli, flags, tmp_path):
+    out = cli("bench", *flags, "-m", "ngram", "-m", "suffix+recycle", "-sc", '{"num_speculative_tokens": 3}', "--json")[
+        1
+    ]
+    assert [row["engine"] for row in json.loads(out)["loads"][0]["engines"]] == [
+        "plain",
+        "ngram k=3",
+        "suffix+recycle k=3",
+    ]
+    (path := tmp_path / "p.json").write_text('["a"]')
+    assert "also read" in cli("bench", *flags, "--prompts", path, "--output", path)[2] and path.read_text() == '["a"]'
+
+
 @pytest.fixture
 def server(text_model):
     """Another engine's server, on loopback. Gives its address and the prompts that it has seen."""
@@ -153,7 +175,9 @@ def server(text_model):
 
 def test_a_server_is_timed_and_sees_no_prompt_twice(cli, flags, server):
     url, seen = server
-    code, out, _ = cli("bench", *flags, "--url", url, "--api-key", "key", "--concurrency", "1,3", "--json")
+    code, out, _ = cli(
+        "bench", *flags, "--url", url + "/v1/chat/completions", "--api-key", "key", "--concurrency", "1,3", "--json"
+    )
     assert code == 0 and len(seen) == len(set(seen)) == 1 + len(TEXTS)
     for load in json.loads(out)["loads"]:
         plain, _, theirs = load["engines"]
@@ -177,6 +201,7 @@ def test_a_server_is_timed_and_sees_no_prompt_twice(cli, flags, server):
         (["--llama-cpp", "missing.gguf"], "does not point to a file"),
         (["--url", "localhost:1"], "such as http://"),
         (["--api-key", "a"], "no effect"),
+        (["--url", "http://[bad"], "check --url"),
         (["--trace", "a"], "one trace"),
     ],
 )
@@ -196,7 +221,9 @@ def test_tune_writes_a_config_that_loads_and_replaces_no_file_unasked(cli, flags
     path = tmp_path / f"best{suffix}"
     arguments = ["tune", *flags, "--limit", 2, "--out", path, "--max-model-len", 99]
     code, out, _ = cli(*arguments, "--drafter", text_model, "-m", json.dumps(lossy))
-    assert code == 0 and all(name in out for name in ("plain", "ngram", "recycle+suffix", '"model"', "Fastest: "))
+    assert code == 0 and all(
+        name in out for name in ("plain", "ngram", "recycle+suffix", "(lossy)", "+recycle+suffix", "Fastest: ")
+    )
     assert read_config(path)["speculative_config"] != lossy and (llm := LLM(config=path)).engine.max_model_len == 99
     assert llm.generate("a", greedy())[0].outputs == LLM(text_model).generate("a", greedy())[0].outputs
     before = path.read_bytes()

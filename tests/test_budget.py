@@ -10,7 +10,7 @@ import torch
 
 import forerun
 from forerun import Engine, SamplingParams
-from support import drain, greedy, ids, plugin, read_trace, run, tiny
+from support import drain, forcing, greedy, ids, plugin, read_trace, run, tiny
 
 SAID = 7
 CURVES = {  # milliseconds for a pass of so many rows
@@ -23,9 +23,12 @@ CURVES = {  # milliseconds for a pass of so many rows
 class Machine:
     """The target always says one token. A proposer knows it with a set chance, and has set costs."""
 
-    def __init__(self, monkeypatch, curve="cpu", right=0.7, call_ms=0.05, node_ms=0.01, row_ms=0.0, **config):
+    def __init__(
+        self, monkeypatch, curve="cpu", right=0.7, call_ms=0.05, node_ms=0.01, row_ms=0.0, settings=(), **config
+    ):
         self.curve, self.right, self.now, self.speed, self.stall = CURVES[curve], right, 0.0, 1.0, 0.0
         self.nodes, self.rows_read, self.random, self.names = [], 0, random.Random(0), map(str, count())
+        self.work = self.reading_stall = 0
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         machine = self
 
@@ -38,7 +41,8 @@ class Machine:
         class Guesser(forerun.Proposer):
             def observe(self, observation):
                 machine.rows_read += (rows := sum(len(span.tokens) for span in observation.spans))
-                machine.spend(row_ms * rows)
+                machine.spend(row_ms * rows + machine.reading_stall)
+                machine.reading_stall = 0
 
             def propose(self, proposal):
                 machine.spend(call_ms + node_ms * sum(proposal.limits) + machine.stall)
@@ -51,13 +55,14 @@ class Machine:
             speculative_config={"method": "guesser", **config},
             observers={"passes": {}},
             plugins=[plugin(guesser=Guesser, passes=Passes)],
+            **dict(settings),
         )
 
     def spend(self, milliseconds):
         # Its speed drifts, and each timing is noisy, by more than a row costs.
         self.speed = self.speed**0.99 * self.random.lognormvariate(0, 0.01)
         self.now += milliseconds * self.speed * self.random.lognormvariate(0, 0.05) / 1000
-        self.work = getattr(self, "work", 0) + milliseconds
+        self.work += milliseconds
 
     def serve(self, requests, tokens, prompt=4):
         """The speed-up over plain decoding, noise aside, and the mean nodes for a request in the later steps."""
@@ -119,6 +124,44 @@ def test_a_stall_such_as_compiling_does_not_turn_a_good_proposer_off(monkeypatch
         machine.serve(1, when)
     machine.stall = 10_000
     assert machine.serve(1, 200)[1] > 2
+
+
+def test_nor_does_a_stall_in_its_first_reading_of_a_prompt(monkeypatch):
+    machine = Machine(monkeypatch, right=0.8, node_ms=1, row_ms=1)
+    machine.reading_stall = 10_000
+    assert all(machine.serve(1, 200, prompt=300)[1] > 2 for _ in range(3))
+
+
+def test_a_long_prompt_is_not_read_while_replies_are_short_but_is_once_its_own_goes_on(monkeypatch):
+    machine, read = Machine(monkeypatch, right=0.8, node_ms=2, row_ms=2), []
+    for tokens in (5, 5, 5, 300):
+        params = greedy(500, logits_processors=[forcing([SAID] * tokens + [9])], stop_token_ids=[9])
+        machine.engine.add_request("a", ids([tokens % 64] * 400), params)
+        read.append(drain(machine.engine) and machine.rows_read)
+    assert read[0] == read[2] < read[3] - 400
+
+
+def test_one_request_that_cannot_be_guessed_does_not_keep_drafts_from_another(monkeypatch):
+    machine = Machine(monkeypatch, right=0)
+    machine.serve(1, 300)
+    machine.right = 0.95
+    for name, token in (("hard", 20), ("easy", SAID)):
+        machine.engine.add_request(name, ids(), greedy(1000, logit_bias={token: 100}))
+    assert drain(machine.engine)["easy"].speculation.tokens_per_pass > 1.5
+
+
+def test_its_drafts_never_delay_a_prompt(monkeypatch):
+    engine = Machine(monkeypatch, right=1, settings={"max_num_batched_tokens": 16}).engine
+    engine.add_request("a", ids(), greedy(2000, logit_bias={SAID: 100}))
+    assert [engine.step() for _ in range(20)][-1][0].speculation.accepted > 40
+    engine.add_request("b", ids([2] * 150), greedy())
+    assert [len(engine.step()) for _ in range(10)][-1] == 2
+
+
+def test_seeded_requests_under_rejection_keep_the_budget_if_drafts_are_not_sampled(monkeypatch):
+    machine = Machine(monkeypatch, right=0, acceptance="rejection")
+    machine.engine.add_request("a", ids(), SamplingParams(seed=0, n=32, max_tokens=50, logit_bias={SAID: 100}))
+    assert drain(machine.engine)["a"].speculation.drafted < 100
 
 
 def test_a_given_length_is_drafted_in_full_however_useless(monkeypatch):

@@ -1,6 +1,7 @@
 """The model's own text: written once, kept on disk, and shown to proposers."""
 
 import itertools
+import shutil
 import time
 
 import pytest
@@ -46,6 +47,7 @@ def test_samples_hold_the_models_own_predictions_and_leave_no_trace(text_model, 
 def test_it_is_written_once_for_each_model(text_model, tmp_path):
     first, before = warmed(text_model, cache := tmp_path / "cache"), stamps(cache)
     assert warmed(text_model, cache) == first and stamps(cache) == before
+    assert warmed(shutil.copytree(text_model, tmp_path / "renamed"), cache) == first and stamps(cache) == before
     tuned, folder = build(vocab_size=257, eos_token_id=256), tmp_path / "model"
     for written in (2, 3):  # the same name and config, with other weights
         tuned.model.layers[1].mlp.down_proj.weight.data += 0.1

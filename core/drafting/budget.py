@@ -18,7 +18,7 @@ _PLAN_STEPS = 16  # between plans, while the load stays the same
 _LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
 _BINS = 16  # of a node's chance
 _REMEMBERED, _HOPES = 150, 3.0  # drafts
-_HORIZON = 200  # tokens of a reply that are counted on, to pay for reading its prompt
+_HORIZON = 200  # the most tokens of a reply that are counted on, to pay for reading its prompt
 _LENIENCE = 0.7  # a proposer's own confidence is not calibrated, so its floors lie below the price
 
 
@@ -30,6 +30,7 @@ class Prospects:
         self.width = 0  # nodes for each request
         self.floors: tuple[float, ...] = ()
         self.on_trial = False  # this step drafts more than the plan: for one request if that is 0, or else for all
+        self.on_streak = False  # the last trial beat the odds
         self.surplus = 0.0  # seconds that it saves each request in a step
         self._most, self._surprised = most, False
         self._credit = self._trial_cost = self._saving = 0.0  # seconds: for trials, of one, and to read before one
@@ -116,6 +117,7 @@ class Prospects:
     def begin_step(self, allowance: float, in_doubt: bool) -> int:
         """The nodes to ask it for. `allowance` is the seconds that it has gained for trials."""
         self._credit = min(self._credit + allowance, self._trial_cost + 2 * self._saving)
+        self.on_streak = self._surprised
         urged = not self.width and (self._surprised or in_doubt)
         self.on_trial = self.width < self._most and (self._credit >= self._trial_cost or urged)
         self._surprised = False
@@ -130,6 +132,8 @@ class Budget:
         self._requests = self._age = 0  # that the plan is for, and its steps so far
         self._plain_seconds, self._rate, self._added = 1.0, 1.0, [0.0]
         self._tokens = self._time = 1.0  # lately: for each request in a step, and in plain steps
+        self._reply, self._replies = float(_HORIZON), 0  # the usual length of late, and of how many
+        self._have_read: set[int] = set()
         self._unspent = 0.0  # seconds of decoding that trials have not yet had their share of
 
     def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
@@ -150,10 +154,26 @@ class Budget:
         least = np.arange(len(added)) * (_LEAST_PRICE * self._plain_seconds / self._requests)
         return (np.maximum.accumulate(added - least) + least).tolist()
 
-    def worth_reading(self, source: int, rows: int, tokens_left: int) -> bool:
-        """Whether a proposer's drafts for the rest of a reply will make up for the rows that it must first read."""
-        one = self.prospects[source]
-        return rows * one.cost.per_row_read <= one.surplus * min(tokens_left, _HORIZON) / self._tokens
+    def worth_reading(self, source: int, rows: int, written: int, most: int) -> bool:
+        """Whether a proposer's drafts for the rest of a reply should make up for the rows that it must first read."""
+        # A reply that has outlasted the usual length is likely to go on for as long again.
+        one, left = self.prospects[source], min(most - written, max(self._reply - written, written), _HORIZON)
+        return rows * one.cost.per_row_read <= one.surplus * left / self._tokens
+
+    def is_quick(self, source: int, rows: int) -> bool:
+        """Whether a proposer reads so many rows within the time of a step."""
+        return rows * self.prospects[source].cost.per_row_read <= self._plain_seconds
+
+    def record_reading(self, source: int, rows: int, seconds: float) -> None:
+        # A first reading that takes longer than the target's own has compiled something.
+        if source in self._have_read or seconds <= self._passes.curve(rows, 0)[0]:
+            self.prospects[source].cost.record_reading(rows, seconds)
+        self._have_read.add(source)
+
+    def record_reply(self, tokens: int | None) -> None:
+        """None for one that would have gone on."""
+        self._replies = min(self._replies + 1, 16)
+        self._reply += (min(tokens or _HORIZON, _HORIZON) - self._reply) / self._replies
 
     def cut(self, reaches: Sequence[float], rows: int, drafting_seconds: float) -> tuple[int, float]:
         """How many nodes to add to a pass of `rows`, given their chances in descending order; and the seconds saved."""

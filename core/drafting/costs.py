@@ -112,7 +112,7 @@ class DraftCost:
 
     def record_reading(self, rows: int, seconds: float) -> None:
         old, new = self.per_row_read, seconds / rows
-        self.per_row_read = (old + min(new, 2 * old)) / 2 if old else new
+        self.per_row_read = min(new, 1.3 * old) if old else new  # noise only ever adds time
 
     def seconds(self, requests: int, longest: Array, nodes: Array) -> Array:
         """Nothing until it is known."""

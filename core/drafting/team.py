@@ -56,7 +56,7 @@ class Team:
             order, start = self._order(number, chunks), time.perf_counter()
             order.branching = not self._chains
             if (rows := source.catch_up(order.readers)) > _LONG_READING * len(order.readers) and self._budget:
-                self._budget.prospects[number].cost.record_reading(rows, time.perf_counter() - start)
+                self._budget.record_reading(number, rows, time.perf_counter() - start)
                 start = time.perf_counter()
             trees, drafts = source.propose_and_read(order)
             for index, tree in trees.items():
@@ -89,19 +89,23 @@ class Team:
             # Observing waits while no draft is wanted, but a prompt's features would pile up.
             forced = chunk.whole or (not chunk.decoding and bool(source.proposer.needs.taps))
             if budget and prospects and not forced:
-                left = completion.request.max_tokens - completion.generated
+                lengths = completion.generated, completion.request.max_tokens
                 unread = source.unread(completion) - _LONG_READING
-                if not (prospects.width and (unread <= 0 or budget.worth_reading(number, unread, left))):
+                if not (prospects.width and (unread <= 0 or budget.worth_reading(number, unread, *lengths))):
                     idle += [(unread, index)] * chunk.decoding
                     continue
             readers.append(completion)
             if chunk.decoding:
                 asked[index] = (completion, min(chunk.draft_limit, source.most if chunk.whole else width))
-        if not (prospects and width) or any(chunk.whole for chunk in chunks):
+        if not (budget and prospects and width) or any(chunk.whole for chunk in chunks):
             return Order(readers, asked)
-        if not asked and idle and prospects.affords_trial(min(idle)[0]):
-            chunk = chunks[index := min(idle)[1]]
-            return Order([*readers, chunk.completion], {index: (chunk.completion, min(chunk.draft_limit, width))})
+        if idle and not asked:
+            # Trials go round, to whichever has gone unread for longest; a streak stays with its request.
+            quick = [] if prospects.on_streak else [entry for entry in idle if budget.is_quick(number, entry[0])]
+            unread, index = max(quick, default=min(idle))
+            if prospects.affords_trial(unread):
+                completion, limit = chunks[index].completion, min(chunks[index].draft_limit, width)
+                return Order([*readers, completion], {index: (completion, limit)})
         return Order(readers, asked, prospects.floors, partial(self._reach, number))
 
     def _reach(self, source: int, completion: Completion, confidence: Sequence[float]) -> float:
@@ -189,5 +193,7 @@ class Team:
 
     def release(self, completion: Completion) -> None:
         self._candidates.pop(completion, None)
+        if self._budget and completion.finish_reason in ("stop", "length"):
+            self._budget.record_reply(completion.generated if completion.finish_reason == "stop" else None)
         for source in self._sources:
             source.release(completion)

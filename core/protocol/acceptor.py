@@ -84,6 +84,7 @@ class Acceptor(Plugin):
     # It emits the target's picks and nothing else, so a seed fixes the text whatever is drafted. A sampling proposer
     # then shares the target's noise, so that similar distributions give the same token.
     follows_picks: bool = False
+    follows_unsampled: bool = False  # it does so at least for drafts without `probs`
     capturable: bool = False  # `accept` keeps the rules of a `TensorProposer`, so a CUDA graph can replay it
 
     def accept(self, verification: Verification) -> Verdict:

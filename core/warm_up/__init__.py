@@ -14,6 +14,7 @@ __all__ = ["Writer", "teach"]
 
 logger = logging.getLogger("forerun")
 
+_FEW_TOKENS = 300
 _REQUESTS = {"cpu": 18, "cuda": 64}  # at once: enough for arithmetic to bound a pass
 
 
@@ -32,6 +33,8 @@ def _samples(target: Target, folder: Path | None, make_writer: Callable[[int, in
         samples = make_writer(requests, requests * length).write(length)
         store.write(samples)
         samples = store.read() or samples  # just as a later start will have them
+        if (count := sum(len(sample.likeliest) for sample in samples)) < min(_FEW_TOKENS, model.vocab_size):
+            logger.warning("the warm-up wrote only %d tokens; if the machine was busy, delete %s", count, store.path)
     except OSError as error:
         logger.warning("cannot keep the warm-up in %s (%s); set cache_dir to a writable folder", store.folder, error)
     except ForerunError as error:

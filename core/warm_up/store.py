@@ -35,18 +35,20 @@ class Store:
         self.folder = (folder or platformdirs.user_cache_path("forerun")).expanduser()
         stem = re.sub(r"[^\w.-]+", "_", Path(name).name, flags=re.ASCII)[:60]
         digest = hashlib.sha256(f"{key} {vocab_size}".encode()).hexdigest()[:20]
-        self._path = self.folder / f"warm-up-v{_VERSION}-{stem}-{digest}.safetensors"
+        # The model's name is there only for people: the same model may come under another.
+        found = self.folder.glob(f"warm-up-v{_VERSION}-*-{digest}.safetensors") if os.path.isdir(self.folder) else ()
+        self.path = min(found, default=self.folder / f"warm-up-v{_VERSION}-{stem}-{digest}.safetensors")
 
     def read(self) -> list[Sample] | None:
         """None if it has to be written."""
-        if not os.path.exists(self._path):
+        if not os.path.exists(self.path):
             return None
         try:
-            tables = safetensors.numpy.load(self._path.read_bytes())
+            tables = safetensors.numpy.load(self.path.read_bytes())
             if tables["checksum"].tolist() != [_checksum(tables)]:
                 raise ValueError("its checksum is wrong")
         except Exception as error:  # damage shows in many ways
-            logger.warning("%s is damaged (%s), so the warm-up runs again", self._path, describe(error))
+            logger.warning("%s is damaged (%s), so the warm-up runs again", self.path, describe(error))
             return None
         kept = tables["probs"] >= _LEAST
         pairs = list(zip(tables["likeliest"][kept].tolist(), tables["probs"][kept].tolist(), strict=True))
@@ -75,6 +77,6 @@ class Store:
         }
         # Renamed into place, so that an engine that starts meanwhile reads all of it or nothing.
         with tempfile.TemporaryDirectory(dir=self.folder) as work:
-            part = Path(work) / self._path.name
+            part = Path(work) / self.path.name
             part.write_bytes(safetensors.numpy.save(tables | {"checksum": np.array([_checksum(tables)], np.int64)}))
-            part.replace(self._path)
+            part.replace(self.path)

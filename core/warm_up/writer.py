@@ -61,7 +61,7 @@ class Writer:
                     if completion.finish_reason or completion.request.error:
                         scheduler.remove(completion)
                 before, elapsed = elapsed, time.monotonic() - start
-                longest = max(longest * 0.9, elapsed - before)
+                longest = max(longest * 0.9, elapsed - before) if before else elapsed / 2  # the first may compile
                 bar.update(min(max(tokens / wanted, elapsed / _SECONDS), 1) - bar.n)
             bar.update(1 - bar.n)
         return [

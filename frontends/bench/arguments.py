@@ -1,9 +1,8 @@
 """What `bench` and `tune` both take, and the checks that come before any model is loaded."""
 
-import json
 import math
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -18,6 +17,7 @@ from forerun.frontends.flags import given, method_names
 _Number = TypeVar("_Number", int, float)
 PLAIN, DEFAULT = "plain", "default"
 _PROMPTS = "Prompts"
+_SHORT = {"num_speculative_tokens": "k"}
 
 
 def _option(*names: str, help: str, panel: str | None = None, **options: Any) -> Any:
@@ -77,16 +77,38 @@ def read_settings(config: Path | None, flags: dict[str, Any]) -> Settings:
     return settings
 
 
-def name_of(config: dict[str, Any]) -> str:
-    method = config.get("method")
-    names = [method] if isinstance(method, str) else method
-    if config.keys() == {"method"} and isinstance(names, list) and all(isinstance(name, str) for name in names):
-        return PLAIN if method == "none" else "+".join(names)
-    return json.dumps(config) if config else DEFAULT
+def _name_of(entry: Any) -> str:
+    if isinstance(entry, list):
+        return "+".join(map(_name_of, entry))
+    if not isinstance(entry, dict):
+        return PLAIN if entry == "none" else str(entry)
+    rest = {_SHORT.get(key, key): value for key, value in entry.items() if key not in ("method", "model")}
+    words = [_name_of(entry["method"])] if entry.get("method") else [] if entry.get("model") else [DEFAULT]
+    words += [Path(str(entry["model"])).name] if entry.get("model") else []
+    return " ".join([*words, *(f"{key}={value}" for key, value in rest.items())])
+
+
+def by_name(configs: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Each distinct speculative config, under a short name of its own."""
+    named: dict[str, dict[str, Any]] = {}
+    for config in (config for config in configs if config not in named.values()):
+        name = _name_of(config)
+        named[f"{name} #{len(named) + 1}" if name in named else name] = config
+    return named
+
+
+def names_a_method(settings: Settings) -> bool:
+    return bool(settings.speculative_config.get("method") or settings.speculative_config.get("model"))
+
+
+def adjusted(configs: Iterable[dict[str, Any]], settings: Settings) -> list[dict[str, Any]]:
+    """A speculative config in the settings that names no method adjusts each of these."""
+    below = {} if names_a_method(settings) else settings.speculative_config
+    return [config if config.get("method") == "none" else below | config for config in configs]
 
 
 def read_methods(methods: Sequence[str], settings: Settings) -> dict[str, dict[str, Any]]:
-    """Speculative configs by name, all checked: plain decoding, those given, and any in the settings."""
+    """Speculative configs by name, all checked: plain decoding, those given, and any method in the settings."""
     from forerun.core.registry import Registry
     from forerun.core.selection import select
 
@@ -97,18 +119,22 @@ def read_methods(methods: Sequence[str], settings: Settings) -> dict[str, dict[s
             configs.append(table if isinstance(table, dict) else {"method": table})
         elif text != PLAIN:
             configs.append({} if text == DEFAULT else {"method": method_names(text)})
-    configs += [settings.speculative_config] if settings.speculative_config else []
-    registry = Registry()
+    configs, registry = (
+        adjusted(configs, settings) + [settings.speculative_config] * names_a_method(settings),
+        Registry(),
+    )
     for config in configs:
         select(registry, config)
-    return {name_of(config): config for config in configs}
+    return by_name(configs)
 
 
-def require_output(path: Path | None, flag: str, suffixes: Collection[str]) -> None:
+def require_output(path: Path | None, flag: str, suffixes: Collection[str], inputs: Iterable[Path | None] = ()) -> None:
     """A race can take long, so a file that cannot be written is refused before it."""
     if path is None:
         return
     if path.suffix.lower() not in suffixes:
         raise ConfigError(f"{flag}: cannot tell the format of {path}; end its name with {' or '.join(suffixes)}")
+    if any(given and given.expanduser().resolve() == path.resolve() for given in inputs):
+        raise ConfigError(f"{flag}: {path} is also read by this command; name another file")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ConfigError(f"{flag}: cannot write {path}; name a file in a writable folder")

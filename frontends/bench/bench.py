@@ -66,11 +66,11 @@ def bench(
     loads, restarts = takes.read_loads(concurrency, temperature, max_tokens, settings), not url
     questions = load_questions(prompts, takes.words(ids), takes.words(category), limit, prompts_needed(loads, restarts))
     require_prompts(len(questions), loads, restarts)
-    takes.require_output(output, "--output", [".json"])
+    takes.require_output(output, "--output", [".json"], [prompts, config])
     takes.require_output(plot, "--plot", display.PLOT_FORMATS)
     if api_key and not url:
         raise ConfigError("--api-key has no effect without --url; drop it")
-    configs = takes.read_methods(method or [takes.DEFAULT] * (not settings.speculative_config), settings)
+    configs = takes.read_methods(method or [takes.DEFAULT] * (not takes.names_a_method(settings)), settings)
     gguf = [peers.LlamaCppOptions.parse(text) for text in llama_cpp or ()]
     servers = [peers.ServerLane(address, api_key, str(settings.model)) for address in dict.fromkeys(url or ())]
 
@@ -78,6 +78,8 @@ def bench(
 
     target = load_target(settings)
     tasks = make_tasks(questions, target.model, raw, max_tokens)
+    for server in servers:
+        server.tokenizer = target.model.tokenizer
     lanes: list[Lane] = [OwnLane(name, target, settings, table) for name, table in configs.items()]
     lanes += [peers.LlamaCppLane(options, target) for options in gguf]
     lanes += [peers.TransformersLane(target, settings.revision, settings.dtype)] if transformers else []
@@ -86,7 +88,9 @@ def bench(
             cleanup.callback(lane.close)
         heats = summarise(race([*lanes, *servers], tasks, loads))
 
-    report = json.dumps({"model": target.model.name, "machine": _machine(target), "loads": heats}, indent=2)
+    given = settings.model_dump(mode="json", exclude_unset=True, exclude={"model", "speculative_config"})
+    about = {"model": target.model.name, "settings": given, "machine": _machine(target)}
+    report = json.dumps(about | {"loads": heats}, indent=2)
     if as_json:
         print(report)
     else:

@@ -1,6 +1,7 @@
 """Shows a race's figures as tables and as a plot."""
 
 import sys
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ def _title(heat: _Row) -> str:
 
 
 def _name(heat: _Row, row: _Row) -> str:
-    return row["engine"] + " (one at a time)" * (row["one_at_a_time"] and heat["concurrency"] > 1)
+    alone = row["one_at_a_time"] and heat["concurrency"] > 1
+    return row["engine"] + " (one at a time)" * alone + " (lossy)" * (row["lossless"] is False)
 
 
 def _tables(heat: _Row) -> list[Table]:
@@ -33,7 +35,7 @@ def _tables(heat: _Row) -> list[Table]:
         result = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         result.add_column("engine", overflow="fold")
         for heading in columns:
-            result.add_column(Text(heading), justify="right", overflow="fold")
+            result.add_column(Text(heading), justify="right", no_wrap=True)
         for row in rows:
             result.add_row(*map(Text, [_name(heat, row), *(cell(row) for cell in columns.values())]))
         return result
@@ -51,7 +53,7 @@ def _tables(heat: _Row) -> list[Table]:
         "least to\nmost": lambda row: "-".join(map(_number, (row["speedup_spread"] or ())[::2])),
         "overall\ntok/s": lambda row: _number(row["overall_tokens_per_second"], 1),
         "overall\nspeed-up": lambda row: _number(row["overall_speedup"]),
-        "first\ntoken, s": lambda row: _number(row["first_token_seconds"]),
+        "first\ntoken, ms": lambda row: _number(1e3 * row["first_token_seconds"], 0),
         "same\ntext": lambda row: "" if row["same_text"] is None else f"{row['same_text']}/{count}",
     }
     drafts: dict[str, Callable[[_Row], str]] = {
@@ -96,7 +98,7 @@ def save_plot(model: str, heats: Sequence[_Row], path: Path) -> None:
             colours = [f"C{index % 10}" if row["phase_seconds"] else "0.7" for index, row in enumerate(rows)]
             bars = rates.barh(range(len(rows)), [row[f"{kind}_tokens_per_second"] or 0 for row in rows], color=colours)
             rates.bar_label(bars, [f"{_number(row[gain])} x" if row[gain] else "" for row in rows], padding=3)
-            rates.set_yticks(range(len(rows)), [_name(heat, row)[:48] for row in rows])
+            rates.set_yticks(range(len(rows)), [textwrap.fill(_name(heat, row), 44) for row in rows])
             rates.set(title=_title(heat), xlabel=f"{kind} tokens per second, and against plain decoding")
             rates.margins(x=0.15)
             rates.invert_yaxis()

@@ -17,7 +17,9 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
 def _decode_rate(replies: Iterable[Reply]) -> float | None:
     """The tokens after each reply's first, over the time after it."""
     spans = [
-        (reply.tokens - 1, reply.end - reply.first) for reply in replies if reply.tokens and reply.first is not None
+        (reply.tokens - reply.first_tokens, reply.end - reply.first)
+        for reply in replies
+        if reply.tokens and reply.first is not None
     ]
     return _ratio(sum(tokens for tokens, _ in spans), sum(seconds for _, seconds in spans))
 
@@ -53,6 +55,7 @@ def _figures(heat: Heat, run: Run) -> dict[str, Any]:
     same = [one.text.strip() == other.text.strip() if one.ids is None else one.ids == other.ids for one, other in pairs]
     return {
         "engine": run.lane.name,
+        **run.lane.describe(),
         "one_at_a_time": not run.lane.batches,
         "tokens": sum(reply.tokens for reply in replies),
         "seconds": run.clock.now(),

@@ -34,6 +34,7 @@ class Reply:
     first: float | None = None
     end: float = 0.0
     tokens: int = 0
+    first_tokens: int = 1  # that arrived at `first`
     text: str = ""
     ids: list[int] | None = None  # if they can be compared with plain decoding's
     speculation: forerun.SpeculationStats | None = None
@@ -70,6 +71,10 @@ class Lane(ABC):
     @abstractmethod
     def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
         """Add each task's reply to `replies`, in order. Yields wherever it can pause."""
+
+    def describe(self) -> dict[str, Any]:
+        """For the report."""
+        return {}
 
     def phase_seconds(self) -> dict[str, float]:
         return {}
@@ -112,6 +117,9 @@ class OwnLane(Lane):
                 reply.text, reply.ids, reply.speculation = output.text, output.token_ids, result.speculation
                 running -= result.finished
             yield
+
+    def describe(self) -> dict[str, Any]:
+        return {"speculative_config": self._settings.speculative_config}
 
     def phase_seconds(self) -> dict[str, float]:
         return self._engine.stats.phase_seconds

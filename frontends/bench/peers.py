@@ -1,6 +1,8 @@
 """Lanes for other engines: transformers, llama-cpp-python and OpenAI-compatible servers."""
 
 import json
+import re
+import sys
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
@@ -9,7 +11,6 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, FilePath, PositiveInt, ValidationError
 
@@ -89,6 +90,7 @@ class LlamaCppLane(Lane):
         except ImportError:
             raise ConfigError("--llama-cpp needs llama-cpp-python; install it with pip, or drop the flag") from None
         mode = f" + {options.draft_model.stem}" if options.draft_model else " + lookup" * options.prompt_lookup
+        mode += f" k={options.num_speculative_tokens}" if "num_speculative_tokens" in options.model_fields_set else ""
         self.name, self._options, self._target = f"llama.cpp {options.model.stem}{mode}", options, target
         self._model: Any = None
 
@@ -140,40 +142,47 @@ class ServerLane(Lane):
     restarts = False
 
     def __init__(self, url: str, api_key: str | None, model: str) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+        if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url):
             raise ConfigError("--url takes an address such as http://127.0.0.1:8000; give any key with --api-key")
         self.name, self._key = url, api_key
-        self._base = url.rstrip("/") + ("" if url.rstrip("/").endswith("/v1") else "/v1")
+        self._base = re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", url, count=1) + "/v1"
+        self.tokenizer: Any = None  # to be set before it runs
         with self._open("models") as response:
             served = [entry["id"] for entry in json.load(response)["data"]]
             self._model = model if model in served else served[0]
         if len(served) > 1 and model not in served:
             raise ConfigError(f"{url} serves {', '.join(served)}; give one of those as --model")
+        if self._model != model:
+            print(f"note: {url} calls its model {self._model!r}; make sure that it is {model!r}", file=sys.stderr)
+
+    def describe(self) -> dict[str, Any]:
+        return {"served_model": self._model}
 
     @contextmanager
     def _open(self, route: str, body: dict[str, Any] | None = None) -> Iterator[Any]:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(f"{self._base}/{route}", data, {"Content-Type": "application/json"})
-        if self._key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        url = f"{self._base}/{route}"
         try:
+            request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+            if self._key:
+                request.add_unredirected_header("Authorization", f"Bearer {self._key}")
             with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
                 yield response
         except ForerunError:
             raise
         except urllib.error.HTTPError as error:
             said = error.read(300).decode(errors="replace")
-            raise RequestError(f"{request.full_url} answered {error.code} {error.reason}: {said}") from None
+            raise RequestError(f"{url} answered {error.code} {error.reason}: {said}") from None
         except Exception as error:
-            problem = f"{request.full_url} did not answer as an OpenAI server does ({describe(error)})"
+            problem = f"{url} did not answer as an OpenAI server does ({describe(error)})"
             raise RequestError(f"{problem}; check --url, and that the server is up") from error
 
-    def _ask(self, task: Task, load: Load, clock: Clock) -> Reply:
+    def _ask(self, task: Task, load: Load, clock: Clock) -> tuple[Reply, str]:
+        """With the text that came first."""
         body = {"model": self._model, "temperature": load.temperature, "max_tokens": load.max_tokens, "seed": task.seed}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"messages": task.question.messages} if task.raw is None else {"prompt": task.raw}
-        reply, counted = Reply(clock.now()), None
+        reply, counted, opening = Reply(clock.now()), None, ""
         with self._open("chat/completions" if task.raw is None else "completions", body) as response:
             for line in response:
                 if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
@@ -181,21 +190,26 @@ class ServerLane(Lane):
                 if (event := json.loads(data)).get("error"):
                     raise RequestError(f"{self.name} failed on a prompt: {event['error']}")
                 for choice in event.get("choices") or ():
-                    if piece := (choice.get("delta") or {}).get("content") or choice.get("text"):
-                        reply.text += piece
+                    delta = choice.get("delta") or {}
+                    thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
+                    if piece := thought + (delta.get("content") or choice.get("text") or ""):
+                        reply.text, opening = reply.text + piece, opening or piece
                         reply.note(clock.now(), 0)
                 counted = (event.get("usage") or {}).get("completion_tokens", counted)
         if counted is None:
             raise RequestError(f"{self.name} does not count its tokens; it must honour stream_options.include_usage")
         reply.note(clock.now(), counted)
-        return reply
+        return reply, opening
 
     def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
         # A server cannot be paused, so it yields only where no request is open.
         for group in [[task] for task in tasks] if load.concurrency == 1 else [list(tasks)]:
             pool = ThreadPoolExecutor(load.concurrency)
             try:
-                replies += pool.map(lambda task: self._ask(task, load, clock), group)
+                for reply, opening in pool.map(lambda task: self._ask(task, load, clock), group):
+                    # A server may send several tokens at once.
+                    reply.first_tokens = min(max(len(self.tokenizer.encode(opening, False)), 1), reply.tokens)
+                    replies.append(reply)
             finally:
                 pool.shutdown(cancel_futures=True)
             yield

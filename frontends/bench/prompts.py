@@ -1,6 +1,7 @@
 """Reads the prompts to time, in the forms that people keep them in."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from forerun.frontends.bench.builtin import PROMPTS
 
 _DEFAULT_COUNT = 12  # of the built-in prompts
 _MOST_BYTES = 256 << 20
+_OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".yaml", ".yml", ".toml", ".rtf")
 _KEYS = ("messages", "turns", "prompt", "text")
 
 
@@ -39,7 +41,9 @@ def _text_of(path: Path) -> str:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and {"role", "content"} <= value.keys()
+    return (
+        isinstance(value, dict) and isinstance(value.get("role"), str) and isinstance(value.get("content"), str | list)
+    )
 
 
 def _is_json_table(text: str) -> bool:
@@ -53,13 +57,14 @@ def _entries(path: Path) -> Iterator[tuple[str, int, Any]]:
     """Each with what it is called, and its number."""
     text, suffix = _text_of(path), path.suffix.lower()
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if suffix in (".csv", ".tsv", ".parquet", ".yaml", ".yml"):
+    if suffix in _OTHER_FORMATS:
         raise ConfigError(
             f"{path}: {suffix} is not supported; give plain text with a prompt on each line, or JSON Lines"
         )
     whole = _is_json_table(text) and (suffix not in (".jsonl", ".ndjson") or len(lines) > 1)
     by_line = suffix in (".jsonl", ".ndjson") or (lines and _is_json_table(lines[0][1]))
-    if whole or (suffix == ".json" and not by_line):
+    meant_as_json = suffix == ".json" or re.match(r'\s*(\[\s*)?\{\s*"', text)
+    if whole or (meant_as_json and not by_line):
         content = parse_json(text, str(path))
         several = isinstance(content, list) and not (content and all(map(_is_message, content)))
         yield from (("entry", number, entry) for number, entry in enumerate(content if several else [content], 1))
@@ -81,6 +86,9 @@ def _question(entry: Any, number: int, where: str) -> Question:
         raise ConfigError(f"{where}: expected text, or messages that each have a role and a content, not {value!r:.60}")
     while len(value) > 1 and value[-1]["role"] == "assistant":  # a dataset's own answer
         value = value[:-1]
+    if table.get("tools"):
+        raise ConfigError(f"{where}: tools are not supported; leave them out")
+    value = [{"role": "system", "content": table["system"]}, *value] if table.get("system") else value
     name = str(table.get("question_id", table.get("id", number))).strip()
     return Question(name, str(table.get("category") or "").strip(), tuple(value))
 

@@ -1,5 +1,6 @@
 """`forerun tune`."""
 
+import os
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,17 +10,23 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.core.config_files import SUFFIXES, write_config
+from forerun.core.config_files import SUFFIXES, read_config, write_config
 from forerun.core.errors import ConfigError, ForerunError
+from forerun.core.settings import Settings
 from forerun.frontends.bench import arguments as takes
 from forerun.frontends.bench import display
 from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.lanes import OwnLane
 from forerun.frontends.bench.prompts import load_questions
 from forerun.frontends.bench.race import make_tasks, prompts_needed, race, require_prompts
-from forerun.frontends.flags import ConfigFile, settings_flags
+from forerun.frontends.flags import ConfigFile, given, settings_flags
 
 _STAND_IN = "filler"  # it drafts nothing real
+
+
+def _lasting(model: str) -> str:
+    """A name that means the same from any working folder."""
+    return os.path.abspath(model) if os.path.isdir(model) else model
 
 
 def _candidates(drafters: Sequence[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -71,12 +78,12 @@ def tune(
     loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
     questions = load_questions(prompts, takes.words(ids), takes.words(category), limit, prompts_needed(loads, True))
     require_prompts(len(questions), loads, restarts=True)
-    takes.require_output(out, "--out", SUFFIXES)
+    takes.require_output(out, "--out", SUFFIXES, [prompts])
     if out.exists() and not force:
         raise ConfigError(f"{out} exists; name another file with --out, or replace it with --force")
-    loaded, installed = _candidates(drafter or ())
-    asked = takes.read_methods(method or (), settings) | {takes.name_of(table): table for table in loaded}
-    configs = asked | {takes.name_of(table): table for table in installed}
+    loaded, installed = _candidates([_lasting(name) for name in drafter or ()])
+    asked = [*takes.read_methods(method or (), settings).values(), *takes.adjusted(loaded, settings)]
+    configs = takes.by_name([*asked, *takes.adjusted(installed, settings)])
 
     from forerun.core.lineup import load_target  # it imports torch, which --help must not wait for
 
@@ -89,13 +96,16 @@ def tune(
                 lane.restart(loads[0], 0)
                 lanes.append(lane)
             except ForerunError as error:
-                if name in asked:
+                if table in asked:
                     raise
                 print(f"note: {name} is passed over: {error}", file=sys.stderr)
         heats = summarise(race(lanes, tasks, loads))
 
     display.print_tables(heats)
     best, speedup = max(_scores(heats).items(), key=lambda pair: pair[1])
-    kept = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    # Variables belong to this machine, so only the model is taken from them.
+    named = {"model", *given(flags, Settings), *(read_config(config) if config else ())}
+    kept = settings.model_dump(mode="json", include=named, exclude_none=True)
+    kept |= {key: _lasting(kept[key]) for key in ("model", "tokenizer") if key in kept}
     write_config(out, kept | {"speculative_config": configs[best]})
     print(f"Fastest: {best}, at {speedup:.2f} times plain decoding overall. Use it with --config {out}")

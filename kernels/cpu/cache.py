@@ -19,7 +19,9 @@ def _compile_guarded(function: Callable[..., Any], compile_: Callable[..., Any])
     folder = Path(numba.njit(cache=True)(function).stats.cache_path)
     stem = Path(function.__code__.co_filename).stem
     for code in folder.glob(f"{stem}.*.nbc"):
-        if (noted := code.with_suffix(".crc")).exists() and noted.read_bytes() != _checksum(code):
+        if not (noted := code.with_suffix(".crc")).exists():
+            code.unlink(missing_ok=True)
+        elif noted.read_bytes() != _checksum(code):
             logger.warning("%s is damaged, so the CPU kernels are compiled again", code)
             code.unlink(missing_ok=True)
     try:

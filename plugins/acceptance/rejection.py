@@ -12,7 +12,7 @@ class Rejection(forerun.Acceptor):
     class Options(BaseModel):
         block_verification: bool = Field(default=False, description="Judge each prefix as a whole, which accepts more.")
 
-    lossless = capturable = True
+    lossless = follows_unsampled = capturable = True
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
