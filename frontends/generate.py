@@ -1,5 +1,6 @@
 """`forerun generate`."""
 
+import atexit
 import dataclasses
 import gc
 import json
@@ -104,6 +105,7 @@ def _start(config: Path | None, settings: dict[str, Any]) -> "forerun.Engine":
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 
 def _finite(value: Any) -> Any:
