@@ -16,6 +16,8 @@ _TRIAL_SHARE = 0.005  # of the time, for trying drafts that the plan leaves out
 _TRIAL_NODES = 2
 _PLAN_STEPS = 16  # between plans, while the load stays the same
 _LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
+_JUDGING = 0.02  # of a plain step: what it costs to have any draft at all
+_UNTIMED = 1.5  # a proposer's whole cost over its calls', as its drafts are also recorded and graded
 _BINS = 16  # of a node's chance
 _REMEMBERED, _HOPES = 150, 3.0  # drafts
 _HORIZON = 200  # the most tokens of a reply that are counted on, to pay for reading its prompt
@@ -92,7 +94,7 @@ class Prospects:
         gains = (tokens - np.interp(rows, np.arange(len(prices)), prices, right=np.inf)).max(1).clip(min=0)
         nodes = (self._offered * share).cumsum()
         seconds = np.append(0, self.cost.seconds(requests, np.minimum(np.arange(1, self._most + 1), nodes), nodes))
-        surplus = np.append(0, gains) / rate - seconds
+        surplus = np.append(0, gains) / rate - _UNTIMED * seconds
         self.width = int(surplus.argmax())
         self.surplus = float(surplus[self.width]) / requests
         if self.width:  # a wider draft earns some of its cost back, so a close call is tried often
@@ -138,8 +140,8 @@ class Budget:
 
     def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
         """The nodes that each proposer may draft for each request in this step. One `in_doubt` is at least tried."""
-        # Early steps teach the most, so each is followed by a new plan.
-        if requests != self._requests or self._age < _PLAN_STEPS or not self._age % _PLAN_STEPS:
+        # Early steps teach the most, so plans come sooner then.
+        if requests != self._requests or self._age in (1, 2, 3, 4, 6, 8, 12) or not self._age % _PLAN_STEPS:
             self._plain_seconds, self._requests = self._passes.curve(requests, 0)[0], requests
             self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
             self._added = self._row_seconds(requests, requests * self._most)
@@ -150,7 +152,9 @@ class Budget:
 
     def _row_seconds(self, rows: int, extra: int) -> list[float]:
         """What 0 to `extra` nodes would add to a pass of `rows`."""
-        added = self._passes.curve(rows, min(extra, STEP_NODES))[1]
+        # Alone, a request gains much from finding cheap rows. A crowd gains little, so there doubt counts against.
+        added = self._passes.curve(rows, min(extra, STEP_NODES), optimism=1 / self._requests - 0.5)[1]
+        added[1:] += _JUDGING * self._plain_seconds * (1 - 1 / self._requests)  # alone, the curve holds it
         least = np.arange(len(added)) * (_LEAST_PRICE * self._plain_seconds / self._requests)
         return (np.maximum.accumulate(added - least) + least).tolist()
 

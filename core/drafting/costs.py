@@ -25,7 +25,6 @@ _SETTLING = 3  # a proposer's first calls also compile code and touch memory
 # buckets add steps to that curve, which are learnt as a factor at each of these row counts.
 _KNOTS = np.log([*range(1, 17), 18, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192, 256, 512, 4096])
 _LEVEL, _KNEE, _STEPS = 0, 1, slice(2, None)
-_OPTIMISM = 0.5  # standard deviations taken off a cost, so that row counts which may be cheap get tried
 
 
 class _Filter:
@@ -79,15 +78,15 @@ class PassCost:
                 self._filter.mean[_LEVEL] += surprise
             self._passes, self._requests = self._passes + 1, requests
 
-    def curve(self, rows: int, extra: int) -> tuple[float, Array]:
-        """The seconds that `rows` take, and the seconds that 0 to `extra` more would add."""
+    def curve(self, rows: int, extra: int, optimism: float = 0) -> tuple[float, Array]:
+        """The seconds that `rows` take, and those that 0 to `extra` more would add, less `optimism` deviations."""
         if self._waiting:
             self._learn()
         value, gradient = self._log_seconds(np.arange(rows, rows + extra + 1.0))
         gradient = gradient - gradient[0]
         doubt = np.sqrt(np.maximum((gradient @ self._filter.covariance * gradient).sum(1), 0))
         seconds = math.exp(value[0])
-        return seconds, seconds * np.expm1(value - value[0] - _OPTIMISM * doubt)
+        return seconds, seconds * np.expm1(value - value[0] - optimism * doubt)
 
 
 class DraftCost:
