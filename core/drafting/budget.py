@@ -17,7 +17,7 @@ _TRIAL_NODES = 2
 _PLAN_STEPS = 16  # between plans, while the load stays the same
 _LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
 _JUDGING = 0.02  # of a plain step: what it costs to have any draft at all
-_UNTIMED = 1.5  # a proposer's whole cost over its calls', as its drafts are also recorded and graded
+_UNTIMED = 0.015  # of a step: the most that it costs, beyond a proposer's calls, to record and grade its drafts
 _BINS = 16  # of a node's chance
 _REMEMBERED, _HOPES = 150, 3.0  # drafts
 _HORIZON = 200  # the most tokens of a reply that are counted on, to pay for reading its prompt
@@ -94,7 +94,7 @@ class Prospects:
         gains = (tokens - np.interp(rows, np.arange(len(prices)), prices, right=np.inf)).max(1).clip(min=0)
         nodes = (self._offered * share).cumsum()
         seconds = np.append(0, self.cost.seconds(requests, np.minimum(np.arange(1, self._most + 1), nodes), nodes))
-        surplus = np.append(0, gains) / rate - _UNTIMED * seconds
+        surplus = np.append(0, gains) / rate - seconds - np.minimum(seconds / 2, _UNTIMED * requests / rate)
         self.width = int(surplus.argmax())
         self.surplus = float(surplus[self.width]) / requests
         if self.width:  # a wider draft earns some of its cost back, so a close call is tried often

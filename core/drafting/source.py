@@ -123,7 +123,7 @@ class Source:
                 backlog.hidden.append(hidden.clone() if backlog.hidden else hidden)
             if last_round and (needs.logits or needs.likeliest):
                 logits = outcome.logits.clone() if needs.logits and outcome.logits is not None else None
-                likeliest = tuple(row[: needs.likeliest] for row in outcome.likeliest) if needs.likeliest else None
+                likeliest = tuple(row[: needs.likeliest] for row in outcome.likeliest if needs.likeliest) or None
                 last_round = dataclasses.replace(last_round, logits=logits, likeliest=likeliest)
             backlog.last_round = last_round
 

@@ -25,7 +25,7 @@ class Team:
     def __init__(self, sources: Sequence[Source], budget: Budget | None, chains: bool) -> None:
         """Without a budget, every draft is as long as its limit allows. With `chains`, none branches."""
         self._chains = chains
-        self.likeliest = max(source.proposer.needs.likeliest for source in sources)
+        self.likeliest = max(source.proposer.needs.likeliest for source in sources)  # to report in this step
         self._sources, self._budget, self._names = sources, budget, [source.label for source in sources]
         # One proposer's whole drafts need no look from the host, so they can stay on the device.
         self._only = sources[0] if len(sources) == 1 and not (budget or chains) else None
@@ -43,6 +43,9 @@ class Team:
             return None
         requests = max(sum(completion.generated > 0 for completion in running), 1)
         self._widths = self._budget.plan(requests, [source.in_doubt for source in self._sources])
+        # Finding them costs something for each row, which a crowd should not pay for an idle proposer.
+        active = (source for source, width in zip(self._sources, self._widths, strict=True) if width or requests == 1)
+        self.likeliest = max((source.proposer.needs.likeliest for source in active), default=0)
         return min(sum(self._widths), STEP_NODES // requests)
 
     def propose(self, chunks: Sequence[Chunk]) -> Drafts | None:
