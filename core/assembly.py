@@ -22,6 +22,7 @@ from forerun.core.lineup import Lineup, Member, Target, close_plugin, load_targe
 from forerun.core.logprobs import Scorer
 from forerun.core.memory import Demand, size_cache
 from forerun.core.observing import Observing
+from forerun.core.prefixes import Prefixes
 from forerun.core.protocol.tensor_proposer import TensorProposer
 from forerun.core.registry import Registry
 from forerun.core.runner import Runner
@@ -33,6 +34,7 @@ from forerun.core.tally import Tally
 from forerun.core.trace import Trace
 
 _SEEDED_NODES = 4  # in the drafts of a request that must replay, when the budget otherwise sets itself
+_KEPT_BYTES = 256 << 20  # on a CPU, cached prefixes take no fresh memory beyond this, unless the cache has been sized
 _KNEES = {"cpu": 7.0, "cuda": 100.0}  # where `PassCost` starts from
 
 
@@ -41,6 +43,7 @@ class Parts:
     intake: Intake
     scheduler: Scheduler
     team: Team | None
+    prefixes: Prefixes | None
     runner: Runner
     observing: Observing
     total: Tally
@@ -97,11 +100,13 @@ class _Builder:
         token_bytes = sum(bytes_per_token(kv, kernels) for kv in (model.kv_layers, *(one.kv_layers for one in needs)))
         lookahead = max((one.lookahead for one in needs), default=0)
         cache_tokens, context = size_cache(settings, device, used, demand, model.max_context, lookahead, token_bytes)
-        blocks = BlockTable(pages_for(cache_tokens), slots, context + lookahead, device)
+        sized = device.type != "cpu" or settings.kv_cache_tokens or settings.gpu_memory_utilization
+        keep = None if sized else pages_for(_KEPT_BYTES // token_bytes)
+        blocks = BlockTable(pages_for(cache_tokens), slots, context + lookahead, device, keep)
         reach = max((_reach(member, context) for member in members), default=context)
         policy = DraftPolicy(len(members), nodes, lookahead, reach, seeded)
         probs = hardware.zeros((slots if sampled else 0, nodes, vocab_size), torch.float32, device)
-        total, team = Tally(), None
+        total, team, sources = Tally(), None, []
         if members and nodes:
             sources = [self._source(member, policy, context, blocks, probs, total) for member in members]
             budget = None if lineup.fixed_nodes else Budget([one.most for one in sources], _KNEES[device.type])
@@ -126,9 +131,14 @@ class _Builder:
         if settings.trace:
             observers["the trace"] = Trace(settings.trace)
             cleanup.callback(close_plugin, observers["the trace"])
-        scheduler = Scheduler(blocks, slots, rows, policy, team.release if team else lambda _: None)
+        # An observer of hidden states must be shown every position, so the target must run them all.
+        caching = settings.enable_prefix_caching and not any(observer.taps for observer in observers.values())
+        prefixes, release = Prefixes(blocks, sources) if caching else None, team.release if team else lambda _: None
+        scheduler = Scheduler(blocks, slots, rows, policy, release, prefixes.find if prefixes else lambda _: ())
         intake = Intake(model, kernels, context, cache_tokens, settings.max_logprobs, acceptor.lossless)
-        return Parts(intake, scheduler, team, runner, Observing(observers), total, token_bytes, cleanup.pop_all())
+        return Parts(
+            intake, scheduler, team, prefixes, runner, Observing(observers), total, token_bytes, cleanup.pop_all()
+        )
 
 
 def _warm_up(settings: Settings, target: Target, lineup: Lineup, used: int) -> None:

@@ -45,8 +45,8 @@ def commit(outcome: Outcome, total: Tally) -> Round | None:
         except Exception as failure:
             error = processor_failure(failure)
             break
-    if not completion.finish_reason:
-        request.error = request.error or error
+    if error and not (completion.finish_reason or request.error):
+        request.error, request.error_is_own = error, outcome.error_is_own
     completion.computed = len(completion.tokens) - 1 if chunk.samples else chunk.start + chunk.count
     emitted = len(completion.tokens) - before
     path = outcome.path[:emitted]

@@ -111,6 +111,9 @@ class Engine:
                 team.record(passes, drafts)
                 team.time(outcomes, seconds, drafting)
                 watch.lap("draft")
+            if parts.prefixes:
+                for chunk in chunks:
+                    parts.prefixes.offer(chunk.completion)
             results = self._settle(outcomes)
             watch.lap("commit")
             return results
@@ -148,7 +151,7 @@ class Engine:
         request.completions.clear()  # they point back at it, and would hold its embeddings until a garbage collection
         return result
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> Prompt:
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **template_options: Any) -> Prompt:
         """The prompt that the model's chat template makes of a conversation."""
         with self._lock:
             tokenizer = self._parts.intake.tokenizer("a chat")

@@ -23,6 +23,10 @@ class RequestError(ForerunError):
     """A prompt or sampling parameter that cannot be honoured. The engine and its other requests are unharmed."""
 
 
+class EngineDeadError(RuntimeError):
+    """An `AsyncEngine` has failed in a way that no request caused, or has been closed."""
+
+
 def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a whole number, not true or false")

@@ -3,7 +3,8 @@
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,8 +19,12 @@ from forerun.core.text import Text
 from forerun.core.tokenizer import Detokenizer, Tokenizer
 from forerun.kernels.interface import Kernels
 
+if TYPE_CHECKING:
+    from forerun.core.grammar import Grammars
+
 Prompt: TypeAlias = str | Mapping[str, Any]
 _FORMS = ("prompt", "prompt_token_ids", "prompt_embeds")
+_SALT = "cache_salt"
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,12 @@ class Intake:
         if self.model.tokenizer is None:
             raise RequestError(f"{needed_for} needs a tokenizer, and {self.model.name!r} has none; set `tokenizer`")
         return self.model.tokenizer
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from forerun.core.grammar import Grammars  # few engines need it
+
+        return Grammars(self.tokenizer("structured output"), self.model.vocab_size, self.model.eos_ids)
 
     def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         if not isinstance(params, SamplingParams):
@@ -55,11 +66,13 @@ class Intake:
             stop_ids=frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.model.eos_ids),
             lossless=self.lossless or not params.speculation,
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
+            cache_salt=prompt.get(_SALT) if isinstance(prompt, Mapping) else None,
         )
         banned, tokenizer = self._banned(params.bad_words), self.model.tokenizer
+        grammar = [self._grammars.rule(params.structured_outputs)] if params.structured_outputs else []
         for choice in range(params.n):
             detokenizer = Detokenizer(tokenizer, ids, params.skip_special_tokens) if tokenizer else None
-            processors = Processors(params, ids, request.stop_ids | self.model.eos_ids, banned)
+            processors = Processors(params, ids, request.stop_ids | self.model.eos_ids, banned, grammar)
             seed, output = completion_seed(params.seed, choice), Text(detokenizer, params)
             completion = Completion(request, choice, seed, tokens.copy(), output, processors)
             request.completions.append(completion)
@@ -68,8 +81,10 @@ class Intake:
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], Tensor | None]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if isinstance(fields, Mapping):
-            for key in fields.keys() - set(_FORMS):
-                raise RequestError(unknown("prompt key", str(key), _FORMS))
+            for key in fields.keys() - {*_FORMS, _SALT}:
+                raise RequestError(unknown("prompt key", str(key), [*_FORMS, _SALT]))
+            if not isinstance(fields.get(_SALT), str | None):
+                raise RequestError(f"{_SALT} must be a string, not {fields[_SALT]!r:.60}")
             text, ids, embeds = (fields.get(form) for form in _FORMS)
             if embeds is not None and text is None and ids is None:
                 return None, [], self._check_embeds(embeds)

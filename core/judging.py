@@ -46,6 +46,28 @@ def _in_bounds(verdict: Verdict, nodes: Nodes) -> tuple[Tensor, Tensor]:
     return path.contiguous(), verdict.lengths.minimum(nodes.lengths).clamp(min=0)
 
 
+def checked_verdict(verdict: Any, count: int, device: torch.device) -> Verdict:
+    """In form, and on the device."""
+    if not isinstance(verdict, Verdict):
+        raise TypeError(f"it returned {type(verdict).__name__}, not a forerun.Verdict")
+
+    def checked(name: str, ndim: int) -> Tensor:
+        return upload(require_integers(getattr(verdict, name), f"Verdict.{name}", count, ndim), device).long()
+
+    path = None if verdict.path is None else checked("path", 2)
+    return Verdict(checked("lengths", 1), checked("next_tokens", 1), path)
+
+
+def check_ruling(draft: Tree, nodes: Sequence[int], length: int, token: int, vocab_size: int) -> tuple[int, ...]:
+    """The accepted path."""
+    path = tuple(nodes[:length])
+    if len(path) != length or path not in draft.paths:
+        raise ValueError(f"{length} nodes of {list(nodes)} are not a path from the draft's root")
+    if not 0 <= token < vocab_size:
+        raise ValueError(f"its next token, {token}, is outside the vocabulary")
+    return path
+
+
 class Judge:
     def __init__(
         self, name: str, acceptor: Acceptor, kernels: Kernels, sampler: Sampler, pages: Pages, probs: Tensor
@@ -94,15 +116,7 @@ class Judge:
                 _kernels=self._kernels,
             )
         )
-        if not isinstance(verdict, Verdict):
-            raise TypeError(f"it returned {type(verdict).__name__}, not a forerun.Verdict")
-
-        def checked(name: str, ndim: int) -> Tensor:
-            tensor = require_integers(getattr(verdict, name), f"Verdict.{name}", count, ndim)
-            return upload(tensor, picks.device).long()
-
-        path = None if verdict.path is None else checked("path", 2)
-        verdict = Verdict(checked("lengths", 1), checked("next_tokens", 1), path)
+        verdict = checked_verdict(verdict, count, picks.device)
         if nodes.parents is not None:  # rejected entries need no undoing: no later row sees them
             self._kernels.move(self._pages, segments, *_in_bounds(verdict, nodes))
         return verdict
@@ -142,12 +156,10 @@ class Judge:
         ]
 
     def _check(self, draft: Tree, nodes: Sequence[int], length: int, token: int) -> Ruling:
-        path = tuple(nodes[:length])
-        if len(path) != length or path not in draft.paths:
-            return self._fault(ValueError(f"{length} nodes of {list(nodes)} are not a path from the draft's root"))
-        if not 0 <= token < self._sampler.raw.shape[1]:
-            return self._fault(ValueError(f"its next token, {token}, is outside the vocabulary"))
-        return Ruling(path, token)
+        try:
+            return Ruling(check_ruling(draft, nodes, length, token, self._sampler.raw.shape[1]), token)
+        except ValueError as error:
+            return self._fault(error)
 
     def _fault(self, error: Exception) -> Ruling:
         self.faults.report(f"{self._name} failed, and so did its requests", error)

@@ -11,7 +11,7 @@ from forerun.core.batch import Batch
 from forerun.core.outputs import Logprob, TokenLogprobs
 from forerun.core.settings import LogprobsMode
 from forerun.core.tokenizer import Tokenizer
-from forerun.core.transfer import download, integers, upload
+from forerun.core.transfer import download, integers, upload, wait
 from forerun.kernels.interface import Kernels
 
 Scores = Callable[[int], list[TokenLogprobs]]  # the first so many rows; call it once the device is done
@@ -57,6 +57,11 @@ class Scorer:
                 tables = self._score(raw[start : start + len(positions)], following, alternatives)
                 scores[index], start = partial(self._read, tables, 0), start + len(positions)
         return scores
+
+    def score_now(self, logits: Tensor, tokens: Tensor, alternatives: int) -> list[TokenLogprobs]:
+        tables = self._score(logits, tokens, alternatives)
+        wait(logits.device)
+        return self._read(tables, 0, len(tokens))
 
     def _score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:
         normalisers, ranks = self.kernels.score(logits, tokens)

@@ -26,6 +26,7 @@ class Outcome:
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # for each of `tokens`, if asked for
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     error: str | None = None  # what the completion meets after `tokens`
+    error_is_own: bool = True  # and not the acceptor's
     logits: Tensor | None = None  # [1 + nodes, V] raw
     likeliest: Sequence[Likeliest] = ()  # for the same rows, if asked for
 

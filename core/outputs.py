@@ -34,6 +34,7 @@ class SpeculationStats:
     """Counts over decode passes, with or without a draft. A completion's first token comes from its prompt's pass."""
 
     target_passes: int
+    drafts: int  # those of the passes that had one
     emitted: int
     drafted: int
     accepted: int  # drafted tokens that were emitted
@@ -63,6 +64,8 @@ class RequestOutput:
     speculation: SpeculationStats
     finished: bool
     error: str | None  # why it finished with "error"
+    error_is_own: bool  # its own parameters or processors caused that, and not a plugin
+    num_cached_tokens: int  # of the prompt, which the model did not have to run
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,56 @@
 """What a request asks of sampling."""
 
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from forerun.core.config_files import parse_json
 from forerun.core.errors import RequestError, Whole, explain
 
 _GREEDY_BELOW = 1e-5
+_SCHEMA_DEPTH = 64  # of tables and lists
 _Text = Annotated[str, Field(min_length=1)]
+
+
+def _depth(value: Any) -> int:
+    level, depth = [value], 0
+    while level := [item for one in level if isinstance(one, dict | list | tuple) for item in _items(one)]:
+        if (depth := depth + 1) > _SCHEMA_DEPTH:
+            break
+    return depth
+
+
+def _items(table: Any) -> Any:
+    return table.values() if isinstance(table, dict) else table
+
+
+class StructuredOutputsParams(BaseModel):
+    """The form that a completion must take. Give exactly one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, populate_by_name=True)
+
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json", description="A JSON Schema.")
+    json_object: Literal[True] | None = Field(default=None, description="Any JSON object.")
+    regex: str | None = Field(default=None, description="A regular expression, for the whole text.")
+    choice: tuple[_Text, ...] | None = Field(default=None, min_length=1, description="One of these texts.")
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise RequestError(explain(error, type(self), "structured output key")) from None
+
+    def schema_table(self) -> Any:
+        return parse_json(self.json_schema, "the schema") if isinstance(self.json_schema, str) else self.json_schema
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if sum(form is not None for form in (self.json_schema, self.json_object, self.regex, self.choice)) != 1:
+            raise ValueError("structured output takes exactly one of json, json_object, regex and choice")
+        if _depth(self.schema_table()) > _SCHEMA_DEPTH:
+            raise ValueError(f"the schema is nested more than {_SCHEMA_DEPTH} deep; flatten it with $defs")
+        return self
 
 
 class SamplingParams(BaseModel):
@@ -38,6 +80,7 @@ class SamplingParams(BaseModel):
     skip_special_tokens: bool = Field(default=True, description="Leave special tokens out of the text.")
     logprobs: Whole | None = Field(default=None, ge=0, description="Give each token's logprob, and the top N others.")
     prompt_logprobs: Whole | None = Field(default=None, ge=0, description="The same for the prompt's tokens.")
+    structured_outputs: StructuredOutputsParams | None = Field(default=None, description="The form that it must take.")
     logits_processors: tuple[Any, ...] = Field(default=(), description="Your own functions or LogitsRule objects.")
     speculation: bool = Field(default=True, description="Let the proposer draft for this request.")
 
@@ -63,6 +106,8 @@ class SamplingParams(BaseModel):
             raise ValueError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}); raise max_tokens")
         if not all(bias < math.inf for bias in self.logit_bias.values()):
             raise ValueError("logit_bias holds NaN or +inf; use a finite number, or -inf to ban a token")
+        if self.structured_outputs and self.min_tokens:
+            raise ValueError("a structured output ends when its form does, so it cannot honour min_tokens; drop that")
         if not all(word.strip() for word in self.bad_words):
             raise ValueError("bad_words holds a blank entry; ban white space by its token id, with logit_bias")
         return self

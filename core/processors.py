@@ -55,13 +55,21 @@ def _replace(row: Tensor, result: Any) -> None:
 
 class Processors:
     def __init__(
-        self, params: SamplingParams, prompt: list[int], stop_ids: Collection[int], banned: Sequence[list[int]]
+        self,
+        params: SamplingParams,
+        prompt: list[int],
+        stop_ids: Collection[int],
+        banned: Sequence[list[int]],
+        last: Sequence[LogitsRule],
     ) -> None:
+        """The `last` rules follow the user's own, which so cannot undo them."""
         self._params, self._prompt, self._stop_ids, self._banned = params, prompt, list(stop_ids), banned
         self._output: list[int] = []
         self._penalised = bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
         self._counts = Counter(dict.fromkeys(prompt if self._penalised else (), 0))  # uses in the output
-        self._own = [_start(p) if isinstance(p, LogitsRule) else _as_function(p) for p in params.logits_processors]
+        self._own = [
+            _start(p) if isinstance(p, LogitsRule) else _as_function(p) for p in (*params.logits_processors, *last)
+        ]
 
     @property
     def active(self) -> bool:

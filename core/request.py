@@ -28,6 +28,9 @@ class Request:
     completions: list["Completion"] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     error: str | None = None
+    error_is_own: bool = False
+    cache_salt: str | None = None
+    cached_tokens: int | None = None  # of its prompt, when it first started
 
     @property
     def embedded(self) -> int:
@@ -52,6 +55,8 @@ class Request:
             speculation=self.tally.snapshot(self.lossless),
             finished=self.finished,
             error=self.error,
+            error_is_own=self.error_is_own,
+            num_cached_tokens=self.cached_tokens or 0,
         )
 
 
@@ -67,6 +72,7 @@ class Completion:
     processors: Processors
     slot: int = NO_SLOT
     computed: int = 0  # positions whose KV is in the cache
+    cached: dict[str, int] = field(default_factory=dict)  # rows that each proposer found in the pages it began with
     proposers_lost: int = 0  # that no longer follow it
     drafted_by: list[str | None] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)

@@ -27,6 +27,7 @@ from forerun.kernels.interface import Kernels, Nodes
 def _emit(outcome: Outcome, ruling: Ruling, valid: Sequence[bool], failures: dict[int, str]) -> None:
     outcome.path, outcome.error = ruling.path, ruling.error
     if ruling.error:
+        outcome.error_is_own = False
         return
     # Each token was chosen on the row before it.
     sources = [0, *(node + 1 for node in ruling.path)]

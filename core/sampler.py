@@ -28,7 +28,7 @@ class Picks:
     failures: dict[int, dict[int, str]]  # for a completion, the rows that fail its request if it reaches them
 
 
-def _cut(params: SamplingParams, vocab_size: int) -> tuple[float, float, float, int]:
+def cut_of(params: SamplingParams, vocab_size: int) -> tuple[float, float, float, int]:
     if params.greedy:
         return _UNCUT
     return params.temperature, params.min_p, params.top_p, params.top_k if 0 < params.top_k < vocab_size else 0
@@ -46,7 +46,7 @@ class Sampler:
     def sample(self, batch: Batch, drafts: Sequence[Tree], positions: Tensor, static: bool) -> Picks:
         """`positions` [R] are those of the sampled rows, with any padding. Only processors need the `drafts`."""
         count, completions = len(positions), batch.sampling
-        cuts = [_cut(one.request.params, self.raw.shape[1]) for one in completions]
+        cuts = [cut_of(one.request.params, self.raw.shape[1]) for one in completions]
         cutting = any(cut != _UNCUT for cut in cuts)
         ruled = [index for index, one in enumerate(completions) if one.processors.active]
         if processed := bool(cutting or ruled):

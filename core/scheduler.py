@@ -1,10 +1,10 @@
 """Decides what each step runs. It alone hands out rows, slots and pages, and sets how long a draft may be."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from forerun.core.kv_cache import BlockTable, pages_for
+from forerun.core.kv_cache import BlockTable
 from forerun.core.request import NO_SLOT, Completion
 from forerun.kernels.interface import BLOCK
 
@@ -42,7 +42,9 @@ class Scheduler:
         max_rows: int,
         policy: DraftPolicy,
         on_release: Callable[[Completion], None],
+        find_prefix: Callable[[Completion], Sequence[int]],
     ) -> None:
+        self._find_prefix = find_prefix
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []  # oldest first
         self.preemptions = 0
@@ -119,10 +121,15 @@ class Scheduler:
 
     def _admit(self) -> Completion | None:
         """Start the next completion, if all of its tokens so far fit."""
-        if not (self.waiting and self._free_slots) or pages_for(len(self.waiting[0].tokens)) > self._blocks.free:
+        if not (self.waiting and self._free_slots):
+            return None
+        if not self._blocks.fits(shared := self._find_prefix(self.waiting[0]), len(self.waiting[0].tokens)):
             return None
         completion = self.waiting.popleft()
-        completion.slot = self._free_slots.pop()
+        completion.slot, completion.computed = self._free_slots.pop(), len(shared) * BLOCK
+        if completion.request.cached_tokens is None:
+            completion.request.cached_tokens = completion.computed
+        self._blocks.share(completion.slot, shared)
         self._blocks.reserve(completion.slot, len(completion.tokens))
         self.running.append(completion)
         return completion

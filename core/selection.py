@@ -149,6 +149,21 @@ def _entry(registry: Registry, entry: Any) -> tuple[Registration, dict[str, Any]
     return proposer, options | keys.model_dump(exclude_unset=True, exclude={"method"})
 
 
+def _acceptor(registry: Registry, named: str | None, options: dict[str, Any]) -> Registration:
+    if (name := _by_spelling(registry, "acceptor", options, named)) is not None:
+        return registry.find("acceptor", name, "acceptance")
+    return _defaults(registry, "acceptor", "acceptance")[0]
+
+
+def select_acceptor(registry: Registry, config: Mapping[str, Any]) -> tuple[Choice, int | None]:
+    """From a table that has only an acceptor's keys. With its `num_speculative_tokens`."""
+    options = {key: value for key, value in config.items() if value is not None}
+    acceptor = _acceptor(registry, options.pop("acceptance", None), options)
+    nodes = _read(options, _MethodKeys)[0].num_speculative_tokens
+    own = {key: options[key] for key in options if key != "num_speculative_tokens" or key in acceptor.option_names}
+    return acceptor.choose(own), nodes
+
+
 def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
     listed = isinstance(config.get("method"), list | tuple)
     core, options = _read({**config, "method": None} if listed else config, _CoreKeys)
@@ -162,10 +177,7 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
     else:
         for key in shared | options:
             raise ConfigError(f"speculative_config: {key!r} has no effect with method {NO_METHOD!r}; drop one of them")
-    if (acceptance := _by_spelling(registry, "acceptor", options, core.acceptance)) is not None:
-        acceptor = registry.find("acceptor", acceptance, "acceptance")
-    else:
-        [acceptor] = _defaults(registry, "acceptor", "acceptance")
+    acceptor = _acceptor(registry, core.acceptance, options)
 
     chosen = [*entries, (acceptor, {})]
     for key, value in options.items():

@@ -16,6 +16,7 @@ logger = logging.getLogger("forerun")
 
 LogprobsMode: TypeAlias = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 _PREFIX = "FORERUN_"
+API_KEY_VARIABLE = f"{_PREFIX}API_KEY"  # the server's
 _TABLES = ("speculative_config", "observers")
 
 
@@ -41,7 +42,7 @@ class Settings(BaseSettings):
         default=None, gt=0, le=1, description="The share of the device's memory that the engine takes. On a GPU, 0.9."
     )
     enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
-    enable_prefix_caching: bool = Field(default=False, description="Not available yet; true is refused.")
+    enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of prompts that begin alike.")
     logprobs_mode: LogprobsMode = Field(default="raw_logprobs", description="What logprobs report.")
     max_logprobs: Whole = Field(default=20, ge=0, description="Most alternatives that a request may ask for.")
     trace: Path | None = Field(default=None, description="Write a JSON line for each verification to this file.")
@@ -65,13 +66,6 @@ class Settings(BaseSettings):
         name = str(value).removeprefix("torch.")  # the objects themselves will do
         return {"half": "float16", "float": "float32"}.get(name, name)
 
-    @field_validator("enable_prefix_caching")
-    @classmethod
-    def _refuse_prefix_caching(cls, wanted: bool) -> bool:
-        if wanted:
-            raise ValueError("prefix caching is not available yet; leave it out")
-        return wanted
-
     @classmethod
     def settings_customise_sources(
         cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
@@ -81,7 +75,7 @@ class Settings(BaseSettings):
 
 
 def _from_environment() -> dict[str, Any]:
-    known = [*Settings.model_fields, "config"]
+    known = [*Settings.model_fields, "config", "api_key"]
     for variable in os.environ:
         name = variable.upper().removeprefix(_PREFIX).lower()
         if not variable.upper().startswith(_PREFIX) or name in known:

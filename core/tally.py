@@ -11,7 +11,7 @@ logger = logging.getLogger("forerun")
 
 class Tally:
     def __init__(self) -> None:
-        self.passes = self.emitted = self.proposer_faults = 0
+        self.passes = self.drafts = self.emitted = self.proposer_faults = 0
         self._drafted: Counter[int] = Counter()
         self._accepted: Counter[int] = Counter()
         self._accepted_by: Counter[str] = Counter()
@@ -20,6 +20,7 @@ class Tally:
         self.passes += 1
         self.emitted += emitted
         if draft_depths:
+            self.drafts += 1
             self._drafted.update(draft_depths)
             self._accepted.update(range(1, len(accepted_from) + 1))
             self._accepted_by.update(accepted_from)
@@ -28,6 +29,7 @@ class Tally:
         depths = range(1, len(self._drafted) + 1)
         return SpeculationStats(
             target_passes=self.passes,
+            drafts=self.drafts,
             emitted=self.emitted,
             drafted=self._drafted.total(),
             accepted=self._accepted.total(),

@@ -11,6 +11,7 @@ from forerun.frontends.bench.bench import bench
 from forerun.frontends.bench.tune import tune
 from forerun.frontends.generate import generate
 from forerun.frontends.plugin_list import plugins
+from forerun.frontends.server.command import serve
 
 app = typer.Typer(
     help="Speculative decoding that never changes the answer.",
@@ -19,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(serve)
 app.command()(bench)
 app.command()(tune)
 app.command()(plugins)

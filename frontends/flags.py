@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
 import typer
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from forerun.core.config_files import parse_json
+from forerun.core.errors import ConfigError
 from forerun.core.settings import Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -24,7 +26,7 @@ def _flag_type(annotation: Any) -> tuple[Any, str | None]:
         return _flag_type(arguments[0])
     if origin is tuple:
         return list[_flag_type(arguments[0])[0]], None  # type: ignore[misc]
-    if origin is dict:
+    if origin is dict or (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
         return str, "JSON"
     if origin is Literal:
         return str, "NAME"
@@ -66,6 +68,29 @@ def flags_from(
 
 def settings_flags(command: _Command) -> _Command:
     return flags_from(Settings, SETTINGS_PANEL, aliases={"speculative_config": "-sc"})(command)
+
+
+class _Shortcuts(BaseModel):
+    spec_method: str | None = Field(default=None, description="Sets 'method' in the speculative config.")
+    spec_model: str | None = Field(default=None, description="Sets its 'model'.")
+    spec_tokens: int | None = Field(default=None, description="Sets its 'num_speculative_tokens'.")
+
+
+def speculation_flags(command: _Command) -> _Command:
+    return flags_from(_Shortcuts, SETTINGS_PANEL)(command)
+
+
+def with_shortcuts(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that were given, for a command with `settings_flags` and `speculation_flags`."""
+    config, method = flags["speculative_config"], flags["spec_method"]
+    table = {} if config is None else parse_json(config, "--speculative-config")
+    if not isinstance(table, dict):
+        raise ConfigError(f'--speculative-config must be a JSON object such as {{"method": ...}}, not {config}')
+    values = (method and method_names(method), flags["spec_model"], flags["spec_tokens"])
+    for key, value in zip(("method", "model", "num_speculative_tokens"), values, strict=True):
+        if value is not None and table.setdefault(key, value) != value:
+            raise ConfigError(f"{key!r} is set both in --speculative-config and by its own flag; drop one")
+    return given(flags, Settings) | {"speculative_config": table}
 
 
 def method_names(text: str) -> str | list[str]:

@@ -15,29 +15,14 @@ import typer
 import forerun
 from forerun.core.config_files import parse_json
 from forerun.core.params import SamplingParams
-from forerun.core.settings import Settings
 from forerun.frontends.colours import Painter
-from forerun.frontends.flags import SETTINGS_PANEL, ConfigFile, flags_from, given, method_names, settings_flags
-
-
-def _shortcut(key: str) -> Any:
-    return typer.Option(help=f"Sets '{key}' in the speculative config.", rich_help_panel=SETTINGS_PANEL)
-
-
-def _with_shortcuts(config: str | None, shortcuts: dict[str, Any]) -> Any:
-    table = {} if config is None else parse_json(config, "--speculative-config")
-    if not isinstance(table, dict):
-        raise forerun.ConfigError(f'--speculative-config must be a JSON object such as {{"method": ...}}, not {config}')
-    for key, value in shortcuts.items():
-        if value is not None and table.setdefault(key, value) != value:
-            raise forerun.ConfigError(f"{key!r} is set both in --speculative-config and by its own flag; drop one")
-    return table
+from forerun.frontends.flags import ConfigFile, flags_from, given, settings_flags, speculation_flags, with_shortcuts
 
 
 def _read_params(flags: dict[str, Any], as_json: bool) -> SamplingParams:
     values = {"max_tokens": None} | given(flags, SamplingParams)
-    if "logit_bias" in values:
-        values["logit_bias"] = parse_json(flags["logit_bias"], "--logit-bias")
+    for name in values.keys() & {"logit_bias", "structured_outputs"}:
+        values[name] = parse_json(flags[name], f"--{name.replace('_', '-')}")
     if not as_json and values.keys() & {"logprobs", "prompt_logprobs"}:
         raise forerun.RequestError("logprobs are printed only as data; add --json")
     return SamplingParams(**values)
@@ -133,6 +118,7 @@ def _summary(result: "forerun.RequestOutput", timing: dict[str, float | None]) -
     )
 
 
+@speculation_flags
 @settings_flags
 @flags_from(SamplingParams, "Sampling", skip=["logits_processors", "max_tokens"])
 def generate(
@@ -152,19 +138,10 @@ def generate(
         int | None,
         typer.Option(help="Most tokens to generate. Default: to the context's end.", rich_help_panel="Sampling"),
     ] = None,
-    spec_method: Annotated[str | None, _shortcut("method")] = None,
-    spec_model: Annotated[str | None, _shortcut("model")] = None,
-    spec_tokens: Annotated[int | None, _shortcut("num_speculative_tokens")] = None,
     **flags: Any,
 ) -> None:
     """Stream the model's reply to a prompt, then print the speed on standard error."""
-    params, settings = _read_params(flags | {"max_tokens": max_tokens}, as_json), given(flags, Settings)
-    shortcuts = {
-        "method": spec_method and method_names(spec_method),
-        "model": spec_model,
-        "num_speculative_tokens": spec_tokens,
-    }
-    settings["speculative_config"] = _with_shortcuts(flags["speculative_config"], shortcuts)
+    params, settings = _read_params(flags | {"max_tokens": max_tokens}, as_json), with_shortcuts(flags)
     text = _read_prompt(prompt)
     by_ids = _id_prompt(text) if as_ids else None
     if show_drafts and as_json:

@@ -87,7 +87,6 @@ def test_a_bad_variable_is_refused(monkeypatch, variable, value, message):
         ({"device": "tpu"}, "'tpu' is not supported"),
         ({"device": "cuda:99"}, "finds no 'cuda:99'"),
         ({"gpu_memory_utilization": 1.5}, "less than or equal to 1"),
-        ({"enable_prefix_caching": True}, "not available yet"),
         ({"observers": {"spy": {}}}, "unknown observer 'spy'"),
         ({"trace": "/no/such/folder/trace"}, "cannot write"),
         ({"model": None}, "no model is set"),

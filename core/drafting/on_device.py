@@ -76,9 +76,16 @@ class DeviceDrafter:
         self._unread: dict[int, _Unread] = {}
         self._promising: Callable[[list[list[float]]], bool] | None = None
 
-    def add(self, admission: Admission) -> None:
+    def add(self, admission: Admission, cached: int) -> None:
+        """Its first `cached` rows are in its pages already."""
         first, embedded = (0, admission.embedded - 1) if self.proposer.needs.taps else (admission.embedded, 0)
-        self._unread[admission.slot] = _Unread(admission.slot, first, first, embedded, admission.prompt_embeds)
+        self._unread[admission.slot] = _Unread(
+            admission.slot, first, max(first, cached), embedded, admission.prompt_embeds
+        )
+
+    def rows_read(self, slot: int) -> int:
+        unread = self._unread[slot]
+        return unread.start + len(unread.tokens) * unread.drafted
 
     def remove(self, slot: int) -> None:
         del self._unread[slot]
@@ -90,7 +97,8 @@ class DeviceDrafter:
             if unread.drafted:
                 unread.drop(len(unread.tokens))
             if span.hidden is None:
-                unread.tokens += span.new_tokens
+                unseen = span.start + len(span.tokens) + 1 - unread.start - len(unread.tokens)
+                unread.tokens += span.new_tokens[-unseen:] if unseen > 0 else ()
             else:
                 unread.tokens += (token or 0 for token in (*span.tokens[1:], span.next_token))
                 unread.hidden = span.hidden if unread.hidden is None else torch.cat([unread.hidden, span.hidden])

@@ -76,9 +76,25 @@ class Source:
     def follows(self, completion: Completion) -> bool:
         return completion in self._backlogs
 
+    def needs_states_of(self, completion: Completion) -> bool:
+        wanted = completion.request.params.speculation and len(completion.tokens) < self.max_context
+        return wanted and bool(self.proposer.needs.taps) and completion not in self._dropped
+
+    def rows_kept(self, completion: Completion) -> int:
+        """Of its leading rows, how many the proposer will not need again because its KV pages hold them."""
+        if not (self.on_device and self.follows(completion)):
+            return 0
+        # One that observes hidden states itself may keep them anywhere.
+        if self.proposer.needs.taps and type(self.proposer).observe is not Proposer.observe:
+            return 0
+        return self.on_device.rows_read(completion.slot)
+
+    def _seen(self, completion: Completion) -> int:
+        return max(self._backlogs[completion].mark, completion.cached.get(self.label, 0))
+
     def unread(self, completion: Completion) -> int:
         """Its rows that the proposer has yet to see, the rest of its prompt included."""
-        return len(completion.tokens) - 1 - self._backlogs[completion].mark
+        return len(completion.tokens) - 1 - self._seen(completion)
 
     def propose(self, order: Order) -> Drafts | None:
         """Call `catch_up` first."""
@@ -161,7 +177,8 @@ class Source:
                 self._fault("remove", error, [completion])
 
     def _admit(self, completion: Completion) -> _Backlog:
-        request, backlog = completion.request, _Backlog()
+        request, cached = completion.request, completion.cached.get(self.label, 0)
+        backlog = _Backlog(cached if self.proposer.needs.taps else 0)  # tokens alone can be shown from the start
         embeds = request.prompt_embeds if self.proposer.needs.prompt_embeds else None
         admission = Admission(
             slot=completion.slot,
@@ -176,7 +193,7 @@ class Source:
         try:
             self.proposer.add(admission)
             if self.on_device:
-                self.on_device.add(admission)
+                self.on_device.add(admission, cached)
             self._backlogs[completion] = backlog
         except Exception as error:
             self._fault("add", error, [completion])
@@ -198,7 +215,7 @@ class Source:
     def catch_up(self, completions: Sequence[Completion]) -> int:
         """Show the proposer what it has not seen of these. Returns how many rows that was."""
         behind = [one for one in completions if self._backlogs[one].mark < one.computed]
-        spans = []
+        spans, rows = [], sum(one.computed - self._seen(one) for one in behind)
         for completion in behind:
             backlog, self._backlogs[completion] = self._backlogs[completion], _Backlog(completion.computed)
             hidden = torch.cat(backlog.hidden) if len(backlog.hidden) > 1 else next(iter(backlog.hidden), None)
@@ -213,7 +230,7 @@ class Source:
             self._fault("observe", error, behind)
             for completion in behind:
                 self._give_up(completion)
-        return sum(len(span.tokens) for span in spans)
+        return rows
 
     def _draft_on_device(self, drafter: DeviceDrafter, order: Order) -> Drafts | None:
         completions, limits = zip(*order.asked.values(), strict=True)

@@ -8,6 +8,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from forerun.core.errors import ConfigError
 from forerun.kernels.interface import KVShape
 
 if TYPE_CHECKING:
@@ -61,6 +62,15 @@ class Setup:
     # Both take (model, revision=None, quantization=None), the last as in `DrafterOptions`.
     load_model: Callable[..., Model]  # load another with the engine's kernels and dtype
     open_head: Callable[..., "HeadLoader"]  # begin to load a head for the target
+
+
+def without_a_model(target: Any, nodes: int | None, slots: int, device: torch.device, share: bool = False) -> Setup:
+    """For a plugin that runs in another stack."""
+
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise ConfigError("a plugin cannot load a model or a head outside forerun's engine; choose one that needs none")
+
+    return Setup(None, target, nodes, slots, device, share, refuse, refuse)
 
 
 class _NoOptions(BaseModel):

@@ -4,8 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from forerun.core.async_engine import AsyncEngine
+    from forerun.core.bare import Accepted, verify
     from forerun.core.engine import Engine
-    from forerun.core.errors import ConfigError, ForerunError, ModelError, RequestError
+    from forerun.core.errors import ConfigError, EngineDeadError, ForerunError, ModelError, RequestError
     from forerun.core.heads.config import HeadConfig
     from forerun.core.heads.layer import HeadLayer
     from forerun.core.heads.loader import HeadLoader
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from forerun.core.llm import LLM
     from forerun.core.models.checkpoint import CheckpointInfo
     from forerun.core.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput, SpeculationStats
-    from forerun.core.params import SamplingParams
+    from forerun.core.params import SamplingParams, StructuredOutputsParams
     from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
     from forerun.core.protocol.observer import Likeliest, Observation, Observer, Round, Span
     from forerun.core.protocol.options import DrafterOptions, HeadOptions
@@ -30,19 +32,24 @@ if TYPE_CHECKING:
     )
     from forerun.core.protocol.rule import LogitsRule
     from forerun.core.protocol.tensor_proposer import Frontier, Reading, TensorProposer
+    from forerun.frontends.in_transformers import custom_generate
+    from forerun.frontends.in_vllm import VllmProposer
     from forerun.kernels.interface import KVShape
 
 __all__ = [
     "LLM",
     "PLUGIN_API_VERSION",
+    "Accepted",
     "Acceptor",
     "Admission",
+    "AsyncEngine",
     "CheckpointInfo",
     "CompletionOutput",
     "ConfigError",
     "Draft",
     "DrafterOptions",
     "Engine",
+    "EngineDeadError",
     "EngineStats",
     "ForerunError",
     "Frontier",
@@ -73,11 +80,15 @@ __all__ = [
     "Setup",
     "Span",
     "SpeculationStats",
+    "StructuredOutputsParams",
     "TensorProposer",
     "TokenProposer",
     "Verdict",
     "Verification",
+    "VllmProposer",
+    "custom_generate",
     "hookimpl",
+    "verify",
 ]
 
 # Imported on first use, so that `forerun --help` does not wait for torch. The quick modules come first.
@@ -96,6 +107,10 @@ _MODULES = (
     "core.heads.loader",
     "core.engine",
     "core.llm",
+    "core.async_engine",
+    "core.bare",
+    "frontends.in_vllm",
+    "frontends.in_transformers",
 )
 
 

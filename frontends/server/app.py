@@ -1,0 +1,92 @@
+"""The routes."""
+
+import time
+from importlib import metadata
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import Response
+
+from forerun.core.async_engine import AsyncEngine
+from forerun.core.errors import unknown
+from forerun.core.settings import Settings
+from forerun.frontends.server import wire
+from forerun.frontends.server.bodies import ChatBody, CompletionBody
+from forerun.frontends.server.options import ServerOptions
+from forerun.frontends.server.service import Service
+
+_PROBLEMS = 4  # in one message
+
+
+def _invalid(request: Request, error: RequestValidationError) -> wire.Refusal:
+    fields = (ChatBody if "chat" in request.url.path else CompletionBody).model_fields
+    said, param = [], None
+    for problem in error.errors()[:_PROBLEMS]:
+        place, message = ".".join(map(str, problem["loc"][1:]))[:100], problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "json_invalid" or isinstance(problem.get("input"), bytes):
+            return wire.Refusal(400, "the body must be valid JSON, sent with Content-Type: application/json")
+        if problem["type"] == "extra_forbidden" and "." not in place:
+            message = unknown("field", place, fields)
+        said.append(f"{place}: {message}" if place else message)
+        param = param or place.partition(".")[0] or None
+    return wire.Refusal(400, "; ".join(said), param)
+
+
+def start_service(settings: Settings, options: ServerOptions) -> Service:
+    # A server's users need not trust one another, so they share no text unless the operator says so.
+    given: dict[str, Any] = {"share_history": False} | settings.model_dump(exclude_unset=True)
+    engine = AsyncEngine(**given)
+    try:
+        return Service(engine, str(settings.model), options)
+    except BaseException:
+        engine.close()
+        raise
+
+
+def make_app(service: Service) -> FastAPI:
+    # No documentation pages: they would have a browser fetch scripts from elsewhere.
+    app, started = (
+        FastAPI(title="forerun", version=metadata.version("forerun"), docs_url=None, redoc_url=None),
+        time.time(),
+    )
+    app.add_middleware(wire.Guard, options=service.options)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return wire.error_response(_invalid(request, error) if isinstance(error, RequestValidationError) else error)
+
+    for kind in (*wire.EXPECTED, RequestValidationError):
+        app.add_exception_handler(kind, refuse)
+
+    def card() -> dict[str, Any]:
+        sizes = {"max_model_len": service.engine.max_model_len}
+        return {"id": service.name, "object": "model", "created": int(started), "owned_by": "forerun", **sizes}
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody) -> Response:
+        return service.answer(body)
+
+    @app.post("/v1/completions")
+    async def completions(body: CompletionBody) -> Response:
+        return service.answer(body)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return wire.json_response({"object": "list", "data": [card()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.require_model(name)
+        return wire.json_response(card())
+
+    @app.get("/health")
+    async def health() -> Response:
+        service.engine.check_health()
+        return wire.json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(service.metrics.render(await service.engine.stats()), media_type=CONTENT_TYPE_LATEST)
+
+    return app
