@@ -156,7 +156,7 @@ class Engine:
         with self._lock:
             tokenizer = self._parts.intake.tokenizer("a chat")
             text = tokenizer.render_chat(messages, template_options)
-            return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, special_tokens=False)}
+            return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, False, self.max_model_len)}
 
     @property
     def tokenizer(self) -> Any:

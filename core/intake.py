@@ -91,7 +91,7 @@ class Intake:
             if embeds is None and ids is not None and isinstance(text, str | None):
                 return text, self._check_ids(ids, "prompt_token_ids"), None
             if embeds is None and isinstance(text, str):
-                encoded = self.tokenizer("a text prompt").encode(text, special_tokens=True) if text else []
+                encoded = self.tokenizer("a text prompt").encode(text, True, self.max_model_len) if text else []
                 return text, self._check_ids(encoded, "the tokenized prompt"), None
         raise RequestError(
             f"a prompt is a string, {{'prompt_token_ids': [...]}} or {{'prompt_embeds': tensor}}, not {prompt!r:.60}"

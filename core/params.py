@@ -9,20 +9,24 @@ from forerun.core.config_files import parse_json
 from forerun.core.errors import RequestError, Whole, explain
 
 _GREEDY_BELOW = 1e-5
-_SCHEMA_DEPTH = 64  # of tables and lists
+_SCHEMA_DEPTH, _SCHEMA_REACH = 64, 1500  # of tables and lists
+_FORM_CHARACTERS = 131_072
 _Text = Annotated[str, Field(min_length=1)]
 
 
-def _depth(value: Any) -> int:
-    level, depth = [value], 0
-    while level := [item for one in level if isinstance(one, dict | list | tuple) for item in _items(one)]:
+def _check_nesting(schema: Any) -> None:
+    """llguidance follows references by recursion, and too long a chain of them would crash the process."""
+    level, depth, references = [schema], 0, set[str]()
+    while tables := [one for one in level if isinstance(one, dict | list | tuple)]:
         if (depth := depth + 1) > _SCHEMA_DEPTH:
-            break
-    return depth
-
-
-def _items(table: Any) -> Any:
-    return table.values() if isinstance(table, dict) else table
+            raise ValueError(f"the schema is nested more than {_SCHEMA_DEPTH} deep; flatten it")
+        references.update(str(one["$ref"]) for one in tables if isinstance(one, dict) and "$ref" in one)
+        level = [item for one in tables for item in (one.values() if isinstance(one, dict) else one)]
+    if depth * len(references) > _SCHEMA_REACH:
+        raise ValueError(
+            f"the schema has {len(references)} distinct $refs and is {depth} deep, and their product may be at most "
+            f"{_SCHEMA_REACH}; simplify it"
+        )
 
 
 class StructuredOutputsParams(BaseModel):
@@ -33,9 +37,11 @@ class StructuredOutputsParams(BaseModel):
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json", description="A JSON Schema.")
     json_object: Literal[True] | None = Field(default=None, description="Any JSON object.")
     regex: str | None = Field(default=None, description="A regular expression, for the whole text.")
-    choice: tuple[_Text, ...] | None = Field(default=None, min_length=1, description="One of these texts.")
+    choice: tuple[_Text, ...] | None = Field(
+        default=None, min_length=1, max_length=1024, description="One of these texts."
+    )
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -48,8 +54,9 @@ class StructuredOutputsParams(BaseModel):
     def _one_form(self) -> Self:
         if sum(form is not None for form in (self.json_schema, self.json_object, self.regex, self.choice)) != 1:
             raise ValueError("structured output takes exactly one of json, json_object, regex and choice")
-        if _depth(self.schema_table()) > _SCHEMA_DEPTH:
-            raise ValueError(f"the schema is nested more than {_SCHEMA_DEPTH} deep; flatten it with $defs")
+        _check_nesting(self.schema_table())
+        if len(repr((self.json_schema, self.regex, self.choice))) > _FORM_CHARACTERS:
+            raise ValueError(f"the form of the output has more than {_FORM_CHARACTERS} characters; shorten it")
         return self
 
 
@@ -84,7 +91,7 @@ class SamplingParams(BaseModel):
     logits_processors: tuple[Any, ...] = Field(default=(), description="Your own functions or LogitsRule objects.")
     speculation: bool = Field(default=True, description="Let the proposer draft for this request.")
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         try:
             super().__init__(**values)
         except ValidationError as error:

@@ -8,6 +8,7 @@ from forerun.core.errors import RequestError, describe
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 5  # prompt tokens that the first output token is decoded after
 _CHARACTER_BYTES = 4
+_CUT_TOKENS = 64  # that cutting a text inside a word could add
 
 
 def _as_text(content: Any) -> Any:
@@ -28,7 +29,13 @@ class Tokenizer:
         self.special = {*wrapped.all_special_ids, *(index for index, token in added.items() if token.special)}
         self._pieces: dict[int, str] = {}
 
-    def encode(self, text: str, special_tokens: bool) -> list[int]:
+    def encode(self, text: str, special_tokens: bool, context: int | None = None) -> list[int]:
+        """A text far too long for the `context` is refused from its beginning, as all of it could take seconds."""
+        size = 8 * context if context else len(text)
+        while context and size < len(text):
+            if len(self.encode(text[:size], special_tokens)) > context + _CUT_TOKENS:
+                raise RequestError(f"the prompt is too long for the context (max_model_len is {context}); shorten it")
+            size *= 2
         try:
             text.encode()
         except UnicodeEncodeError as error:

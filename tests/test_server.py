@@ -119,6 +119,13 @@ def test_completions_echo_score_prompts_and_number_their_choices(server, llm):
     )
 
 
+def test_a_special_token_that_the_text_leaves_out_takes_no_place_in_its_offsets(server):
+    [choice] = complete(
+        server, "a", {"ignore_eos": True}, max_tokens=3, logprobs=0, echo=True, logit_bias={"256": 100}
+    ).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("a", [0, 1, 1, 1])
+
+
 def saved(value, **options):
     torch.save(value, buffer := io.BytesIO(), **options)
     return base64.b64encode(buffer.getvalue()).decode()
@@ -212,6 +219,8 @@ def nested(depth):
         ({"bad_words": ["a"], "structured_outputs": {"choice": ["a"]}}, 400, "exclude every token"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": nested(80)}}}, 400, "nested more than"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "not supported"),
+        ({"chat_template_kwargs": {"truncation": True}}, 400, "'truncation' is not supported"),
+        ({"messages": [{"role": "user", "content": "a" * 90_000}]}, 400, "the prompt is too long"),
         ({"user": "x" * 100_000}, 413, "larger than"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -46,8 +46,19 @@ def test_a_published_model_writes_json_with_speculation_on():
     assert fast.speculation.tokens_per_pass > 1.3
 
 
-def nested(depth):
-    return {"type": "array", "items": nested(depth - 1)} if depth else {"type": "integer"}
+def nested(depth, inner=None):
+    return {"type": "array", "items": nested(depth - 1, inner)} if depth else inner or {"type": "integer"}
+
+
+def chained(links, depth=1):
+    chain = {f"d{n}": nested(depth, {"$ref": f"#/$defs/d{n + 1}"}) for n in range(links)}
+    return {"$defs": chain | {f"d{links}": nested(0)}, "$ref": "#/$defs/d0"}
+
+
+@pytest.mark.parametrize(("links", "depth"), [(370, 1), (22, 60)])
+def test_the_longest_chains_of_references_that_are_allowed_compile(text_model, links, depth):
+    params = SamplingParams(max_tokens=1, structured_outputs={"json": chained(links, depth)})
+    assert run(text_model, params, "a").outputs[0].text == "["
 
 
 @pytest.mark.parametrize(
@@ -59,6 +70,10 @@ def nested(depth):
         ({"structured_outputs": {"json": {"$ref": "#/$defs/missing"}}}, "cannot be used"),
         ({"structured_outputs": {"json": "{"}}, "not valid JSON"),
         ({"structured_outputs": {"json": nested(70)}}, "nested more than"),
+        ({"structured_outputs": {"json": chained(2000)}}, "distinct"),
+        ({"structured_outputs": {"choice": ["a"] * 2000}}, "at most 1024"),
+        ({"structured_outputs": {"regex": "a" * 200_000}}, "shorten it"),
+        ({"structured_outputs": {"self": 1}}, "'self'"),
         ({"structured_outputs": {"regex": "("}}, "cannot be used"),
         ({"structured_outputs": {"json_object": True}, "min_tokens": 3}, "min_tokens"),
     ],

@@ -27,6 +27,11 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
+# transformers would take these for itself.
+_NOT_FOR_TEMPLATES = {"chat_template", "tools", "documents", "tokenize", "tokenizer_kwargs", "padding", "truncation"}
+_NOT_FOR_TEMPLATES |= {"max_length", "return_dict", "return_tensors", "return_assistant_tokens_mask"}
+
+
 class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -157,7 +162,7 @@ class ChatBody(Body):
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ValueError("'max_tokens' and 'max_completion_tokens' differ; give one")
         # A template is a program, and only the operator's is run.
-        for key in self.chat_template_kwargs.keys() & {"chat_template", "tools", "documents", "tokenize"}:
+        for key in self.chat_template_kwargs.keys() & _NOT_FOR_TEMPLATES:
             raise ValueError(f"{key!r} is not supported in 'chat_template_kwargs'; leave it out")
         return self
 

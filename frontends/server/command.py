@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from forerun.core.errors import ConfigError, explain
 from forerun.core.settings import API_KEY_VARIABLE, Settings, load_settings
 from forerun.frontends.flags import ConfigFile, flags_from, given, settings_flags, speculation_flags, with_shortcuts
-from forerun.frontends.server.options import ServerOptions
+from forerun.frontends.server.options import DRAIN_SECONDS, ServerOptions
 
 _RAY = "Ray Serve"
 
@@ -43,7 +43,11 @@ def _serve_here(settings: Settings, options: ServerOptions) -> None:
             # uvicorn drains on a signal and then raises it again, which would skip closing the plugins.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
             print(f"Serving {service.name} on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr)
-            uvicorn.Server(uvicorn.Config(make_app(service), log_level="warning", lifespan="off")).run([bound])
+            uvicorn.Server(
+                uvicorn.Config(
+                    make_app(service), log_level="warning", lifespan="off", timeout_graceful_shutdown=DRAIN_SECONDS
+                )
+            ).run([bound])
 
 
 @speculation_flags

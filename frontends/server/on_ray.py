@@ -9,7 +9,7 @@ from typing import Any
 
 from forerun.core.errors import ConfigError, describe
 from forerun.core.settings import Settings
-from forerun.frontends.server.options import ServerOptions
+from forerun.frontends.server.options import DRAIN_SECONDS, ServerOptions
 
 _NAME = "forerun"
 
@@ -71,7 +71,7 @@ def serve_on_ray(settings: Settings, options: ServerOptions, replicas: int, addr
             name=_NAME,
             num_replicas=replicas,
             max_ongoing_requests=options.max_queue + 1,  # so that it is the replica that answers 429
-            graceful_shutdown_timeout_s=600,
+            graceful_shutdown_timeout_s=DRAIN_SECONDS,
             ray_actor_options=_resources(settings, replicas, ray.cluster_resources()),
         )
         serve.start(http_options={"host": options.host, "port": options.port})

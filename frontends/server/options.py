@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+DRAIN_SECONDS = 600  # that open requests get after a signal
 _BODY_BYTES, _EMBEDS_BODY_BYTES = 4 << 20, 128 << 20
 
 

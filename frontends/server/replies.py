@@ -32,6 +32,7 @@ class _Sent:
     tokens: int = 0
     begun: bool = False
     finished: bool = False
+    text: str = ""  # with any echo
     offset: int = 0  # where the next token's text begins
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
 
@@ -167,7 +168,10 @@ class CompletionReply(Reply):
         words, offsets = self._vocabulary, []
         for token in tokens:
             offsets.append(sent.offset)
-            sent.offset += len(sent.decoder.decode(words.bytes_of(token)))
+            piece = sent.decoder.decode(words.bytes_of(token))
+            if not sent.text.startswith(piece, sent.offset):  # a special token that was left out, or an added space
+                piece = "" if words.is_added(token) else piece if sent.offset else piece.removeprefix(" ")
+            sent.offset += len(piece)
         pairs = list(zip(tokens, rows, strict=True))
         return {
             "tokens": [words.text_of(token) for token in tokens],
@@ -187,5 +191,6 @@ class CompletionReply(Reply):
             prompt = result.prompt_token_ids or []
             said = result.prompt or b"".join(map(self._vocabulary.bytes_of, prompt)).decode(errors="replace")
             text, tokens, rows = said + text, prompt + tokens, [*(result.prompt_logprobs or ()), *rows]
+        sent.text += text
         logprobs = None if self._body.logprobs is None else self._logprobs(tokens, rows, sent)
         return {"text": text, "logprobs": logprobs, **self._prompt_logprobs(result)}

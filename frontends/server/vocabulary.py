@@ -32,6 +32,9 @@ class Vocabulary:
             return bytes.fromhex(fallback[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
+    def is_added(self, token: int) -> bool:
+        return token in self._added
+
     def text_of(self, token: int) -> str:
         """Bytes that are not whole characters are written as \\xNN, so that different tokens have different texts."""
         return self.bytes_of(token).decode(errors="backslashreplace")

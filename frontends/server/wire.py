@@ -16,6 +16,7 @@ from forerun.core.errors import EngineDeadError, RequestError
 from forerun.frontends.server.options import ServerOptions
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_SILENT_SECONDS = 30
 _OPEN = ("/health", "/metrics")
 
 
@@ -61,7 +62,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, size = Headers(scope=scope), 0
+        headers, size, arriving = Headers(scope=scope), 0, True
         too_large = Refusal(413, f"the request is larger than {self._limit} bytes; send less")
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if self._key and scope["path"] not in _OPEN:
@@ -75,8 +76,13 @@ class Guard:
             return await error_response(too_large)(scope, receive, send)
 
         async def counted() -> Message:
-            nonlocal size
-            message = await receive()
+            nonlocal size, arriving
+            try:
+                async with asyncio.timeout(_SILENT_SECONDS if arriving else None):
+                    message = await receive()
+            except TimeoutError:
+                raise Refusal(408, f"no more of the body came for {_SILENT_SECONDS} seconds; send it again") from None
+            arriving = message.get("more_body", False)
             if (size := size + len(message.get("body", b""))) > self._limit:
                 raise too_large
             return message
