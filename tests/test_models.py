@@ -82,7 +82,12 @@ def test_a_model_with_shared_keys_and_per_layer_embeddings_runs_from_ids_alone()
 def test_published_models_give_transformers_tokens_and_logprobs(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     text = "One, two, three, four, five, six. " * 3 + "One, two,"
-    result = run(name, greedy(24, logprobs=3, ignore_eos=True), text, speculative_config={"prompt_lookup_max": 2})
+    result = run(
+        name,
+        greedy(24, logprobs=3, ignore_eos=True),
+        text,
+        speculative_config={"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 2},
+    )
     assert result.speculation.accepted > 0
     assert_matches(result, model, result.prompt_token_ids, 24)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
