@@ -51,10 +51,6 @@ class Parts:
     cleanup: ExitStack
 
 
-def _reach(member: Member, context: int) -> int:
-    return min(limit for limit in (context, member.needs.max_context, member.method.max_model_len) if limit)
-
-
 @dataclass(frozen=True)
 class _Builder:
     settings: Settings
@@ -70,7 +66,12 @@ class _Builder:
     ) -> Source:
         model, kernels, acceptor = self.target.model, self.target.kernels, self.lineup.acceptor
         name, proposer, needs, shares_noise = member.name, member.proposer, member.needs, acceptor.follows_picks
-        most, reach, on_device, notice = min(member.most, policy.nodes), _reach(member, context), None, None
+        most, reach, on_device, notice = (
+            min(member.most, policy.nodes),
+            member.method.reach(needs.max_context, context),
+            None,
+            None,
+        )
         if isinstance(proposer, TensorProposer):
             own = dataclasses.replace(policy, nodes=most, lookahead=needs.lookahead, max_context=reach)
             sizes = (self.settings.max_num_seqs, model.max_rows, model.hidden_size)
@@ -103,7 +104,7 @@ class _Builder:
         sized = device.type != "cpu" or settings.kv_cache_tokens or settings.gpu_memory_utilization
         keep = None if sized else pages_for(_KEPT_BYTES // token_bytes)
         blocks = BlockTable(pages_for(cache_tokens), slots, context + lookahead, device, keep)
-        reach = max((_reach(member, context) for member in members), default=context)
+        reach = max((one.method.reach(one.needs.max_context, context) for one in members), default=context)
         policy = DraftPolicy(len(members), nodes, lookahead, reach, seeded)
         probs = hardware.zeros((slots if sampled else 0, nodes, vocab_size), torch.float32, device)
         total, team, sources = Tally(), None, []

@@ -61,13 +61,15 @@ class Scheduler:
         # A preemption shortens `running` from its end, which this loop has yet to reach.
         chunks = [chunk for one in self.running if one.decoding and (chunk := self._decode(one))]
         optional = [chunk for chunk in chunks if not chunk.whole]
-        for chunk in optional if nodes is None else ():
-            self._widen(chunk, self._policy.nodes)
+        if nodes is None:
+            for chunk in optional:
+                self._widen(chunk, self._policy.nodes)
         chunks += [chunk for one in self.running if not one.decoding and (chunk := self._prefill(one))]
         while self._rows and self._scored_rows and self.preemptions == preempted and (admitted := self._admit()):
             chunks += filter(None, [self._prefill(admitted)])
-        for chunk in optional if nodes else ():
-            self._widen(chunk, min(nodes or 0, self._policy.nodes))
+        if nodes:
+            for chunk in optional:
+                self._widen(chunk, min(nodes, self._policy.nodes))
         return chunks
 
     def remove(self, completion: Completion) -> None:

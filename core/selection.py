@@ -46,6 +46,10 @@ class Method:
     num_speculative_tokens: int | None  # the most that it offers
     max_model_len: int | None  # longer requests go on without it
 
+    def reach(self, own_context: int | None, context: int) -> int:
+        """The longest request that it drafts for, given its proposer's context and the target's."""
+        return min(limit for limit in (context, own_context, self.max_model_len) if limit is not None)
+
 
 @dataclass(frozen=True)
 class Selection:

@@ -124,7 +124,7 @@ class VllmProposer:
 
     def _offers(self, number: int, requests: Sequence[_Request]) -> dict[_Request, Tree]:
         method, proposer, most = self._methods[number], self._proposers[number], self._target.max_context
-        reach = min(filter(None, (most - 1, proposer.needs.max_context, method.max_model_len)))
+        reach = method.reach(proposer.needs.max_context, most - 1)
         nodes = min(self._nodes, method.num_speculative_tokens or self._nodes)
         asked = [one for one in requests if number not in one.lost and len(one.tokens) < reach]
         if not asked:

@@ -145,8 +145,9 @@ class Budget:
             self._plain_seconds, self._requests = self._passes.curve(requests, 0)[0], requests
             self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
             self._added = self._row_seconds(requests, requests * self._most)
+            prices = np.array(self._added) * self._rate
             for one in self.prospects:
-                one.plan(requests, np.array(self._added) * self._rate, self._rate)
+                one.plan(requests, prices, self._rate)
         allowance, self._unspent = self._unspent * _TRIAL_SHARE / len(self.prospects), 0.0
         return [one.begin_step(allowance, doubt) for one, doubt in zip(self.prospects, in_doubt, strict=True)]
 

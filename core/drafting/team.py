@@ -33,7 +33,7 @@ class Team:
         self._calibrations = {greedy: Calibration(len(sources)) for greedy in (False, True)}
         self._candidates: dict[Completion, Candidates] = {}
         self._offers: dict[int, dict[int, Tree]] = {}  # the step's, by chunk and source
-        self._seconds = [0.0] * len(sources)  # that each last took
+        self._seconds = [0.0] * len(sources)  # that each has lately taken for one request
         self._saved = 0.0  # seconds, by the step's drafts
         self._sampled = False  # they were drawn with noise of their own
 

@@ -12,6 +12,8 @@ from forerun.core.config_files import parse_json
 from forerun.core.errors import ConfigError
 from forerun.core.settings import Settings, load_settings
 from forerun.frontends.bench.lanes import Load
+from forerun.frontends.bench.prompts import Question, load_questions
+from forerun.frontends.bench.race import prompts_needed, require_prompts
 from forerun.frontends.flags import given, method_names
 
 _Number = TypeVar("_Number", int, float)
@@ -47,14 +49,14 @@ Concurrencies: TypeAlias = Annotated[
 Temperatures: TypeAlias = Annotated[list[str] | None, _option(metavar="T,T", help="Each is run. Default: 0.")]
 
 
-def words(values: Sequence[str] | None) -> list[str]:
+def _words(values: Sequence[str] | None) -> list[str]:
     """Of a flag that may be repeated, or joined by commas."""
     return list(dict.fromkeys(word.strip() for value in values or () for word in value.split(",") if word.strip()))
 
 
 def _numbers(values: Sequence[str] | None, flag: str, kind: Callable[[str], _Number], least: _Number) -> list[_Number]:
     try:
-        numbers = [kind(word) for word in words(values)]
+        numbers = [kind(word) for word in _words(values)]
     except ValueError:
         numbers = []
     if values and not (numbers and all(least <= number < math.inf for number in numbers)):
@@ -69,6 +71,20 @@ def read_loads(
     if max(counts) > settings.max_num_seqs:
         raise ConfigError(f"--concurrency {max(counts)} exceeds max_num_seqs ({settings.max_num_seqs}); raise that")
     return [Load(count, heat, max_tokens) for count in counts for heat in heats]
+
+
+def read_questions(
+    path: Path | None,
+    ids: Sequence[str] | None,
+    categories: Sequence[str] | None,
+    limit: int | None,
+    loads: Sequence[Load],
+    restarts: bool,
+) -> list[Question]:
+    """Enough for the loads. `restarts` is whether every engine can be made to forget them between loads."""
+    questions = load_questions(path, _words(ids), _words(categories), limit, prompts_needed(loads, restarts))
+    require_prompts(len(questions), loads, restarts)
+    return questions
 
 
 def read_settings(config: Path | None, flags: dict[str, Any]) -> Settings:

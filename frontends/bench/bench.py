@@ -14,8 +14,7 @@ from forerun.frontends.bench import arguments as takes
 from forerun.frontends.bench import display, peers
 from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.lanes import Lane, OwnLane
-from forerun.frontends.bench.prompts import load_questions
-from forerun.frontends.bench.race import make_tasks, prompts_needed, race, require_prompts
+from forerun.frontends.bench.race import make_tasks, race
 from forerun.frontends.flags import ConfigFile, settings_flags
 
 _PEERS = "Other engines"
@@ -63,9 +62,8 @@ def bench(
 ) -> None:
     """Time methods and other engines side by side, against plain decoding."""
     settings = takes.read_settings(config, flags)
-    loads, restarts = takes.read_loads(concurrency, temperature, max_tokens, settings), not url
-    questions = load_questions(prompts, takes.words(ids), takes.words(category), limit, prompts_needed(loads, restarts))
-    require_prompts(len(questions), loads, restarts)
+    loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
+    questions = takes.read_questions(prompts, ids, category, limit, loads, restarts=not url)
     takes.require_output(output, "--output", [".json"], [prompts, config])
     takes.require_output(plot, "--plot", display.PLOT_FORMATS)
     if api_key and not url:

@@ -17,8 +17,7 @@ from forerun.frontends.bench import arguments as takes
 from forerun.frontends.bench import display
 from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.lanes import OwnLane
-from forerun.frontends.bench.prompts import load_questions
-from forerun.frontends.bench.race import make_tasks, prompts_needed, race, require_prompts
+from forerun.frontends.bench.race import make_tasks, race
 from forerun.frontends.flags import ConfigFile, given, settings_flags
 
 _STAND_IN = "filler"  # it drafts nothing real
@@ -76,8 +75,7 @@ def tune(
     """Try the installed methods on your prompts, and write the fastest as a config file."""
     settings = takes.read_settings(config, flags)
     loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
-    questions = load_questions(prompts, takes.words(ids), takes.words(category), limit, prompts_needed(loads, True))
-    require_prompts(len(questions), loads, restarts=True)
+    questions = takes.read_questions(prompts, ids, category, limit, loads, restarts=True)
     takes.require_output(out, "--out", SUFFIXES, [prompts])
     if out.exists() and not force:
         raise ConfigError(f"{out} exists; name another file with --out, or replace it with --force")
