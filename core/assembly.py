@@ -18,13 +18,15 @@ from forerun.core.graphs import Region
 from forerun.core.intake import Intake
 from forerun.core.judging import Judge
 from forerun.core.kv_cache import BlockTable, PagedKV, bytes_per_token, pages_for
-from forerun.core.lineup import Lineup, Member, Target, close_plugin, load_target, start_plugins
+from forerun.core.lineup import Lineup, Member, Target, close_plugin, load_target, make_setup, start_plugins
 from forerun.core.logprobs import Scorer
 from forerun.core.memory import Demand, size_cache
 from forerun.core.observing import Observing
 from forerun.core.prefixes import Prefixes
+from forerun.core.protocol.plugin import Setup
 from forerun.core.protocol.tensor_proposer import TensorProposer
 from forerun.core.registry import Registry
+from forerun.core.replacing import Heads
 from forerun.core.runner import Runner
 from forerun.core.sampler import Sampler
 from forerun.core.scheduler import SCORED_ROWS, DraftPolicy, Scheduler
@@ -44,6 +46,7 @@ class Parts:
     scheduler: Scheduler
     team: Team | None
     prefixes: Prefixes | None
+    heads: Heads | None
     runner: Runner
     observing: Observing
     total: Tally
@@ -56,6 +59,7 @@ class _Builder:
     settings: Settings
     target: Target
     lineup: Lineup
+    setup: Setup
 
     @property
     def _graphs(self) -> bool:
@@ -78,12 +82,12 @@ class _Builder:
             manner = (self._graphs, shares_noise, self.lineup.fixed_nodes is not None)
             kv = PagedKV(needs.kv_layers, blocks, kernels)
             on_device = DeviceDrafter(name, proposer, kernels, kv, own, *sizes, probs, *manner)
-        advice = proposer.advice if acceptor.lossless and not self.target.checkpoint.dummy else None
+        advises = acceptor.lossless and not self.target.checkpoint.dummy
         if reach < context and not member.method.max_model_len:  # the user has not asked for it
             notice = f"{name} drafts only up to {reach} tokens, its own context; longer requests go on without it"
         label = member.method.label
         return Source(
-            label, name, proposer, kernels, on_device, probs, most, reach, shares_noise, total, advice, notice
+            label, name, proposer, kernels, on_device, probs, most, reach, shares_noise, total, advises, notice
         )
 
     def build(self, used: int, cleanup: ExitStack) -> Parts:
@@ -137,18 +141,21 @@ class _Builder:
         prefixes, release = Prefixes(blocks, sources) if caching else None, team.release if team else lambda _: None
         scheduler = Scheduler(blocks, slots, rows, policy, release, prefixes.find if prefixes else lambda _: ())
         intake = Intake(model, kernels, context, cache_tokens, settings.max_logprobs, acceptor.lossless)
-        return Parts(
-            intake, scheduler, team, prefixes, runner, Observing(observers), total, token_bytes, cleanup.pop_all()
-        )
+        heads, observing = None, Observing(observers)
+        if team and any(member.has_head for member in members):
+            self.target.identify()  # now, as the weights that were loaded may have changed by the time of a new head
+            heads = Heads(members, sources, self.setup, team, blocks)
+        return Parts(intake, scheduler, team, prefixes, heads, runner, observing, total, token_bytes, cleanup.pop_all())
 
 
-def _warm_up(settings: Settings, target: Target, lineup: Lineup, used: int) -> None:
+def _warm_up(builder: _Builder, used: int) -> None:
     """The model writes on parts of their own, so the engine's counts, trace, observers and memory show none of it."""
+    settings, target, lineup = builder.settings, builder.target, builder.lineup
 
     def plain_parts(requests: int, tokens: int) -> warm_up.Writer:
         changes = {"max_num_seqs": requests, "kv_cache_tokens": tokens, "enforce_eager": True, "trace": None}
-        builder = _Builder(settings.model_copy(update=changes), target, Lineup(lineup.acceptor_name, lineup.acceptor))
-        parts = builder.build(used, ExitStack())
+        plain = Lineup(lineup.acceptor_name, lineup.acceptor)
+        parts = _Builder(settings.model_copy(update=changes), target, plain, builder.setup).build(used, ExitStack())
         return warm_up.Writer(parts.intake, parts.scheduler, parts.runner)
 
     learners = {member.name: member.proposer for member in lineup.members if member.needs.warm_up}
@@ -164,7 +171,8 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
     target = loaded or load_target(settings)
     with hardware.current(device := target.kernels.device), ExitStack() as cleanup:
         before = hardware.used_bytes(device) - target.used
-        lineup = start_plugins(settings, target, selection, watchers, cleanup)
+        setup = make_setup(settings, target, registry)
+        lineup = start_plugins(setup, target, selection, watchers, cleanup)
         used = max(hardware.used_bytes(device) - before, 0)
-        _warm_up(settings, target, lineup, used)
-        return _Builder(settings, target, lineup).build(used, cleanup)
+        _warm_up(builder := _Builder(settings, target, lineup, setup), used)
+        return builder.build(used, cleanup)

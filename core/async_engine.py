@@ -154,6 +154,11 @@ class AsyncEngine:
     async def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **template_options: Any) -> Prompt:
         return await asyncio.wrap_future(self._submit(lambda: self._engine.chat_prompt(messages, **template_options)))
 
+    async def replace_head(self, model: Any, *, revision: str | None = None, method: str | None = None) -> None:
+        await asyncio.wrap_future(
+            self._submit(lambda: self._engine.replace_head(model, revision=revision, method=method))
+        )
+
     async def stats(self) -> EngineStats:
         return await asyncio.wrap_future(self._submit(lambda: self._engine.stats))
 

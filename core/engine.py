@@ -13,7 +13,7 @@ import torch
 from forerun.core import hardware
 from forerun.core.assembly import Parts, assemble
 from forerun.core.commit import commit, finish
-from forerun.core.errors import ForerunError, RequestError
+from forerun.core.errors import ConfigError, ForerunError, RequestError
 from forerun.core.intake import Prompt
 from forerun.core.lineup import Target
 from forerun.core.outcome import Outcome
@@ -75,7 +75,9 @@ class Engine:
     def _between_steps(self) -> Iterator[None]:
         with self._lock:
             if self._stepping:
-                raise ForerunError("a plugin or processor cannot step, abort or close its engine; do so between steps")
+                raise ForerunError(
+                    "a plugin or processor cannot step, abort, change or close its engine; do so between steps"
+                )
             self._stepping = True
             try:
                 yield
@@ -123,6 +125,16 @@ class Engine:
         with self._between_steps():
             request = self._requests.get(request_id)
             return self._end(request, "abort") if request else None
+
+    def replace_head(self, model: Any, *, revision: str | None = None, method: str | None = None) -> None:
+        """Draft with another head from the next step on, or raise and keep the old one.
+
+        Requests that are running finish without a head. `method` says which to replace, if there are several.
+        """
+        with self._between_steps(), _own_torch_state(), hardware.current(self._parts.runner.kernels.device):
+            if self._parts.heads is None:
+                raise ConfigError("this engine has no head to replace; start it with one as its speculative 'model'")
+            self._parts.heads.replace(model, revision, method, self._parts.scheduler.running)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
@@ -201,8 +213,8 @@ class Engine:
         self.close()
 
 
-def engine_on(target: Target, settings: Settings) -> Engine:
+def engine_on(target: Target, settings: Settings, plugins: Iterable[object] = ()) -> Engine:
     """One of several that share a loaded model, and so must not step at the same time."""
     engine = Engine.__new__(Engine)
-    engine._start(settings, (), target)
+    engine._start(settings, plugins, target)
     return engine

@@ -23,6 +23,10 @@ class RequestError(ForerunError):
     """A prompt or sampling parameter that cannot be honoured. The engine and its other requests are unharmed."""
 
 
+class FeatureError(ForerunError):
+    """Features that are incomplete, damaged or from another model, or that cannot be stored."""
+
+
 class EngineDeadError(RuntimeError):
     """An `AsyncEngine` has failed in a way that no request caused, or has been closed."""
 
@@ -44,15 +48,17 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; {hint}{'choose from: ' + ', '.join(choices) if choices else 'there are none'}"
 
 
-def explain(error: ValidationError, model: type[BaseModel], kind: str) -> str:
+def explain(error: ValidationError, model: type[BaseModel], kind: str, most: int | None = None) -> str:
     """Word what pydantic found in one line."""
     problems = []
-    for problem in error.errors():
+    for problem in error.errors()[:most]:
         place, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
             problems.append(unknown(kind, place, model.model_fields))
         elif problem["type"] == "missing":
             problems.append(f"{kind} {place!r} is required")
+        elif problem["type"] == "value_error" and isinstance(problem["input"], dict) and most:
+            problems.append(message)  # a table's own check has said where
         elif place:
             problems.append(f"{kind} {place!r}: {message[:1].lower()}{message[1:]} (got {problem['input']!r:.60})")
         else:

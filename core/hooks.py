@@ -39,3 +39,8 @@ def register_acceptors(register: Register) -> None:
 @_hookspec
 def register_observers(register: Register) -> None:
     """Register subclasses of `Observer`."""
+
+
+@_hookspec
+def register_trainers(register: Register) -> None:
+    """Register subclasses of `Trainer`, each under its proposer's name."""

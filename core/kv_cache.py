@@ -83,6 +83,10 @@ class BlockTable:
         if len(entry.marks) > len(self.marks(self._by_key.setdefault(key, page))):
             self._by_key[key] = page
 
+    def unmark(self, mark: str) -> None:
+        for entry in self._published.values():
+            entry.marks.discard(mark)
+
     def fits(self, shared: Sequence[int], entries: int) -> bool:
         """Whether a new slot that begins with the `shared` pages could hold so many entries."""
         return pages_for(entries) - sum(page not in self._idle for page in shared) <= self.free

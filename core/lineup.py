@@ -14,14 +14,16 @@ from forerun.core.errors import ConfigError, describe, unknown
 from forerun.core.heads.loader import HeadLoader
 from forerun.core.models.backbone import weight_dtype
 from forerun.core.models.checkpoint import Checkpoint, load_tokenizer
+from forerun.core.models.identity import Identifier
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.positions import context_limit
 from forerun.core.protocol.acceptor import Acceptor
 from forerun.core.protocol.observer import Observer
+from forerun.core.protocol.options import HeadOptions
 from forerun.core.protocol.plugin import Plugin, Setup
 from forerun.core.protocol.proposer import Needs, Proposer
 from forerun.core.protocol.tensor_proposer import TensorProposer
-from forerun.core.registry import Choice
+from forerun.core.registry import Choice, Registry
 from forerun.core.selection import Method, Selection
 from forerun.core.settings import Settings
 from forerun.kernels.interface import Kernels
@@ -37,6 +39,7 @@ class Target:
     model: LoadedModel
     kernels: Kernels
     used: int  # bytes of the device's memory that loading it took
+    identify: Identifier
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ class Member:
     name: str
     proposer: Proposer
     needs: Needs
+    cleanup: ExitStack  # closes it
+
+    @property
+    def has_head(self) -> bool:
+        return isinstance(self.method.choice.options, HeadOptions)
 
     @property
     def most(self) -> int:
@@ -92,7 +100,8 @@ def _load_target(settings: Settings, kernels_name: str, device: torch.device) ->
     model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows)
     if checkpoint.dummy:
         logger.warning("the weights of %s are random, so its text means nothing", model.name)
-    return Target(checkpoint, model, kernels, hardware.used_bytes(device) - before)
+    used = hardware.used_bytes(device) - before
+    return Target(checkpoint, model, kernels, used, Identifier(checkpoint, model.vocabulary))
 
 
 def _kernels_for(kernels: Kernels, quantization: str | None, dtype: torch.dtype | None = None) -> Kernels:
@@ -107,7 +116,8 @@ def _kernels_for(kernels: Kernels, quantization: str | None, dtype: torch.dtype 
     return rounding
 
 
-def _setup(settings: Settings, target: Target) -> Setup:
+def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
+    identify = target.identify
     model, kernels, dtype, dummy = target.model, target.kernels, settings.dtype, target.checkpoint.dummy
 
     def load_model(source: Any, revision: str | None = None, quantization: str | None = None) -> LoadedModel:
@@ -116,15 +126,23 @@ def _setup(settings: Settings, target: Target) -> Setup:
         limit = min(model.max_context, context_limit(other.text_config)[0])
         return LoadedModel(other, other.tokenizer(), dtype, own, limit, model.max_rows)
 
-    def open_head(source: Any, revision: str | None = None, quantization: str | None = None) -> HeadLoader:
+    def open_head(
+        source: Any, revision: str | None = None, quantization: str | None = None, allow_other_weights: bool = False
+    ) -> HeadLoader:
         own = _kernels_for(kernels, quantization)
-        return HeadLoader(source, revision, _target=model, _kernels=own, _dtype=dtype, _dummy=dummy)
+        head = HeadLoader(source, revision, _target=model, _kernels=own, _dtype=dtype, _dummy=dummy)
+        if not dummy:
+            head._require_target(identify, allow_other_weights)
+        return head
+
+    def taps_for(method: str) -> tuple[int, ...]:
+        return tuple(registry.find("trainer", method, "method to train").plugin.taps(model.num_layers))
 
     sizes = (settings.max_num_seqs, kernels.device, settings.share_history)
-    return Setup(None, model, None, *sizes, load_model, open_head)
+    return Setup(None, model, None, *sizes, load_model, open_head, identify, taps_for)
 
 
-def _check_taps(name: str, taps: Any, model: LoadedModel) -> None:
+def check_taps(name: str, taps: Any, model: LoadedModel) -> None:
     if not isinstance(taps, tuple):
         raise ConfigError(f"{name}: `taps` must be a tuple of layer numbers, not {taps!r:.80}")
     for tap in taps:
@@ -132,15 +150,15 @@ def _check_taps(name: str, taps: Any, model: LoadedModel) -> None:
             raise ConfigError(f"{name} taps hidden state {tap}, but {model.name!r} has only 0 to {model.num_layers}")
 
 
-def _member(method: Method, name: str, proposer: Proposer, model: LoadedModel) -> Member:
+def _member(method: Method, name: str, proposer: Proposer, model: LoadedModel, cleanup: ExitStack) -> Member:
     if not isinstance(needs := proposer.needs, Needs):
         raise ConfigError(f"{name}: `needs` must be a forerun.Needs, not {needs!r:.80}")
     if needs.kv_layers and not isinstance(proposer, TensorProposer):
         raise ConfigError(f"{name} needs KV layers, which only a forerun.TensorProposer can use")
-    _check_taps(name, needs.taps, model)
+    check_taps(name, needs.taps, model)
     if (method.max_model_len or 0) > (most := min(model.max_context, needs.max_context or model.max_context)):
         raise ConfigError(f"speculative_config: 'max_model_len' exceeds the {most} that the models allow; lower it")
-    return Member(method, name, proposer, needs)
+    return Member(method, name, proposer, needs, cleanup)
 
 
 def _check_fit(lineup: Lineup) -> None:
@@ -166,20 +184,23 @@ def close_plugin(plugin: Plugin) -> None:
 
 
 def start_plugins(
-    settings: Settings, target: Target, selection: Selection, watchers: Sequence[Choice], cleanup: ExitStack
+    setup: Setup, target: Target, selection: Selection, watchers: Sequence[Choice], cleanup: ExitStack
 ) -> Lineup:
-    setup, nodes = _setup(settings, target), selection.num_speculative_tokens
+    nodes = selection.num_speculative_tokens
 
-    def start(choice: Choice, nodes: int | None) -> tuple[str, Any]:
+    def start(choice: Choice, nodes: int | None, stack: ExitStack = cleanup) -> tuple[str, Any]:
         plugin = choice.build(dataclasses.replace(setup, num_speculative_tokens=nodes))
-        cleanup.callback(close_plugin, plugin)
+        stack.callback(close_plugin, plugin)
         return str(choice.registration), plugin
 
     acceptor_name, acceptor = start(selection.acceptor, nodes)
-    members = [_member(one, *start(one.choice, one.num_speculative_tokens), target.model) for one in selection.methods]
+    members = []
+    for method in selection.methods:
+        own = cleanup.enter_context(ExitStack())
+        members.append(_member(method, *start(method.choice, method.num_speculative_tokens, own), target.model, own))
     observers = dict(start(choice, nodes) for choice in watchers)
     for name, observer in observers.items():
-        _check_taps(name, observer.taps, target.model)
+        check_taps(name, observer.taps, target.model)
     chains = selection.by_default and not acceptor.trees  # nobody asked for trees, so that is no cause to refuse
     _check_fit(lineup := Lineup(acceptor_name, acceptor, tuple(members), observers, nodes, chains))
     return lineup

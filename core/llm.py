@@ -72,6 +72,10 @@ class LLM:
         prompts = [self.engine.chat_prompt(one, **(chat_template_kwargs or {})) for one in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
+    def replace_head(self, model: Any, *, revision: str | None = None, method: str | None = None) -> None:
+        """As `Engine.replace_head`. Another thread may call it during `generate`."""
+        self.engine.replace_head(model, revision=revision, method=method)
+
     def get_tokenizer(self) -> Any:
         return self.engine.tokenizer
 

@@ -16,10 +16,11 @@ from forerun.core.protocol.acceptor import Acceptor
 from forerun.core.protocol.observer import Observer
 from forerun.core.protocol.plugin import PLUGIN_API_VERSION, Plugin, Setup
 from forerun.core.protocol.proposer import Proposer
+from forerun.core.protocol.trainer import Trainer, TrainingSetup
 
 logger = logging.getLogger("forerun")
 
-_BASES: dict[str, type[Plugin]] = {"proposer": Proposer, "acceptor": Acceptor, "observer": Observer}
+_BASES: dict[str, type[Plugin]] = {"proposer": Proposer, "acceptor": Acceptor, "observer": Observer, "trainer": Trainer}
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Choice:
     registration: Registration
     options: BaseModel
 
-    def build(self, setup: Setup) -> Any:
+    def build(self, setup: Setup | TrainingSetup) -> Any:
         try:
             return self.registration.plugin(dataclasses.replace(setup, options=self.options))
         except ForerunError:

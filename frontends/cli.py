@@ -12,6 +12,7 @@ from forerun.frontends.bench.tune import tune
 from forerun.frontends.generate import generate
 from forerun.frontends.plugin_list import plugins
 from forerun.frontends.server.command import serve
+from forerun.frontends.training import collect, train
 
 app = typer.Typer(
     help="Speculative decoding that never changes the answer.",
@@ -24,6 +25,8 @@ app.command()(serve)
 app.command()(bench)
 app.command()(tune)
 app.command()(plugins)
+app.command()(collect)
+app.command()(train)
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def _installed() -> list[dict[str, Any]]:
 
 
 def plugins(as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False) -> None:
-    """List the installed proposers, acceptors and observers, with their options."""
+    """List the installed proposers, acceptors, observers and trainers, with their options."""
     installed = _installed()
     if as_json:
         print(json.dumps(installed, default=str))

@@ -32,7 +32,6 @@ SIZES = {
 _UNNEEDED = [
     "datasets",
     "hs_connectors",
-    "loguru",
     "openai",
     "openai.types",
     "openai.types.chat",
@@ -79,8 +78,8 @@ def randomise(head):
     return ids
 
 
-def spread(logits, ids):
-    return logits.new_full((len(logits), VOCABULARY), -torch.inf).index_copy(1, ids, logits)
+def spread(logits, ids, size=VOCABULARY):
+    return logits.new_full((len(logits), size), -torch.inf).index_copy(1, ids, logits)
 
 
 def features(target, tokens, taps, normed=False):
@@ -137,7 +136,10 @@ def _speculators_head(kind, layer_type, layers, suggested, **flags):
 def speculators_eagle3(folder, target, taps, layer_type="llama", layers=None, **flags):
     head, ids = _speculators_head("Eagle3", layer_type, layers or {}, 4, **flags)
     head.save_pretrained(folder)
+    return _eagle3_predictor(head, target, taps, ids)
 
+
+def _eagle3_predictor(head, target, taps, ids):
     def predict(tokens, draft):
         """Its training pass, with a row for each drafted token so that it is fed them."""
         logits, text = [], torch.tensor([tokens[1:] + draft])
@@ -145,7 +147,7 @@ def speculators_eagle3(folder, target, taps, layer_type="llama", layers=None, **
         hook = head.lm_head.register_forward_hook(lambda _, __, out: logits.append(out[0, len(tokens) - 2]))
         head(states, text, torch.zeros_like(text), ttt_steps=len(draft))
         hook.remove()
-        return spread(torch.stack(logits), ids)
+        return spread(torch.stack(logits), ids, target.config.vocab_size)
 
     return without_compiling(predict)
 
@@ -179,13 +181,29 @@ def speculators_dflash(folder, target, taps, layers=None, **flags):
     if len(ids) == VOCABULARY:
         head.lm_head.weight.data = target.lm_head.weight.data
     head.save_pretrained(folder)
+    return _dflash_predictor(head, target, taps, ids)
 
+
+def _dflash_predictor(head, target, taps, ids):
     def predict(tokens, draft):
         """Its training pass, with the last token as the only anchor."""
         text, anchors = torch.tensor([tokens + [0] * head.block_size]), torch.zeros(1, len(tokens) + head.block_size)
         anchors[0, len(tokens) - 1] = 1
         states = torch.nn.functional.pad(features(target, tokens[:-1], taps), (0, 0, 0, 1 + head.block_size))
-        logits = head._backbone_forward(states, text, anchors, states[..., :WIDTH], text * 0, max_anchors=1)[1]
-        return spread(logits[0, 1 : 1 + len(draft)], ids)
+        logits = head._backbone_forward(
+            states, text, anchors, states[..., : head.hidden_size], text * 0, max_anchors=1
+        )[1]
+        return spread(logits[0, 1 : 1 + len(draft)], ids, target.config.vocab_size)
 
     return without_compiling(predict)
+
+
+def load_with_speculators(folder, target):
+    """`predict` for a head in its layout, as that package loads it."""
+    package = authors("speculators")
+    config = package.SpeculatorModelConfig.from_pretrained(folder)
+    config.transformer_layer_config._attn_implementation = "eager"
+    head = package.SpeculatorModel.from_pretrained(folder, config=config).float().eval()
+    ids = torch.arange(config.draft_vocab_size) + (0 if head.d2t is None else head.d2t)
+    predictor = _eagle3_predictor if config.speculators_model_type == "eagle3" else _dflash_predictor
+    return predictor(head, target, head.target_layer_ids, ids)

@@ -109,6 +109,10 @@ def plugin(**classes):
         def register_observers(self, register):
             register_all(register, forerun.Observer)
 
+        @forerun.hookimpl
+        def register_trainers(self, register):
+            register_all(register, forerun.Trainer)
+
     return Hooks()
 
 

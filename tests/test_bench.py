@@ -12,8 +12,9 @@ from forerun.core.warm_up.prompts import PROMPTS as WARM_UP_PROMPTS
 from forerun.frontends.bench.builtin import PROMPTS
 from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.lanes import Clock, Load, OwnLane, Reply, Task
-from forerun.frontends.bench.prompts import Question, load_questions
+from forerun.frontends.bench.prompts import load_questions
 from forerun.frontends.bench.race import Heat, Run
+from forerun.frontends.prompt_files import Question
 from support import PLAIN, greedy
 
 TEXTS = ["héllo", "ab ab ab", "[1] why?", "x" * 9, "yes", "no"]

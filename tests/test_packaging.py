@@ -44,7 +44,12 @@ def test_our_kernels_folder_does_not_shadow_the_package_that_transformers_uses()
 
 
 def test_imports_point_one_way_and_plugins_use_only_public_names():
-    for folder, allowed in (("kernels", "kernels"), ("core", "core|kernels"), ("frontends", "frontends|core")):
+    for folder, allowed in (
+        ("kernels", "kernels"),
+        ("core", "core|kernels"),
+        ("training", "training|core"),
+        ("frontends", "frontends|training|core"),
+    ):
         for path in sources(folder):
             ours = [name for name in imports(path) if name.startswith("forerun.")]
             assert all(re.match(rf"forerun\.({allowed})\b", name) for name in ours), path

@@ -238,6 +238,7 @@ def test_broken_bodies_unknown_routes_and_wrong_keys_get_that_shape_too(server):
         (("/v1/completions", b'{"prompt": "a", "temperature": NaN}'), 400),
         (("/v1/completions", iter([b" " * 60_000] * 2)), 413),
         (("/v1/embeddings", b"{}"), 404),
+        (("/v1/replace_head", b'{"head": "."}'), 404),
         (("/v1/completions",), 405),
         (("/v1/models", None, "wrong"), 401),
     ):

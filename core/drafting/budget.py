@@ -151,6 +151,9 @@ class Budget:
         allowance, self._unspent = self._unspent * _TRIAL_SHARE / len(self.prospects), 0.0
         return [one.begin_step(allowance, doubt) for one, doubt in zip(self.prospects, in_doubt, strict=True)]
 
+    def forget(self, source: int, most: int) -> None:
+        self.prospects[source], self._requests = Prospects(most), 0  # which calls for a new plan
+
     def _row_seconds(self, rows: int, extra: int) -> list[float]:
         """What 0 to `extra` nodes would add to a pass of `rows`."""
         # Alone, a request gains much from finding cheap rows. A crowd gains little, so there doubt counts against.

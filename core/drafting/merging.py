@@ -52,8 +52,12 @@ class Calibration:
     """For one kind of request. For each source: a bias at each depth, then a slope."""
 
     def __init__(self, sources: int) -> None:
-        self.weights = [[*[0.0] * _DEPTHS, 1.0] for _ in range(sources)]
-        self._evidence = [[*[0.0] * _DEPTHS, 8.0] for _ in range(sources)]
+        self.weights, self._evidence = [list[float]()] * sources, [list[float]()] * sources
+        for source in range(sources):
+            self.forget(source)
+
+    def forget(self, source: int) -> None:
+        self.weights[source], self._evidence[source] = [*[0.0] * _DEPTHS, 1.0], [*[0.0] * _DEPTHS, 8.0]
 
     def nudge(self, source: int, weight: int, gradient: float) -> None:
         known = self._evidence[source][weight] = self._evidence[source][weight] * _MEMORY + gradient**2

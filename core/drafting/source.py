@@ -17,6 +17,7 @@ from forerun.core.drafts import Drafts, as_nodes
 from forerun.core.outcome import Outcome, committed_states
 from forerun.core.protocol.observer import Observation, Round
 from forerun.core.protocol.proposer import Admission, Proposal, Proposer
+from forerun.core.protocol.tensor_proposer import TensorProposer
 from forerun.core.request import Completion
 from forerun.core.scheduler import Chunk
 from forerun.core.tally import Faults, Tally
@@ -65,13 +66,16 @@ class Source:
     max_context: int
     shares_noise: bool
     total: Tally
-    advice: str | None  # each of these two until it has been given
-    limit_notice: str | None
+    advises: bool  # poor acceptance would be the proposer's fault
+    limit_notice: str | None  # until it has been given
     _drafts: int = 0
     _hits: int = 0  # drafts whose first token was right
     _faults: Faults = field(default_factory=Faults)
     _backlogs: dict[Completion, _Backlog] = field(default_factory=dict)
     _dropped: WeakSet[Completion] = field(default_factory=WeakSet)  # they go on without it, even after a preemption
+
+    def __post_init__(self) -> None:
+        self.advice = self.proposer.advice if self.advises else None  # until it has been given
 
     def follows(self, completion: Completion) -> bool:
         return completion in self._backlogs
@@ -175,6 +179,15 @@ class Source:
                 self.proposer.remove(completion.slot)
             except Exception as error:
                 self._fault("remove", error, [completion])
+
+    def take_over(self, proposer: Proposer, running: Sequence[Completion]) -> None:
+        """Go on with another proposer of the same needs. Those running go without, as their features are gone."""
+        for completion in running:
+            self._give_up(completion)
+        if self.on_device and isinstance(proposer, TensorProposer):
+            self.on_device = dataclasses.replace(self.on_device, proposer=proposer)  # with new graphs
+        self.proposer, self._drafts, self._hits = proposer, 0, 0
+        self.advice = proposer.advice if self.advises else None
 
     def _admit(self, completion: Completion) -> _Backlog:
         request, cached = completion.request, completion.cached.get(self.label, 0)

@@ -194,6 +194,13 @@ class Team:
             tokens = sum(len(outcome.tokens) for outcome in outcomes) if decoding else None
             self._budget.record(rows, len(outcomes), tokens, seconds, drafting_seconds if self._offers else 0)
 
+    def forget(self, source: Source) -> None:
+        """What has been learnt of its drafts no longer holds."""
+        for calibration in self._calibrations.values():
+            calibration.forget(self._sources.index(source))
+        if self._budget:
+            self._budget.forget(self._sources.index(source), source.most)
+
     def release(self, completion: Completion) -> None:
         self._candidates.pop(completion, None)
         if self._budget and completion.finish_reason in ("stop", "length"):

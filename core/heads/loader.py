@@ -17,6 +17,7 @@ from forerun.core.heads.output import HeadOutput
 from forerun.core.models.backbone import look_up, multiply, normalise, weight_dtype
 from forerun.core.models.checkpoint import CheckpointInfo
 from forerun.core.models.files import failing_as
+from forerun.core.models.identity import HEAD_KEY, ModelIdentity
 from forerun.core.models.loaded import LoadedModel, in_range
 from forerun.core.models.positions import rotary_table
 from forerun.core.models.weights import RandomWeights
@@ -80,6 +81,19 @@ class HeadLoader(CheckpointInfo):
         if config.sliding_window is None and "sliding_attention" in config.layer_types[: config.num_hidden_layers]:
             logger.warning("head %r has sliding layers, but its config has no sliding_window in force", self.name)
         return config
+
+    def _require_target(self, identify: Callable[[], ModelIdentity], allow_other_weights: bool) -> None:
+        if HEAD_KEY not in self.config:
+            return
+        trained, target = self.parse(ModelIdentity, self.config[HEAD_KEY]), identify()
+        relaxed = trained.model_copy(update={"weight_version": target.weight_version})
+        difference = target.difference(relaxed if allow_other_weights else trained)
+        if difference:
+            way_out = "" if target.difference(relaxed) else ", or set the option allow_other_weights to use it as it is"
+            raise self.error(
+                f"was trained on {trained.name!r}, with {difference} than {target.name!r} has; "
+                f"train a head for this model{way_out}"
+            )
 
     def require_match(self, what: str, its: Any, targets: Any) -> None:
         if its != targets:

@@ -108,16 +108,23 @@ class Files:
         for path in self.weight_files():
             with failing_as(f"{path} is damaged; download it again"):
                 if path.suffix == ".safetensors":
+                    read = partial(_read_tensor, path, _stamp(path), mapped)
                     with safe_open(path, "pt", backend="pread") as file:
-                        readers |= {name: partial(_read_tensor, path, name, mapped) for name in file.keys()}  # noqa: SIM118
+                        readers |= {name: partial(read, name) for name in file.keys()}  # noqa: SIM118
                 else:
                     stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
                     readers |= {name: tensor.detach for name, tensor in stored.items()}
         return readers
 
 
-def _read_tensor(path: Path, name: str, mapped: bool) -> Tensor:
+def _stamp(path: Path) -> tuple[int, int]:
+    return (status := path.stat()).st_mtime_ns, status.st_size
+
+
+def _read_tensor(path: Path, stamp: tuple[int, int], mapped: bool, name: str) -> Tensor:
     # Opened anew for each tensor: one lasting map would count as a second copy of the model in memory.
     backend: Any = "mmap" if mapped else "pread"
     with failing_as(f"{path} is damaged; download it again"), safe_open(path, "pt", backend=backend) as file:
+        if _stamp(path) != stamp:  # a training run may publish at any time
+            raise ModelError(f"{path} was replaced while it was being loaded; load it again")
         return file.get_tensor(name)

@@ -1,4 +1,4 @@
-"""Bases for the `Options` of proposers that load a checkpoint."""
+"""Bases for the `Options` of proposers that load a checkpoint, and of their trainers."""
 
 from typing import Any, Literal
 
@@ -34,4 +34,19 @@ class HeadOptions(DrafterOptions):
     )
     max_model_len: PositiveInt | None = Field(
         default=None, description="The longest request that it drafts for, if not that in its config."
+    )
+    allow_other_weights: bool = Field(
+        default=False, description="Take a head that forerun trained on other weights of this model."
+    )
+
+
+class TrainerOptions(BaseModel):
+    """The shape of a `TrainableHead`."""
+
+    draft_vocab_size: PositiveInt | None = Field(
+        default=None, description="How many of the commonest tokens it can draft. Default: by the model's width."
+    )
+    intermediate_size: PositiveInt | None = Field(default=None, description="Of its MLP. Default: 8/3 of the width.")
+    sliding_window: PositiveInt | None = Field(
+        default=None, description="How far back it looks. Default: the length of the longer sequences."
     )

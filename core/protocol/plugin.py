@@ -13,6 +13,7 @@ from forerun.kernels.interface import KVShape
 
 if TYPE_CHECKING:
     from forerun.core.heads.loader import HeadLoader
+    from forerun.core.models.identity import ModelIdentity
 
 PLUGIN_API_VERSION = 1
 
@@ -61,7 +62,9 @@ class Setup:
     share_history: bool  # what it learns of one request's text may serve others
     # Both take (model, revision=None, quantization=None), the last as in `DrafterOptions`.
     load_model: Callable[..., Model]  # load another with the engine's kernels and dtype
-    open_head: Callable[..., "HeadLoader"]  # begin to load a head for the target
+    open_head: Callable[..., "HeadLoader"]  # begin to load a head for the target; it also takes `allow_other_weights`
+    identify: Callable[[], "ModelIdentity"]  # the target. It reads every weight; call it only while starting.
+    taps_for: Callable[[str], tuple[int, ...]]  # the layers that a method's trainer wants of the target
 
 
 def without_a_model(target: Any, nodes: int | None, slots: int, device: torch.device, share: bool = False) -> Setup:
@@ -70,7 +73,7 @@ def without_a_model(target: Any, nodes: int | None, slots: int, device: torch.de
     def refuse(*_: Any, **__: Any) -> Any:
         raise ConfigError("a plugin cannot load a model or a head outside forerun's engine; choose one that needs none")
 
-    return Setup(None, target, nodes, slots, device, share, refuse, refuse)
+    return Setup(None, target, nodes, slots, device, share, refuse, refuse, refuse, refuse)
 
 
 class _NoOptions(BaseModel):

@@ -12,9 +12,10 @@ from forerun.core.config_files import parse_json
 from forerun.core.errors import ConfigError
 from forerun.core.settings import Settings, load_settings
 from forerun.frontends.bench.lanes import Load
-from forerun.frontends.bench.prompts import Question, load_questions
+from forerun.frontends.bench.prompts import load_questions
 from forerun.frontends.bench.race import prompts_needed, require_prompts
 from forerun.frontends.flags import given, method_names
+from forerun.frontends.prompt_files import Question
 
 _Number = TypeVar("_Number", int, float)
 PLAIN, DEFAULT = "plain", "default"

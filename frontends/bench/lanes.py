@@ -8,7 +8,7 @@ from typing import Any
 
 import forerun
 from forerun.core.settings import Settings
-from forerun.frontends.bench.prompts import Question
+from forerun.frontends.prompt_files import Question
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from forerun.core.errors import ConfigError, RequestError
 from forerun.frontends.bench.lanes import Clock, Lane, Load, Reply, Task
-from forerun.frontends.bench.prompts import Question
+from forerun.frontends.prompt_files import Question
 
 _TURN_SECONDS = 0.5
 _OPENER = Question("", "", ({"role": "user", "content": "Name two colours."},))

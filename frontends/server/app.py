@@ -13,7 +13,7 @@ from forerun.core.async_engine import AsyncEngine
 from forerun.core.errors import unknown
 from forerun.core.settings import Settings
 from forerun.frontends.server import wire
-from forerun.frontends.server.bodies import ChatBody, CompletionBody
+from forerun.frontends.server.bodies import ChatBody, CompletionBody, HeadBody
 from forerun.frontends.server.options import ServerOptions
 from forerun.frontends.server.service import Service
 
@@ -21,7 +21,8 @@ _PROBLEMS = 4  # in one message
 
 
 def _invalid(request: Request, error: RequestValidationError) -> wire.Refusal:
-    fields = (ChatBody if "chat" in request.url.path else CompletionBody).model_fields
+    path = request.url.path
+    fields = (ChatBody if "chat" in path else HeadBody if "head" in path else CompletionBody).model_fields
     said, param = [], None
     for problem in error.errors()[:_PROBLEMS]:
         place, message = ".".join(map(str, problem["loc"][1:]))[:100], problem["msg"].removeprefix("Value error, ")
@@ -70,6 +71,11 @@ def make_app(service: Service) -> FastAPI:
     @app.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
         return service.answer(body)
+
+    @app.post("/v1/replace_head", include_in_schema=service.options.heads_dir is not None)
+    async def replace_head(body: HeadBody) -> Response:
+        await service.replace_head(body)
+        return wire.json_response({"head": body.head})
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -206,3 +206,10 @@ class CompletionBody(Body):
         return self._params(
             max_tokens=self.max_tokens or 1, logprobs=self.logprobs, prompt_logprobs=max(wanted, default=None)
         )
+
+
+class HeadBody(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    head: str = Field(min_length=1, max_length=1024, description="A folder in the server's --heads-dir.")
+    method: str | None = Field(default=None, description="Whose head to replace, if several have one.")

@@ -71,6 +71,8 @@ def serve(
         options = ServerOptions.model_validate(key | given(flags, ServerOptions))
     except ValidationError as error:
         raise ConfigError(explain(error, ServerOptions, "flag")) from None
+    if ray_replicas and options.heads_dir:
+        raise ConfigError("a new head would reach only one replica; drop --heads-dir or --ray-replicas")
     if ray_replicas:
         from forerun.frontends.server.on_ray import serve_on_ray
 

@@ -1,6 +1,6 @@
 """What an operator sets for the server, beside the engine's settings."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, DirectoryPath, Field
 
 DRAIN_SECONDS = 600  # that open requests get after a signal
 _BODY_BYTES, _EMBEDS_BODY_BYTES = 4 << 20, 128 << 20
@@ -16,6 +16,9 @@ class ServerOptions(BaseModel):
     )
     served_model_name: str | None = Field(default=None, description="What clients call the model, if not as --model.")
     enable_prompt_embeds: bool = Field(default=False, description="Take prompts that are given as embeddings.")
+    heads_dir: DirectoryPath | None = Field(
+        default=None, description="Let POST /v1/replace_head load the heads in this folder."
+    )
     max_body_bytes: int | None = Field(
         default=None, ge=1, description="Larger requests get 413. Default: 4 MiB, or 128 MiB with embeddings."
     )

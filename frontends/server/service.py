@@ -1,17 +1,19 @@
 """Takes a checked body through the engine."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
 
 from forerun.core.async_engine import AsyncEngine
-from forerun.core.errors import ConfigError, RequestError
+from forerun.core.errors import ConfigError, ForerunError, RequestError
 from forerun.core.outputs import RequestOutput
 from forerun.frontends.server import wire
-from forerun.frontends.server.bodies import ChatBody, CompletionBody
+from forerun.frontends.server.bodies import ChatBody, CompletionBody, HeadBody
 from forerun.frontends.server.embeds import read_embeds
 from forerun.frontends.server.metrics import Metrics
 from forerun.frontends.server.options import ServerOptions
@@ -97,6 +99,17 @@ class Service:
                         yield reply.chunks(number, result, last=len(finished) == count)
         if not body.stream:
             yield [reply.whole([finished[number] for number in range(count)])]
+
+    async def replace_head(self, body: HeadBody) -> None:
+        if (folder := self.options.heads_dir) is None:
+            raise wire.Refusal(404, "replacing the head is off; start the server with --heads-dir")
+        path = os.path.realpath(folder / body.head.replace("\0", "?").encode(errors="replace").decode())
+        if not (Path(path).is_relative_to(folder.resolve()) and os.path.isdir(path)):
+            raise wire.Refusal(400, f"the server's --heads-dir has no folder {body.head!r:.80}; name one in it", "head")
+        try:
+            await self.engine.replace_head(path, method=body.method)
+        except ForerunError as error:
+            raise wire.Refusal(400, str(error), "head") from None
 
     def answer(self, body: ChatBody | CompletionBody) -> Response:
         self.require_model(body.model)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import forerun
 from forerun.plugins.dflash.layouts import is_family, read_layout
+from forerun.plugins.dflash.trainer import DFlashTrainer
 
 
 class DFlash(forerun.TensorProposer):
@@ -24,7 +25,8 @@ class DFlash(forerun.TensorProposer):
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
         self._target = setup.target
-        head = setup.open_head(self.options.model, self.options.revision, self.options.quantization)
+        options = self.options
+        head = setup.open_head(options.model, options.revision, options.quantization, options.allow_other_weights)
         self._layout = layout = read_layout(head, setup.target.num_layers, self.options.layer_ids)
         config, most = head.decoder, layout.block_size - 1
         self._size = setup.num_speculative_tokens or min(config.speculative_tokens or most, most)
@@ -92,3 +94,8 @@ class DFlash(forerun.TensorProposer):
 @forerun.hookimpl
 def register_proposers(register: forerun.Register) -> None:
     register("dflash", DFlash)
+
+
+@forerun.hookimpl
+def register_trainers(register: forerun.Register) -> None:
+    register("dflash", DFlashTrainer)

@@ -10,6 +10,7 @@ import forerun
 from forerun.plugins.eagle import tree
 from forerun.plugins.eagle.layouts import is_family, read_layout
 from forerun.plugins.eagle.network import Network
+from forerun.plugins.eagle.trainer import Eagle3Trainer
 
 _DEFAULT_DEPTH = 3
 
@@ -35,7 +36,8 @@ class Eagle3(forerun.TensorProposer):
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
-        head = setup.open_head(self.options.model, self.options.revision, self.options.quantization)
+        options = self.options
+        head = setup.open_head(options.model, options.revision, options.quantization, options.allow_other_weights)
         layout = read_layout(head, setup.target.num_layers, self.options.layer_ids)
         config, top_k = head.decoder, self.options.tree_top_k
         self._depth = self.options.tree_depth or config.speculative_tokens or _DEFAULT_DEPTH
@@ -91,3 +93,8 @@ class Eagle3(forerun.TensorProposer):
 @forerun.hookimpl
 def register_proposers(register: forerun.Register) -> None:
     register("eagle3", Eagle3)
+
+
+@forerun.hookimpl
+def register_trainers(register: forerun.Register) -> None:
+    register("eagle3", Eagle3Trainer)

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from forerun.core.async_engine import AsyncEngine
     from forerun.core.bare import Accepted, verify
     from forerun.core.engine import Engine
-    from forerun.core.errors import ConfigError, EngineDeadError, ForerunError, ModelError, RequestError
+    from forerun.core.errors import ConfigError, EngineDeadError, FeatureError, ForerunError, ModelError, RequestError
     from forerun.core.heads.config import HeadConfig
     from forerun.core.heads.layer import HeadLayer
     from forerun.core.heads.loader import HeadLoader
@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from forerun.core.hooks import Register, hookimpl
     from forerun.core.llm import LLM
     from forerun.core.models.checkpoint import CheckpointInfo
+    from forerun.core.models.identity import ModelIdentity
     from forerun.core.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput, SpeculationStats
     from forerun.core.params import SamplingParams, StructuredOutputsParams
     from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
     from forerun.core.protocol.observer import Likeliest, Observation, Observer, Round, Span
-    from forerun.core.protocol.options import DrafterOptions, HeadOptions
+    from forerun.core.protocol.options import DrafterOptions, HeadOptions, TrainerOptions
     from forerun.core.protocol.plugin import PLUGIN_API_VERSION, Model, Places, Setup
     from forerun.core.protocol.proposer import (
         Admission,
@@ -32,9 +33,19 @@ if TYPE_CHECKING:
     )
     from forerun.core.protocol.rule import LogitsRule
     from forerun.core.protocol.tensor_proposer import Frontier, Reading, TensorProposer
+    from forerun.core.protocol.trainer import Attempt, Trainer, TrainingBatch, TrainingSetup
     from forerun.frontends.in_transformers import custom_generate
     from forerun.frontends.in_vllm import VllmProposer
     from forerun.kernels.interface import KVShape
+    from forerun.training.collecting import CollectResult, collect
+    from forerun.training.head import TrainableHead
+    from forerun.training.layer import TrainableLayer
+    from forerun.training.manifest import FeatureManifest
+    from forerun.training.measuring import Evaluation
+    from forerun.training.starting import TrainResult, train
+    from forerun.training.store import FeatureBatch, FeatureTensors, read_features
+    from forerun.training.token_map import FeatureSequence, SelectedToken, TokenMap
+    from forerun.training.writer import FeatureWriter
 
 __all__ = [
     "LLM",
@@ -43,7 +54,9 @@ __all__ = [
     "Acceptor",
     "Admission",
     "AsyncEngine",
+    "Attempt",
     "CheckpointInfo",
+    "CollectResult",
     "CompletionOutput",
     "ConfigError",
     "Draft",
@@ -51,6 +64,13 @@ __all__ = [
     "Engine",
     "EngineDeadError",
     "EngineStats",
+    "Evaluation",
+    "FeatureBatch",
+    "FeatureError",
+    "FeatureManifest",
+    "FeatureSequence",
+    "FeatureTensors",
+    "FeatureWriter",
     "ForerunError",
     "Frontier",
     "HeadConfig",
@@ -64,6 +84,7 @@ __all__ = [
     "Logprob",
     "Model",
     "ModelError",
+    "ModelIdentity",
     "Needs",
     "Observation",
     "Observer",
@@ -77,17 +98,29 @@ __all__ = [
     "Round",
     "Sample",
     "SamplingParams",
+    "SelectedToken",
     "Setup",
     "Span",
     "SpeculationStats",
     "StructuredOutputsParams",
     "TensorProposer",
+    "TokenMap",
     "TokenProposer",
+    "TrainResult",
+    "TrainableHead",
+    "TrainableLayer",
+    "Trainer",
+    "TrainerOptions",
+    "TrainingBatch",
+    "TrainingSetup",
     "Verdict",
     "Verification",
     "VllmProposer",
+    "collect",
     "custom_generate",
     "hookimpl",
+    "read_features",
+    "train",
     "verify",
 ]
 
@@ -99,16 +132,24 @@ _MODULES = (
     "core.params",
     "core.protocol.options",
     "core.protocol.rule",
+    "training.token_map",
+    "training.manifest",
     "core.protocol.plugin",
     "core.protocol.observer",
     "core.protocol.proposer",
     "core.protocol.tensor_proposer",
     "core.protocol.acceptor",
+    "core.protocol.trainer",
     "core.heads.loader",
+    "training.store",
+    "training.writer",
+    "training.head",
     "core.engine",
     "core.llm",
     "core.async_engine",
     "core.bare",
+    "training.collecting",
+    "training.starting",
     "frontends.in_vllm",
     "frontends.in_transformers",
 )

@@ -1,0 +1,196 @@
+"""Fills a feature store: the model replies to prompts while the `collect` observer watches."""
+
+import itertools
+import math
+import time
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from forerun.core.engine import Engine, engine_on
+from forerun.core.errors import ConfigError, FeatureError, RequestError
+from forerun.core.intake import Prompt
+from forerun.core.lineup import check_taps, load_target
+from forerun.core.outputs import RequestOutput
+from forerun.core.params import SamplingParams
+from forerun.core.registry import Registry
+from forerun.core.selection import NO_METHOD
+from forerun.core.settings import load_settings
+from forerun.training.options import DEFAULT_MINUTES, CollectOptions, split
+from forerun.training.own_prompts import OwnPrompts
+from forerun.training.progress import progress_bar
+from forerun.training.store import read_features
+from forerun.training.writer import FeatureWriter
+
+_TEMPERATURES = (0.0, 0.7)  # heads serve both greedy and sampled requests
+_PLAIN = {"method": NO_METHOD}
+_Given = Prompt | Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class CollectResult:
+    replies: int  # stored by this run
+    tokens: int  # in them
+    total_tokens: int  # of all the store's replies
+    stopped_by: Literal["prompts", "minutes", "max_size"]
+
+
+def _key(ids: Sequence[int]) -> tuple[int, int]:
+    return len(ids), hash(tuple(ids))
+
+
+def _stored(folder: Path) -> tuple[Counter[tuple[int, int]], int]:
+    """The prompts that have replies in the store, and the tokens of those."""
+    prompts, tokens = Counter[tuple[int, int]](), 0
+    for token_map in (batch.manifest.token_map for batch in read_features(folder)):
+        prompts.update(
+            _key(one.token_ids[: one.loss_mask.index(1) + 1]) for one in token_map.sequences if any(one.loss_mask)
+        )
+        tokens += len(token_map.selected_tokens)
+    return prompts, tokens
+
+
+def _ids(engine: Engine, prompt: _Given) -> list[int]:
+    tokenizer = engine.tokenizer
+    if isinstance(prompt, list | tuple):
+        lone = len(prompt) == 1 and isinstance(prompt[0], Mapping) and isinstance(prompt[0].get("content"), str)
+        # A model without a chat template continues the text, as in `forerun generate`.
+        prompt = (
+            prompt[0]["content"] if lone and tokenizer and not tokenizer.chat_template else engine.chat_prompt(prompt)
+        )
+    if isinstance(prompt, Mapping) and prompt.get("prompt_token_ids") is not None:
+        return list(prompt["prompt_token_ids"])
+    if not isinstance(text := prompt.get("prompt") if isinstance(prompt, Mapping) else prompt, str):
+        raise RequestError(f"a prompt to collect is text, token ids or a list of messages, not {prompt!r:.60}")
+    if tokenizer is None:
+        raise RequestError("a text prompt needs a tokenizer, and this model has none; set `tokenizer`")
+    return tokenizer.encode(text, verbose=False)
+
+
+def _unanswered(engine: Engine, prompts: Iterable[_Given], answered: Counter[tuple[int, int]]) -> list[list[int]]:
+    """All are checked before any is run."""
+    fresh, repeats = [], answered.copy()
+    for number, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts, 1):
+        try:
+            ids = _ids(engine, prompt)
+            engine.add_request("check", {"prompt_token_ids": ids}, SamplingParams(max_tokens=1))
+            engine.abort("check")
+        except RequestError as error:
+            raise RequestError(f"prompt {number}: {error}") from None
+        repeats[_key(ids)] -= 1
+        fresh += [ids] * (repeats[_key(ids)] < 0)
+    return fresh
+
+
+class _Run:
+    def __init__(
+        self, engine: Engine, writer: FeatureWriter, options: CollectOptions, slots: int, seconds: float
+    ) -> None:
+        self._engine, self._writer, self._options, self._slots, self._seconds = engine, writer, options, slots, seconds
+        self._start, self._written, self._numbers = time.monotonic(), 0, itertools.count()
+        self._owed: dict[str, int] = {}  # tokens that each running request may yet write
+        self._limits: dict[str, int] = {}
+        self.stopped_by: Literal["prompts", "minutes", "max_size"] = "minutes"
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    def _has_time(self) -> bool:
+        """For one more reply. Those that have begun are finished, as only whole ones are stored."""
+        if not (self._owed and self._written):
+            return not self._owed and (self.elapsed < self._seconds or not self._written)
+        owed = sum(self._owed.values()) + self._options.max_tokens
+        return self.elapsed * (1 + owed / (self._written + self._slots * len(self._owed))) < self._seconds
+
+    def _add(self, ids: list[int], repeat: int) -> None:
+        options, number = self._options, next(self._numbers)
+        seed = zlib.crc32(array("q", [options.seed, repeat, *ids]))
+        # A greedy reply would only be the same again.
+        temperature = _TEMPERATURES[seed % 2 or bool(repeat)] if options.temperature is None else options.temperature
+        limit = min(options.max_tokens, self._engine.max_model_len - len(ids))
+        params = SamplingParams(temperature=temperature, seed=seed, max_tokens=limit)
+        self._engine.add_request(str(number), {"prompt_token_ids": ids}, params)
+        self._owed[str(number)] = self._limits[str(number)] = limit
+
+    def replies(
+        self, prompts: Iterator[list[int]], answered: Counter[tuple[int, int]]
+    ) -> Iterator[RequestOutput | None]:
+        """Each as it finishes, and None after every step."""
+        while not (self._writer.full or self._engine.stats.observer_faults):
+            while len(self._owed) < self._slots and self.stopped_by != "prompts" and self._has_time():
+                if (ids := next(prompts, None)) is None:
+                    self.stopped_by = "prompts"
+                else:
+                    self._add(ids, answered[_key(ids)])
+                    answered[_key(ids)] += 1
+            if not self._owed:
+                return
+            for result in self._engine.step():
+                name = result.request_id
+                left = self._limits[name] - len(result.outputs[0].token_ids)
+                self._written, self._owed[name] = self._written + self._owed[name] - left, left
+                if result.finished:
+                    del self._owed[name], self._limits[name]
+                    yield result
+            yield None
+        self.stopped_by = "max_size"
+
+
+def collect(
+    model: Any = None,
+    prompts: Iterable[_Given] | None = None,
+    *,
+    config: str | Path | None = None,
+    plugins: Iterable[object] = (),
+    use_tqdm: bool = False,
+    **keywords: Any,
+) -> CollectResult:
+    """`forerun collect`, whose flags are the `keywords`. Prompts are as for `LLM.generate`, or lists of messages."""
+    options, given = split(CollectOptions, keywords)
+    settings, plugins = load_settings(config, {"model": model, **given}), list(plugins)
+    if options.method is None and options.layer_ids is None:
+        raise ConfigError("name the method to collect for, such as --method eagle3, or give the layers' ids")
+    if "collect" in settings.observers:
+        raise ConfigError("the observer 'collect' is already in the settings; drop it, as collecting adds its own")
+    trainer = None if options.method is None else Registry(plugins).find("trainer", options.method, "method to train")
+    target = load_target(settings)
+    layers = (
+        trainer.plugin.taps(target.model.num_layers) if trainer and options.layer_ids is None else options.layer_ids
+    )
+    check_taps("layer_ids", layers := tuple(layers or ()), target.model)
+    with ExitStack() as stack:
+        writer = FeatureWriter(
+            options.out, target.identify(), layers, dtype=options.feature_dtype, max_bytes=options.max_size
+        )
+        answered, earlier = _stored(stack.enter_context(writer).folder)
+        # A full batch leaves no room for drafts, so they are off unless asked for.
+        changes = {"speculative_config": settings.speculative_config or _PLAIN}
+        observers = {"observers": settings.observers | {"collect": {"out": writer}}}
+        own = None
+        if prompts is None:
+            # Built first, with a small cache, as the other takes what is left of a GPU.
+            small = {"max_num_seqs": 32, "kv_cache_tokens": 8192, "enforce_eager": True, "trace": None, "observers": {}}
+            author = engine_on(target, settings.model_copy(update=small | {"speculative_config": _PLAIN}))
+            own = OwnPrompts(stack.enter_context(author), target.model.vocab_size, f"{options.seed} {answered.total()}")
+        engine = stack.enter_context(engine_on(target, settings.model_copy(update=changes | observers), plugins))
+        listed = _unanswered(engine, () if prompts is None else prompts, answered)
+        seconds = 60 * (options.minutes or (DEFAULT_MINUTES if own else math.inf))
+        run, replies = _Run(engine, writer, options, settings.max_num_seqs, seconds), 0
+        bar = stack.enter_context(progress_bar("Collecting", use_tqdm))
+        for reply in run.replies((_ids(engine, one) for one in own) if own else iter(listed), answered):
+            replies += bool(reply and not reply.error and not writer.full)
+            if reply and own and reply.outputs[0].text.strip():
+                own.texts.append(reply.outputs[0].text)
+            shares = (run.elapsed / seconds, writer.byte_count / options.max_size, replies / (len(listed) or math.inf))
+            bar.set_postfix_str(f"{replies} replies, {writer.tokens} tokens, {writer.byte_count / 1e6:.0f} MB", False)
+            bar.update(min(max(shares), 1) - bar.n)
+        failed = engine.stats.observer_faults
+    if failed:
+        raise FeatureError("an observer failed, as the warning says, so collecting stopped; what was stored is whole")
+    return CollectResult(replies, writer.tokens, earlier + writer.tokens, run.stopped_by)

@@ -1,0 +1,70 @@
+"""What users set for collecting and for training, beside the engine's settings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
+
+from forerun.core.errors import ConfigError, Whole, explain
+from forerun.core.settings import Settings
+from forerun.training.manifest import FeatureDtype
+
+DEFAULT_MINUTES = 10.0
+TRAINING_SETTINGS = ("model", "revision", "tokenizer", "device")  # the engine's others have no part in training
+_Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Layers: TypeAlias = tuple[Annotated[Whole, Field(ge=0)], ...]
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+_Chosen = TypeVar("_Chosen", bound=_Options)
+
+
+class CollectOptions(_Options):
+    out: Path = Field(description="The feature store's folder. What it holds already is kept.")
+    method: str | None = Field(default=None, description="Store the layers that this method trains on.")
+    layer_ids: _Layers | None = Field(default=None, description="Store the input of this layer instead.")
+    minutes: _Positive | None = Field(
+        default=None,
+        description=f"How long to go on. Default: until the prompts end, or {DEFAULT_MINUTES:g} without any.",
+    )
+    max_size: ByteSize = Field(default="20GB", gt=0, validate_default=True, description="Of the whole store.")  # type: ignore[assignment]
+    feature_dtype: FeatureDtype = Field(default="bfloat16", description="Of what is stored.")
+    max_tokens: Whole = Field(default=256, ge=1, description="Most tokens in a reply.")
+    temperature: float | None = Field(
+        default=None, ge=0, allow_inf_nan=False, description="Of the replies. Default: 0 and 0.7 in turn."
+    )
+    seed: Whole = Field(default=0, ge=0, lt=2**32, description="Of the prompts and the replies.")
+
+
+class TrainOptions(_Options):
+    method: str = Field(description="The kind of head.")
+    features: Path = Field(description="The feature store's folder.")
+    out: Path = Field(description="The head's folder.")
+    minutes: _Positive | None = Field(default=None, description=f"How long to train. Default: {DEFAULT_MINUTES:g}.")
+    steps: Whole | None = Field(default=None, ge=1, description="Train for so many steps instead.")
+    num_speculative_tokens: Whole = Field(default=3, ge=1, le=64, description="The depth of draft to train for.")
+    options: dict[str, Any] = Field(default_factory=dict, description="The method's own; `forerun plugins` lists them.")
+    layer_ids: _Layers | None = Field(default=None, description="Read this of the stored layers. Default: all.")
+    held_out: Path | None = Field(default=None, description="A store to measure on. Default: a part of --features.")
+    init: str | None = Field(default=None, description="Start from this head, such as one for earlier weights.")
+    learning_rate: _Positive = Field(default=0.01, description="At its peak.")
+    batch_tokens: Whole = Field(default=2048, ge=1, description="Supervised tokens in a step.")
+    max_length: Whole = Field(default=2048, ge=8, description="Longer sequences are trained on in pieces.")
+    seed: Whole = Field(default=0, ge=0, lt=2**32, description="Of the first weights and the order of the data.")
+    checkpoint_dir: Path | None = Field(
+        default=None, description="For resuming. Default: beside --out, as OUT.training."
+    )
+
+
+def split(kind: type[_Chosen], keywords: Mapping[str, Any]) -> tuple[_Chosen, dict[str, Any]]:
+    """The options among some keywords, and the engine's settings. None means that one is not given."""
+    settings = {name: value for name, value in keywords.items() if name in Settings.model_fields}
+    own = {name: value for name, value in keywords.items() if name not in settings and value is not None}
+    try:
+        return kind.model_validate(own), settings
+    except ValidationError as error:
+        raise ConfigError(explain(error, kind, "option")) from None
