@@ -65,6 +65,11 @@ class _Builder:
     def _graphs(self) -> bool:
         return self.target.kernels.capturable and not self.settings.enforce_eager
 
+    @property
+    def _rows(self) -> int:
+        """A model that engines share may have been loaded for more."""
+        return min(self.target.model.max_rows, self.settings.max_num_batched_tokens)
+
     def _source(
         self, member: Member, policy: DraftPolicy, context: int, blocks: BlockTable, probs: Tensor, total: Tally
     ) -> Source:
@@ -78,7 +83,7 @@ class _Builder:
         )
         if isinstance(proposer, TensorProposer):
             own = dataclasses.replace(policy, nodes=most, lookahead=needs.lookahead, max_context=reach)
-            sizes = (self.settings.max_num_seqs, model.max_rows, model.hidden_size)
+            sizes = (self.settings.max_num_seqs, self._rows, model.hidden_size)
             manner = (self._graphs, shares_noise, self.lineup.fixed_nodes is not None)
             kv = PagedKV(needs.kv_layers, blocks, kernels)
             on_device = DeviceDrafter(name, proposer, kernels, kv, own, *sizes, probs, *manner)
@@ -94,7 +99,7 @@ class _Builder:
         """`used` is the memory that loading the models took."""
         settings, lineup, model, kernels = self.settings, self.lineup, self.target.model, self.target.kernels
         acceptor, members, device, slots = lineup.acceptor, lineup.members, kernels.device, settings.max_num_seqs
-        rows, vocab_size, needs = model.max_rows, model.vocab_size, [member.needs for member in members]
+        rows, vocab_size, needs = self._rows, model.vocab_size, [member.needs for member in members]
         nodes = min(lineup.fixed_nodes or max((one.most for one in members), default=0), rows - 1, model.max_context)
         sampled = any(one.probs for one in needs)
         replays = acceptor.follows_picks or (acceptor.follows_unsampled and not sampled)

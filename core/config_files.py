@@ -2,76 +2,73 @@
 
 import json
 import os
-import tomllib
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from forerun.core.config_formats import FORMATS, walk
 from forerun.core.errors import ConfigError
+from forerun.core.spelling import fold
+from forerun.core.user_files import read_text
+
+SUFFIXES = tuple(FORMATS)
+_MOST_BYTES = 1 << 20
 
 
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    table = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"the key {key!r} appears twice")
-        table[key] = value
-    return table
+@dataclass(frozen=True)
+class ConfigFile:
+    path: Path
+    text: str
+    table: dict[str, Any]
+
+    def _line_of(self, message: str, overruled: Collection[tuple[str, ...]]) -> int | None:
+        """Of the first key or value that the message quotes, unless something else has set that."""
+        entries = [
+            (path, value)
+            for path, value in walk(self.table)
+            if not any(tuple(map(fold, path[: len(other)])) == other for other in overruled)
+        ]
+        # Some names, such as 'model', are both a setting and an option.
+        entries.sort(key=lambda entry: (len(entry[0]) > 1) == message.startswith(("setting", "unknown setting")))
+        subject = re.sub(r"^(proposer|acceptor|observer) '[^']*': |; .*", "", message)
+        for word in re.findall(r"'([^']+)'", subject):
+            for spell in (str, fold):
+                for path, value in entries:
+                    if spell(word.partition(".")[0]) == spell(path[-1]) or (
+                        isinstance(value, str) and spell(word) == spell(value)
+                    ):
+                        return dict(FORMATS[self.path.suffix.lower()].places(self.text)).get(path, 0)
+        return None
+
+    @contextmanager
+    def blamed(self, overruled: Collection[tuple[str, ...]] = ()) -> Iterator[None]:
+        """Adds the file and the line to an error that one of its keys has caused."""
+        try:
+            yield
+        except ConfigError as error:
+            if str(error).startswith("config file") or (line := self._line_of(str(error), overruled)) is None:
+                raise
+            raise ConfigError(
+                f"config file {self.path}{f', line {line}' if line else ''}: {error}"
+            ) from error.__cause__
 
 
-class _YamlLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        _unique((str(key.value), None) for key, _ in node.value)
-        return super().construct_mapping(node, deep)
-
-
-def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_unique)
-
-
-def _parse_yaml(text: str) -> Any:
-    content = yaml.load(text, _YamlLoader)
-    return {} if content is None else content
-
-
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".toml": tomllib.loads,
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
-    ".json": _parse_json,
-}
-
-
-SUFFIXES = tuple(_PARSERS)
-
-
-def parse_json(text: str, source: str) -> Any:
-    """JSON from a flag or a variable, which `source` names."""
-    try:
-        return _parse_json(text)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{source} is not valid JSON ({error}); got {text!r:.80}") from None
-
-
-def read_config(path: str | Path) -> dict[str, Any]:
+def read_config(path: str | Path) -> ConfigFile:
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"`config` is the path of a file, not {path!r:.60}; pass settings themselves as keywords")
-    path = Path(path).expanduser()
-    parse = _PARSERS.get(path.suffix.lower())
-    if parse is None:
+    if (form := FORMATS.get((path := Path(path)).suffix.lower())) is None:
         raise ConfigError(f"cannot tell the format of config file {path}; name it *.toml, *.yaml or *.json")
-    try:
-        data = path.read_bytes()
-        content = parse(data.decode(json.detect_encoding(data)))  # it knows every byte-order mark
-    except OSError as error:
-        raise ConfigError(f"cannot read config file {path}: {error.strerror}") from None
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"cannot parse config file {path}: {' '.join(str(error).split())}") from None
+    content = form.parse(text := read_text(path, "config file", _MOST_BYTES), f"config file {path}")
     if not isinstance(content, dict):
-        raise ConfigError(f"config file {path} must hold a table of settings, not a {type(content).__name__}")
-    return {str(key): value for key, value in content.items()}
+        raise ConfigError(
+            f"config file {path}, line 1: it must hold a table of settings, not a {type(content).__name__}"
+        )
+    return ConfigFile(path, text, {str(key): value for key, value in content.items() if key != "$schema"})
 
 
 def _without_nulls(value: Any) -> Any:

@@ -58,7 +58,7 @@ class Engine:
         self._start(load_settings(config, {"model": model, **settings}), plugins)
 
     def _start(self, settings: Settings, plugins: Iterable[object], loaded: Target | None = None) -> None:
-        with _own_torch_state():
+        with _own_torch_state(), settings.blamed():
             self._open_parts: Parts | None = assemble(settings, plugins, loaded)
         self._requests: dict[str, Request] = {}
         self._lock = threading.RLock()

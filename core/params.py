@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from forerun.core.config_files import parse_json
 from forerun.core.errors import RequestError, Whole, explain
+from forerun.core.user_files import parse_json
 
 _GREEDY_BELOW = 1e-5
 _SCHEMA_DEPTH, _SCHEMA_REACH = 64, 1500  # of tables and lists

@@ -11,12 +11,13 @@ from pydantic import BaseModel, Field, ValidationError
 from forerun.core.errors import ConfigError, ModelError, Whole, describe, explain, unknown
 from forerun.core.models.checkpoint import CheckpointInfo
 from forerun.core.registry import Choice, Registration, Registry
+from forerun.core.spelling import fold, fold_keys
 
 logger = logging.getLogger("forerun")
 
 NO_METHOD = "none"
 # vLLM's configs spell out what they leave unset: null, or false for these switches, which we do not have.
-_SWITCHES = (
+SWITCHES = (
     "disable_eagle_block_drop",
     "disable_padded_drafter_batch",
     "enable_adaptive_verification",
@@ -30,6 +31,10 @@ class _MethodKeys(BaseModel):
     method: str | None = None
     num_speculative_tokens: Whole | None = Field(default=None, ge=1)
     max_model_len: Whole | None = Field(default=None, ge=1)
+
+    @property
+    def plain(self) -> bool:
+        return self.method is not None and fold(self.method) == NO_METHOD
 
 
 class _CoreKeys(_MethodKeys):
@@ -63,9 +68,9 @@ def _by_spelling(registry: Registry, kind: str, options: dict[str, Any], named: 
     """Replace another engine's way of choosing a plugin by that plugin's options, and return the name now chosen."""
     for registration in registry.registered[kind].values():
         for (key, value), implied in registration.spellings.items():
-            if not (isinstance(options.get(key), str) and options[key] == value):
+            if not (isinstance(options.get(key), str) and fold(options[key]) == fold(value)):
                 continue
-            if named not in (None, registration.name):
+            if named is not None and fold(named) != fold(registration.name):
                 raise ConfigError(f"{key}={value!r} chooses {registration}, but {named!r} is chosen too; drop one")
             del options[key]
             named = registration.name
@@ -95,7 +100,7 @@ def _claim(registration: Registration, checkpoint: CheckpointInfo) -> int:
 
 
 def _by_checkpoint(registry: Registry, model: Any, revision: Any) -> Registration:
-    checkpoint = CheckpointInfo(model, revision)
+    checkpoint = CheckpointInfo(*(one.strip() if isinstance(one, str) else one for one in (model, revision)))
     claims = [(_claim(one, checkpoint), one) for one in registry.registered["proposer"].values()]
     strongest = max((strength for strength, _ in claims), default=0)
     claimants = [one for strength, one in claims if strength == strongest > 0]
@@ -122,7 +127,11 @@ def _refuse_key(registry: Registry, key: str, value: Any, chosen: list[Registrat
 
 def _read(config: Mapping[str, Any], keys: type[_Keys]) -> tuple[_Keys, dict[str, Any]]:
     """The core's keys of a table, and the rest."""
-    config = {key: value for key, value in config.items() if value is not None and (value or key not in _SWITCHES)}
+    config = {
+        key: value
+        for key, value in config.items()
+        if value is not None and not (key in SWITCHES and fold(value) in ("false", "0"))
+    }
     try:
         return keys.model_validate(config), {key: config[key] for key in config if key not in keys.model_fields}
     except ValidationError as error:
@@ -140,12 +149,13 @@ def _proposers(registry: Registry, method: str | None, options: dict[str, Any]) 
 def _entry(registry: Registry, entry: Any) -> tuple[Registration, dict[str, Any]]:
     """One member of a list of methods, with its own keys."""
     table = {"method": entry} if isinstance(entry, str) else entry
+    table = fold_keys(table, "speculative_config") if isinstance(table, Mapping) else table
     if not (isinstance(table, Mapping) and any(table.get(key) is not None for key in ("method", "model"))):
         raise ConfigError(
             f"speculative_config: each entry of 'method' is a name, or a table with a 'method', not {entry!r:.60}"
         )
     keys, options = _read(table, _MethodKeys)
-    if keys.method == NO_METHOD:
+    if keys.plain:
         raise ConfigError(f"speculative_config: {NO_METHOD!r} cannot be combined with methods; take it off the list")
     [proposer] = _proposers(registry, keys.method, options)
     for key in options.keys() - proposer.option_names:
@@ -161,7 +171,7 @@ def _acceptor(registry: Registry, named: str | None, options: dict[str, Any]) ->
 
 def select_acceptor(registry: Registry, config: Mapping[str, Any]) -> tuple[Choice, int | None]:
     """From a table that has only an acceptor's keys. With its `num_speculative_tokens`."""
-    options = {key: value for key, value in config.items() if value is not None}
+    options = {key: value for key, value in fold_keys(config, "acceptance").items() if value is not None}
     acceptor = _acceptor(registry, options.pop("acceptance", None), options)
     nodes = _read(options, _MethodKeys)[0].num_speculative_tokens
     own = {key: options[key] for key in options if key != "num_speculative_tokens" or key in acceptor.option_names}
@@ -169,6 +179,7 @@ def select_acceptor(registry: Registry, config: Mapping[str, Any]) -> tuple[Choi
 
 
 def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
+    config = fold_keys(config, "speculative_config")
     listed = isinstance(config.get("method"), list | tuple)
     core, options = _read({**config, "method": None} if listed else config, _CoreKeys)
     shared = core.model_dump(exclude_unset=True, exclude={"method"})
@@ -176,7 +187,7 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
     if listed:
         if not (entries := [_entry(registry, entry) for entry in config["method"]]):
             raise ConfigError(f"speculative_config: 'method' is an empty list; name a method, or {NO_METHOD!r}")
-    elif core.method != NO_METHOD:
+    elif not core.plain:
         entries = [(proposer, {}) for proposer in _proposers(registry, core.method, options)]
     else:
         for key in shared | options:

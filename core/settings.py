@@ -3,14 +3,19 @@
 import difflib
 import logging
 import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, PrivateAttr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
-from forerun.core.config_files import parse_json, read_config
+from forerun.core.config_files import read_config
 from forerun.core.errors import ConfigError, Whole, explain, unknown
+from forerun.core.spelling import fold, fold_keys, tidy
+from forerun.core.user_files import parse_json
 
 logger = logging.getLogger("forerun")
 
@@ -60,10 +65,22 @@ class Settings(BaseSettings):
         default_factory=dict, description="The observers to run: each one's name, with its options."
     )
 
+    _blamed: Callable[[], AbstractContextManager[None]] = PrivateAttr(default=nullcontext)
+
+    def blamed(self) -> AbstractContextManager[None]:
+        """Within it, a `ConfigError` about a key from the config file gains the file's name and the line."""
+        return self._blamed()
+
+    @field_validator("observers", mode="before")
+    @classmethod
+    def _with_empty_tables(cls, value: Any) -> Any:
+        """In YAML, a name with nothing after it has a null."""
+        return {name: {} if one is None else one for name, one in value.items()} if isinstance(value, dict) else value
+
     @field_validator("dtype", "device", mode="before")
     @classmethod
     def _as_name(cls, value: Any) -> Any:
-        name = str(value).removeprefix("torch.")  # the objects themselves will do
+        name = str(value).strip().lower().removeprefix("torch.")  # the objects themselves will do
         return {"half": "float16", "float": "float32"}.get(name, name)
 
     @classmethod
@@ -86,30 +103,47 @@ def _from_environment() -> dict[str, Any]:
     return EnvSettingsSource(Settings)()
 
 
-def _overlay(settings: dict[str, Any], layer: dict[str, Any], source: str) -> None:
-    for name, value in layer.items():
+def _tidy_table(name: str, value: Any, source: str) -> Any:
+    table = parse_json(value, f"{name} in {source}") if isinstance(value, str) else value
+    return fold_keys(table, name) if isinstance(table, Mapping) else table
+
+
+def _overlay(settings: dict[str, Any], layer: Mapping[str, Any], source: str) -> set[tuple[str, ...]]:
+    """Returns the keys that it has set."""
+    changed = set[tuple[str, ...]]()
+    for name, value in tidy(Settings, fold_keys(layer, "the settings"), "setting").items():
         if name not in Settings.model_fields:
-            raise ConfigError(f"{source}: {unknown('setting', name, Settings.model_fields)}")
-        if name in _TABLES and isinstance(value, str):
-            value = parse_json(value, f"{name} in {source}")
-        below = settings.get(name)
+            raise ConfigError(unknown("setting", name, Settings.model_fields))
+        if value is None:
+            continue
+        value, below = _tidy_table(name, value, source) if name in _TABLES else value, settings.get(name)
         # A table that names another method starts afresh. Any other adjusts the table below it.
-        if name == "speculative_config" and isinstance(below, dict) and isinstance(value, dict):
-            value = below | value if value.get("method") in (None, below.get("method")) else value
-        if value is not None:
+        tables = name == "speculative_config" and isinstance(below, dict) and isinstance(value, dict)
+        if tables and (value.get("method") is None or fold(value["method"]) == fold(settings[name].get("method", ""))):
+            settings[name] = settings[name] | value
+            changed.update((name, key) for key in value)
+        else:
             settings[name] = value
+            changed.add((name,))
+    return changed
 
 
 def load_settings(config: str | Path | None, keywords: dict[str, Any]) -> Settings:
     """Combine the sources. None means that a setting is not given."""
     settings: dict[str, Any] = {}
-    if config := config or os.environ.get(f"{_PREFIX}CONFIG"):
-        _overlay(settings, read_config(config), f"config file {config}")
-    _overlay(settings, _from_environment(), "the environment")
-    _overlay(settings, keywords, "the arguments")
+    if file := read_config(path) if (path := config or os.environ.get(f"{_PREFIX}CONFIG")) else None:
+        with file.blamed():
+            _overlay(settings, file.table, "the file")
+    overruled = _overlay(settings, _from_environment(), "the environment") | _overlay(
+        settings, keywords, "the arguments"
+    )
     if "model" not in settings:
         raise ConfigError(f"no model is set; give one with --model, {_PREFIX}MODEL or `model` in a config file")
-    try:
-        return Settings(**settings)
-    except ValidationError as error:
-        raise ConfigError(explain(error, Settings, "setting")) from None
+    blamed = partial(file.blamed, overruled) if file else nullcontext
+    with blamed():
+        try:
+            loaded = Settings(**settings)
+        except ValidationError as error:
+            raise ConfigError(explain(error, Settings, "setting")) from None
+    loaded._blamed = blamed
+    return loaded

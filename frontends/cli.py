@@ -10,6 +10,7 @@ from forerun.core.errors import ForerunError
 from forerun.frontends.bench.bench import bench
 from forerun.frontends.bench.tune import tune
 from forerun.frontends.generate import generate
+from forerun.frontends.kit.command import check
 from forerun.frontends.plugin_list import plugins
 from forerun.frontends.server.command import serve
 from forerun.frontends.training import collect, train
@@ -25,6 +26,7 @@ app.command()(serve)
 app.command()(bench)
 app.command()(tune)
 app.command()(plugins)
+app.command()(check)
 app.command()(collect)
 app.command()(train)
 

@@ -10,9 +10,10 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args,
 import typer
 from pydantic import BaseModel, Field
 
-from forerun.core.config_files import parse_json
 from forerun.core.errors import ConfigError
 from forerun.core.settings import Settings
+from forerun.core.spelling import fold_keys
+from forerun.core.user_files import parse_json
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 SETTINGS_PANEL = "Settings"
@@ -86,6 +87,7 @@ def with_shortcuts(flags: Mapping[str, Any]) -> dict[str, Any]:
     table = {} if config is None else parse_json(config, "--speculative-config")
     if not isinstance(table, dict):
         raise ConfigError(f'--speculative-config must be a JSON object such as {{"method": ...}}, not {config}')
+    table = fold_keys(table, "--speculative-config")
     values = (method and method_names(method), flags["spec_model"], flags["spec_tokens"])
     for key, value in zip(("method", "model", "num_speculative_tokens"), values, strict=True):
         if value is not None and table.setdefault(key, value) != value:

@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import typer
 
 import forerun
-from forerun.core.config_files import parse_json
 from forerun.core.params import SamplingParams
+from forerun.core.user_files import parse_json
 from forerun.frontends.colours import Painter
 from forerun.frontends.flags import ConfigFile, flags_from, given, settings_flags, speculation_flags, with_shortcuts
 

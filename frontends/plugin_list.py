@@ -2,14 +2,15 @@
 
 import json
 import textwrap
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+if TYPE_CHECKING:
+    from forerun.core.registry import Registry
 
-def _installed() -> list[dict[str, Any]]:
-    from forerun.core.registry import Registry  # it imports torch, which --help must not wait for
 
+def _installed(registry: "Registry") -> list[dict[str, Any]]:
     return [
         {
             "kind": one.kind,
@@ -27,14 +28,23 @@ def _installed() -> list[dict[str, Any]]:
             },
             "also_chosen_by": [{key: value} for key, value in one.spellings],
         }
-        for registered in Registry().registered.values()
+        for registered in registry.registered.values()
         for _, one in sorted(registered.items())
     ]
 
 
-def plugins(as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False) -> None:
+def plugins(
+    as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
+    schema: Annotated[bool, typer.Option("--schema", help="Print a JSON Schema of config files for them.")] = False,
+) -> None:
     """List the installed proposers, acceptors, observers and trainers, with their options."""
-    installed = _installed()
+    from forerun.core.registry import Registry  # it imports torch, which --help must not wait for
+    from forerun.frontends.config_schema import config_schema
+
+    if schema:
+        print(json.dumps(config_schema(Registry()), indent=2))
+        return
+    installed = _installed(Registry())
     if as_json:
         print(json.dumps(installed, default=str))
         return

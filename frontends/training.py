@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 import forerun
-from forerun.core.config_files import parse_json
 from forerun.core.settings import Settings
+from forerun.core.user_files import parse_json
 from forerun.frontends.flags import (
     SETTINGS_PANEL,
     ConfigFile,

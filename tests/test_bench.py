@@ -49,7 +49,7 @@ def test_every_form_of_prompt_file_gives_the_same_prompts(tmp_path, name, conten
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3, is not valid JSON"),
+        (b'{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3: this is not valid JSON"),
         (b'{"prompt": "a", "prompt": "b"}', "appears twice"),
         (b'{"question": "a"}', "line 1: a prompt has exactly one of"),
         (b'{"messages": [{"content": "a"}]}', "a role and a content"),

@@ -14,9 +14,10 @@ import pytest
 
 import forerun
 from forerun.core.registry import Registry
-from support import greedy, read_trace, run
+from support import read_trace
 
 ROOT = Path(__file__).parents[1]
+EXAMPLES = sorted(path.parent.name for path in ROOT.glob("examples/*/pyproject.toml"))
 FOLDERS = sorted(link.name for link in (ROOT / "src/forerun").iterdir() if link.is_symlink())
 
 
@@ -53,7 +54,7 @@ def test_imports_point_one_way_and_plugins_use_only_public_names():
         for path in sources(folder):
             ours = [name for name in imports(path) if name.startswith("forerun.")]
             assert all(re.match(rf"forerun\.({allowed})\b", name) for name in ours), path
-    for path in sources("plugins"):
+    for path in sources("plugins") + [path for name in EXAMPLES for path in sources(f"examples/{name}")]:
         own = f"forerun.plugins.{path.parent.name}"
         assert all(name.startswith(own) for name in imports(path) if name.startswith("forerun.")), path
         for node in ast.walk(ast.parse(path.read_text())):
@@ -80,13 +81,13 @@ def shell(*command, **options):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """A folder with forerun installed from a wheel, itself built from an sdist, and the example package."""
+    """A folder with forerun installed from a wheel, itself built from an sdist, and the example packages."""
     work = tmp_path_factory.mktemp("install")
     ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
     shutil.copytree(ROOT, work / "source", symlinks=True, ignore=ignore)
     shell(sys.executable, "-m", "build", "--no-isolation", "--outdir", work / "dist", work / "source")
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", work / "site"]
-    shell(*pip, *(work / "dist").glob("*.whl"), work / "source/examples/echo")
+    shell(*pip, *(work / "dist").glob("*.whl"), *(work / "source/examples" / name for name in EXAMPLES))
     return work / "site"
 
 
@@ -100,24 +101,25 @@ def test_the_wheel_holds_every_source_file(site):
     assert (site / "forerun/py.typed").exists()
 
 
-def test_another_packages_proposer_and_acceptor_are_found_and_chosen_from_a_toml_file(site, text_model, tmp_path):
+def test_the_example_packages_are_found_and_chosen_from_a_toml_file(site, text_model, tmp_path):
     flags = ["--config", ROOT / "examples/echo/echo.toml", "--model", text_model, "--trace", tmp_path / "trace"]
     sampling = ["--temperature", 0, "--max-tokens", 30, "--logit-bias", '{"70": 100}', "--raw", "--json"]
-    result = json.loads(installed(site, "generate", *flags, *sampling, "ab").stdout)
-    assert (
-        result["outputs"][0]["token_ids"]
-        == run(text_model, greedy(30, logit_bias={70: 100}), "ab").outputs[0].token_ids
+    result = json.loads(
+        installed(site, "generate", *flags, *sampling, "-sc", '{"acceptance": "typical"}', "agb").stdout
     )
+    assert result["outputs"][0]["token_ids"] == [70] * 30 and not result["speculation"]["lossless"]
     first, second, *_ = read_trace(tmp_path / "trace")
-    assert first["draft"] == [65, 70, 65, 70, 65] and (second["draft"], second["accepted"]) == ([70] * 5, 3)
-    assert re.search(r"proposer echo \(from forerun-echo\)\n.*\n +period = 1", installed(site, "plugins").stdout)
+    assert first["draft"] == [65, 70, 65, 70, 65] and (second["draft"], second["accepted"]) == ([70] * 5, 5)
 
 
-def test_a_plugin_that_fails_to_import_only_warns_unless_it_is_wanted(tmp_path, monkeypatch, caplog, text_model):
-    (info := tmp_path / "wreck-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: wreck\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[forerun]\nwreck = no_such_module\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert run(text_model, greedy(2)).finished and "plugin 'wreck' from wreck failed to load" in caplog.text
-    with pytest.raises(forerun.ConfigError, match="no_such_module"):
-        forerun.LLM(text_model, speculative_config={"method": "wreck"})
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_example_packages_pass_the_kit(site, name, cli, monkeypatch):
+    monkeypatch.syspath_prepend(site)
+    code, out, _ = cli("check", name)
+    assert code == 0 and f"(from forerun-{name})" in out and ("passed  preemption" in out or name == "typical"), out
+
+
+def test_the_example_packages_pass_strict_mypy_against_the_installed_wheel(site):
+    files = [ROOT / "examples" / name / f"forerun_{name}.py" for name in EXAMPLES]
+    strict = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", ROOT / ".mypy_cache"]
+    assert "Success" in shell(*strict, *files, cwd=site.parent, env=os.environ | {"PYTHONPATH": str(site)}).stdout

@@ -45,8 +45,12 @@ def test_a_keyword_beats_the_environment_which_beats_the_file(tmp_path, text_mod
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.toml", "max_model_length = 5", "a.toml: unknown setting 'max_model_length'; did you mean 'max_model_len'"),
-        ("a.toml", "a = \n", "cannot parse config file .*line 1"),
+        (
+            "a.toml",
+            "max_model_length = 5",
+            "a.toml, line 1: unknown setting 'max_model_length'; did you mean 'max_model_len'",
+        ),
+        ("a.toml", "a = \n", "a.toml, line 1: this is not valid TOML"),
         ("a.yaml", "dtype: auto\ndtype: float32", "'dtype' appears twice"),
         ("a.json", '{"dtype": "auto", "dtype": "float32"}', "'dtype' appears twice"),
         ("a.json", "[1]", "must hold a table"),

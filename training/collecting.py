@@ -20,7 +20,7 @@ from forerun.core.outputs import RequestOutput
 from forerun.core.params import SamplingParams
 from forerun.core.registry import Registry
 from forerun.core.selection import NO_METHOD
-from forerun.core.settings import load_settings
+from forerun.core.settings import Settings, load_settings
 from forerun.training.options import DEFAULT_MINUTES, CollectOptions, split
 from forerun.training.own_prompts import OwnPrompts
 from forerun.training.progress import progress_bar
@@ -153,7 +153,16 @@ def collect(
 ) -> CollectResult:
     """`forerun collect`, whose flags are the `keywords`. Prompts are as for `LLM.generate`, or lists of messages."""
     options, given = split(CollectOptions, keywords)
-    settings, plugins = load_settings(config, {"model": model, **given}), list(plugins)
+    return collect_with(load_settings(config, {"model": model, **given}), options, prompts, list(plugins), use_tqdm)
+
+
+def collect_with(
+    settings: Settings,
+    options: CollectOptions,
+    prompts: Iterable[_Given] | None,
+    plugins: Sequence[object],
+    use_tqdm: bool,
+) -> CollectResult:
     if options.method is None and options.layer_ids is None:
         raise ConfigError("name the method to collect for, such as --method eagle3, or give the layers' ids")
     if "collect" in settings.observers:

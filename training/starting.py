@@ -16,7 +16,7 @@ from forerun.core.models.files import Files
 from forerun.core.models.identity import HEAD_KEY
 from forerun.core.protocol.trainer import Trainer, TrainingSetup
 from forerun.core.registry import Choice, Registry
-from forerun.core.settings import load_settings
+from forerun.core.settings import Settings, load_settings
 from forerun.training.course import Course
 from forerun.training.examples import grouped
 from forerun.training.keeping import Keeper, Progress
@@ -117,7 +117,10 @@ def train(
         raise ConfigError(f"the setting {name!r} has no part in training; drop it")
     if options.minutes and options.steps:
         raise ConfigError("both minutes and steps are set; drop one")
-    settings = load_settings(config, {"model": model, **given})
+    return train_with(load_settings(config, {"model": model, **given}), options, plugins, use_tqdm)
+
+
+def train_with(settings: Settings, options: TrainOptions, plugins: Iterable[object], use_tqdm: bool) -> TrainResult:
     choice = Registry(plugins).find("trainer", options.method, "method to train").choose(options.options)
     keeper, device = Keeper(options.out, options.checkpoint_dir), hardware.choose_device(settings.device, "auto")
     # The caller's autograd state and random numbers neither matter nor change.

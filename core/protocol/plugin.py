@@ -1,7 +1,8 @@
 """What every kind of plugin has in common."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NewType, Protocol
 
 import torch
@@ -76,6 +77,18 @@ def without_a_model(target: Any, nodes: int | None, slots: int, device: torch.de
     return Setup(None, target, nodes, slots, device, share, refuse, refuse, refuse, refuse)
 
 
+@dataclass(frozen=True)
+class CheckSetup:
+    """What `forerun check` offers a plugin that must make something to be checked with."""
+
+    model: str  # the tiny target's folder
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    num_speculative_tokens: int
+    folder: Path  # an empty one, for its own files
+
+
 class _NoOptions(BaseModel):
     pass
 
@@ -88,6 +101,11 @@ class Plugin:
 
     def __init__(self, setup: Setup) -> None:
         self.options = setup.options
+
+    @classmethod
+    def options_to_check(cls, setup: CheckSetup) -> Sequence[Mapping[str, Any]]:
+        """The sets of options that `forerun check` tries, unless its user gives one."""
+        return [{}]
 
     def close(self) -> None:
         """Called once, when the engine closes."""

@@ -157,6 +157,7 @@ class Proposer(Plugin):
     """Guesses next tokens for a batch of requests. Its faults cost only its drafts."""
 
     needs: Needs = Needs()
+    learns: bool = False  # its drafts depend on more than the request's text, such as on what was verified before
     advice: str | None = None  # the likely causes, to be logged once if next to none of its drafts is accepted
 
     @classmethod

@@ -8,9 +8,10 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 import typer
 
-from forerun.core.config_files import parse_json
 from forerun.core.errors import ConfigError
 from forerun.core.settings import Settings, load_settings
+from forerun.core.spelling import fold, fold_keys
+from forerun.core.user_files import parse_json
 from forerun.frontends.bench.lanes import Load
 from forerun.frontends.bench.prompts import load_questions
 from forerun.frontends.bench.race import prompts_needed, require_prompts
@@ -121,7 +122,7 @@ def names_a_method(settings: Settings) -> bool:
 def adjusted(configs: Iterable[dict[str, Any]], settings: Settings) -> list[dict[str, Any]]:
     """A speculative config in the settings that names no method adjusts each of these."""
     below = {} if names_a_method(settings) else settings.speculative_config
-    return [config if config.get("method") == "none" else below | config for config in configs]
+    return [config if fold(config.get("method", "")) == "none" else below | config for config in configs]
 
 
 def read_methods(methods: Sequence[str], settings: Settings) -> dict[str, dict[str, Any]]:
@@ -133,15 +134,16 @@ def read_methods(methods: Sequence[str], settings: Settings) -> dict[str, dict[s
     for text in map(str.strip, methods):
         if text.startswith(("{", "[")):
             table = parse_json(text, "--method")
-            configs.append(table if isinstance(table, dict) else {"method": table})
-        elif text != PLAIN:
-            configs.append({} if text == DEFAULT else {"method": method_names(text)})
+            configs.append(fold_keys(table, "--method") if isinstance(table, dict) else {"method": table})
+        elif fold(text) != PLAIN:
+            configs.append({} if fold(text) == DEFAULT else {"method": method_names(text)})
     configs, registry = (
         adjusted(configs, settings) + [settings.speculative_config] * names_a_method(settings),
         Registry(),
     )
     for config in configs:
-        select(registry, config)
+        with settings.blamed():
+            select(registry, config)
     return by_name(configs)
 
 

@@ -25,7 +25,9 @@ def load_questions(
     for category in set(categories) - (known := {question.category for question in questions}):
         raise ConfigError(unknown("category", category, known - {""}))
     for name in set(ids) - {question.id for question in questions}:
-        raise ConfigError(f"no prompt has the id {name!r}; an id is a 'question_id' or an 'id', or else a line number")
+        raise ConfigError(
+            f"no prompt has the id {name!r}; an id is a 'question_id' or an 'id', or else its number in the file"
+        )
     questions = [one for name in ids for one in questions if one.id == name] if ids else questions
     questions = [one for one in questions if not categories or one.category in categories]
     distinct: dict[str, Question] = {}

@@ -13,6 +13,7 @@ import typer
 from forerun.core.config_files import SUFFIXES, read_config, write_config
 from forerun.core.errors import ConfigError, ForerunError
 from forerun.core.settings import Settings
+from forerun.core.spelling import fold
 from forerun.frontends.bench import arguments as takes
 from forerun.frontends.bench import display
 from forerun.frontends.bench.figures import summarise
@@ -102,7 +103,7 @@ def tune(
     display.print_tables(heats)
     best, speedup = max(_scores(heats).items(), key=lambda pair: pair[1])
     # Variables belong to this machine, so only the model is taken from them.
-    named = {"model", *given(flags, Settings), *(read_config(config) if config else ())}
+    named = {"model", *given(flags, Settings), *map(fold, read_config(config).table if config else ())}
     kept = settings.model_dump(mode="json", include=named, exclude_none=True)
     kept |= {key: _lasting(kept[key]) for key in ("model", "tokenizer") if key in kept}
     write_config(out, kept | {"speculative_config": configs[best]})

@@ -38,7 +38,8 @@ def _invalid(request: Request, error: RequestValidationError) -> wire.Refusal:
 def start_service(settings: Settings, options: ServerOptions) -> Service:
     # A server's users need not trust one another, so they share no text unless the operator says so.
     given: dict[str, Any] = {"share_history": False} | settings.model_dump(exclude_unset=True)
-    engine = AsyncEngine(**given)
+    with settings.blamed():
+        engine = AsyncEngine(**given)
     try:
         return Service(engine, str(settings.model), options)
     except BaseException:

@@ -1,5 +1,7 @@
 """The `rejection` acceptor. p is the target's distribution and q the draft's."""
 
+from typing import Any
+
 import torch
 from pydantic import BaseModel, Field
 
@@ -13,6 +15,10 @@ class Rejection(forerun.Acceptor):
         block_verification: bool = Field(default=False, description="Judge each prefix as a whole, which accepts more.")
 
     lossless = follows_unsampled = capturable = True
+
+    @classmethod
+    def options_to_check(cls, setup: forerun.CheckSetup) -> list[dict[str, Any]]:
+        return [{}, {"block_verification": True}]
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)

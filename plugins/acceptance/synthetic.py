@@ -1,7 +1,7 @@
 """The `synthetic` acceptor."""
 
 from itertools import pairwise
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import BaseModel, Field, model_validator
@@ -30,6 +30,10 @@ class Synthetic(forerun.Acceptor):
             return self
 
     capturable = True
+
+    @classmethod
+    def options_to_check(cls, setup: forerun.CheckSetup) -> list[dict[str, Any]]:
+        return [{"synthetic_acceptance_length": 2.5}]
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)

@@ -1,6 +1,6 @@
 """The `dflash` proposer (Chen et al., arXiv 2602.06036)."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
@@ -21,6 +21,10 @@ class DFlash(forerun.TensorProposer):
     @classmethod
     def recognises(cls, checkpoint: forerun.CheckpointInfo) -> int:
         return 3 * is_family(checkpoint)
+
+    @classmethod
+    def options_to_check(cls, setup: forerun.CheckSetup) -> list[dict[str, Any]]:
+        return [{}, {"draft_sample_method": "probabilistic"}]
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)

@@ -1,5 +1,7 @@
 """The `draft_model` proposer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -43,6 +45,10 @@ class DraftModel(forerun.TensorProposer):
     @classmethod
     def recognises(cls, checkpoint: forerun.CheckpointInfo) -> int:
         return int("model_type" in checkpoint.config)  # the weakest claim, as other methods' checkpoints have that too
+
+    @classmethod
+    def options_to_check(cls, setup: forerun.CheckSetup) -> list[dict[str, Any]]:
+        return [{"model": setup.model}, {"model": setup.model, "draft_sample_method": "probabilistic"}]
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)

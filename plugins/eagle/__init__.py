@@ -1,6 +1,6 @@
 """The `eagle3` proposer."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
@@ -33,6 +33,10 @@ class Eagle3(forerun.TensorProposer):
     @classmethod
     def recognises(cls, checkpoint: forerun.CheckpointInfo) -> int:
         return 2 * is_family(checkpoint)
+
+    @classmethod
+    def options_to_check(cls, setup: forerun.CheckSetup) -> list[dict[str, Any]]:
+        return [{}, {"tree_top_k": 2}, {"draft_sample_method": "probabilistic"}]
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)

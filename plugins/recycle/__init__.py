@@ -31,6 +31,7 @@ class Recycle(forerun.Proposer):
         draft_sample_method: Literal["greedy"] = Field(default="greedy", description="Its drafts are never sampled.")
 
     needs = forerun.Needs(trees=True, likeliest=_LIKELIEST, warm_up=True)
+    learns = True
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)

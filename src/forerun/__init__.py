@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
     from forerun.core.protocol.observer import Likeliest, Observation, Observer, Round, Span
     from forerun.core.protocol.options import DrafterOptions, HeadOptions, TrainerOptions
-    from forerun.core.protocol.plugin import PLUGIN_API_VERSION, Model, Places, Setup
+    from forerun.core.protocol.plugin import PLUGIN_API_VERSION, CheckSetup, Model, Places, Setup
     from forerun.core.protocol.proposer import (
         Admission,
         Draft,
@@ -36,6 +36,9 @@ if TYPE_CHECKING:
     from forerun.core.protocol.trainer import Attempt, Trainer, TrainingBatch, TrainingSetup
     from forerun.frontends.in_transformers import custom_generate
     from forerun.frontends.in_vllm import VllmProposer
+    from forerun.frontends.kit.checking import check
+    from forerun.frontends.kit.findings import CheckReport, Finding
+    from forerun.frontends.kit.suite import PluginSuite
     from forerun.kernels.interface import KVShape
     from forerun.training.collecting import CollectResult, collect
     from forerun.training.head import TrainableHead
@@ -55,6 +58,8 @@ __all__ = [
     "Admission",
     "AsyncEngine",
     "Attempt",
+    "CheckReport",
+    "CheckSetup",
     "CheckpointInfo",
     "CollectResult",
     "CompletionOutput",
@@ -71,6 +76,7 @@ __all__ = [
     "FeatureSequence",
     "FeatureTensors",
     "FeatureWriter",
+    "Finding",
     "ForerunError",
     "Frontier",
     "HeadConfig",
@@ -89,6 +95,7 @@ __all__ = [
     "Observation",
     "Observer",
     "Places",
+    "PluginSuite",
     "Proposal",
     "Proposer",
     "Reading",
@@ -116,6 +123,7 @@ __all__ = [
     "Verdict",
     "Verification",
     "VllmProposer",
+    "check",
     "collect",
     "custom_generate",
     "hookimpl",
@@ -150,6 +158,8 @@ _MODULES = (
     "core.bare",
     "training.collecting",
     "training.starting",
+    "frontends.kit.checking",
+    "frontends.kit.suite",
     "frontends.in_vllm",
     "frontends.in_transformers",
 )

@@ -1,0 +1,61 @@
+"""Reads names as people type them: in any letter case, with dashes for underscores and spaces around."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+
+from forerun.core.errors import ConfigError
+
+_NAMES_OF_THINGS = ("model", "revision", "tokenizer")  # any other text may mean its spaces
+
+
+def fold(name: object) -> str:
+    return re.sub(r"[-\s]+", "_", str(name).strip().lower())
+
+
+def fold_keys(table: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    spelt: dict[str, Any] = {}
+    for key in table:
+        if spelt.setdefault(fold(key), key) != key:
+            raise ConfigError(f"{where}: the keys {key!r} and {spelt[fold(key)]!r} are the same one; drop either")
+    return {name: table[key] for name, key in spelt.items()}
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    """The types and literals in a union, or in a list of one."""
+    if get_origin(annotation) in (None, Literal, dict):
+        yield annotation
+    else:
+        for argument in get_args(annotation)[: 1 if get_origin(annotation) is Annotated else None]:
+            yield from _kinds(argument)
+
+
+def _tidied(name: str, value: Any, annotation: Any, label: str) -> Any:
+    kinds = list(_kinds(annotation))
+    numeric = any(kind in (int, float) for kind in kinds) and not any(kind in (bool, Any) for kind in kinds)
+    if numeric and any(isinstance(one, bool) for one in (value if isinstance(value, list) else [value])):
+        raise ConfigError(f"{label} {name!r}: expected a number, not true or false")
+    if not isinstance(value, str):
+        return value
+    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+    if alike := [choice for choice in choices if fold(choice) == fold(value)]:
+        return value if value in alike else alike[0]
+    return value.strip() if name in _NAMES_OF_THINGS or any(kind in (bool, Path) for kind in kinds) else value
+
+
+def fields_of(model: type[BaseModel]) -> dict[str, str]:
+    """Each field's name, by the folded key that users give it under."""
+    return {fold(field.alias or name): name for name, field in model.model_fields.items()}
+
+
+def tidy(model: type[BaseModel], table: Mapping[str, Any], label: str) -> dict[str, Any]:
+    """A table with folded keys, as `model` spells its keys and choices. Unknown ones are left for it to refuse."""
+    names, tidied = fields_of(model), {}
+    for key, value in table.items():
+        field = model.model_fields[names[key]] if key in names else None
+        own = (field.alias or names[key]) if field else key
+        tidied[own] = _tidied(key, value, field.annotation, label) if field else value
+    return tidied

@@ -1,0 +1,96 @@
+"""Text and JSON as people save them."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from forerun.core.errors import ConfigError
+
+MOST_DEPTH = 32  # of tables and lists within one another
+_JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*")(\s*:)?|[{}\[\],]')
+_SPACE = re.compile(r"\s*")
+
+
+def read_text(path: Path, kind: str, most_bytes: int) -> str:
+    """With Unix line ends. `kind` is what to call the file."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(most_bytes + 1)
+        if len(data) > most_bytes:
+            raise ConfigError(
+                f"{kind} {path} is over {most_bytes >> 20} MB, the most that is read; check that it is the right file"
+            )
+        text = data.decode(json.detect_encoding(data))  # it knows every byte-order mark
+    except OSError as error:
+        raise ConfigError(f"cannot read {kind} {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise ConfigError(f"{kind} {path}, line {line}: this is not {error.encoding} text; save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def json_places(text: str) -> Iterator[tuple[tuple[str | int, ...], int]]:
+    """The path and line of each key and list item. It needs no valid JSON, so it can come before the parser."""
+    path, line, done = list[str | int](), 1, 0
+    for token in _JSON_TOKEN.finditer(text):
+        if token[0] in ("}", "]"):
+            del path[-1:]
+        elif token[0] in ("{", "["):
+            path.append("" if token[0] == "{" else 0)
+        elif token[0] == "," and path and isinstance(path[-1], int):
+            path[-1] += 1
+        elif token[2] and path:
+            path[-1] = token[1][1:-1]
+        if path and (token[2] or (token[0] in ("[", ",") and isinstance(path[-1], int))):
+            at = token.start() if token[2] else next(_SPACE.finditer(text, token.end())).end()
+            line, done = line + text.count("\n", done, at), at
+            yield tuple(path), line
+
+
+class _Repeated(ValueError):
+    pass
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = {}
+    for key, value in pairs:
+        if key in table:
+            raise _Repeated(f"the key {key!r} appears twice")
+        table[key] = value
+    return table
+
+
+def parse_json(text: str, source: str) -> Any:
+    """JSON from a flag or a variable, which `source` names."""
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{source} is not valid JSON ({error}); got {text!r:.80}") from None
+
+
+def parse_json_file(text: str, source: str, first_line: int = 1) -> Any:
+    """A file's JSON, or the part of it from `first_line` on. Every error has its line."""
+
+    def refuse(line: int, problem: str) -> ConfigError:
+        return ConfigError(f"{source}, line {first_line + line - 1}: {problem}")
+
+    if text.count("[") + text.count("{") > MOST_DEPTH:
+        for line in (line for path, line in json_places(text) if len(path) > MOST_DEPTH):
+            raise refuse(line, f"this is nested over {MOST_DEPTH} deep; flatten it")
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
+    except json.JSONDecodeError as error:
+        raise refuse(
+            error.lineno, f"this is not valid JSON ({error.msg} at column {error.colno}); correct it"
+        ) from None
+    except _Repeated as error:
+        lines: dict[Any, int] = {}
+        for path, line in json_places(text):
+            if path in lines:
+                raise refuse(line, f"the key {path[-1]!r} appears twice; drop either") from None
+            lines[path] = line
+        raise refuse(1, f"{error}; drop either") from None
+    except (ValueError, RecursionError) as error:
+        raise refuse(1, f"this is not valid JSON ({error}); correct it") from None

@@ -1,0 +1,1 @@
+"""The plugin author's kit: `forerun check`, and the same as a pytest suite."""
