@@ -69,7 +69,7 @@ class Grammars:
             elif wanted.choice is not None:
                 grammar = "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in wanted.choice)
             else:
-                schema = {"type": "object"} if wanted.json_object else wanted.schema_table()
+                schema = {"type": "object"} if wanted.json_object else wanted._schema_table()
                 grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_LAYOUT)
             matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
             matcher.compute_bitmask()

@@ -47,14 +47,14 @@ class StructuredOutputsParams(BaseModel):
         except ValidationError as error:
             raise RequestError(explain(error, type(self), "structured output key")) from None
 
-    def schema_table(self) -> Any:
+    def _schema_table(self) -> Any:
         return parse_json(self.json_schema, "the schema") if isinstance(self.json_schema, str) else self.json_schema
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         if sum(form is not None for form in (self.json_schema, self.json_object, self.regex, self.choice)) != 1:
             raise ValueError("structured output takes exactly one of json, json_object, regex and choice")
-        _check_nesting(self.schema_table())
+        _check_nesting(self._schema_table())
         if len(repr((self.json_schema, self.regex, self.choice))) > _FORM_CHARACTERS:
             raise ValueError(f"the form of the output has more than {_FORM_CHARACTERS} characters; shorten it")
         return self

@@ -111,7 +111,7 @@ def _stamped(folder: str) -> tuple[str, int]:
 
 @functools.lru_cache(1)
 def _entry_points(search_path: object) -> list[tuple[metadata.EntryPoint, str]]:
-    """With their packages. Finding them reads every package's metadata, so it is repeated only once a folder changes."""
+    """With their packages. Finding them reads all metadata, so it is repeated only once a folder changes."""
     return [(one, one.dist.name if one.dist else one.module) for one in metadata.entry_points(group=hooks.PROJECT)]
 
 

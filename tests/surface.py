@@ -1,5 +1,6 @@
 """Lists the public surface, a fact to a line. Run it to add what is new to public_surface.txt."""
 
+import ast
 import dataclasses
 import inspect
 import types
@@ -41,6 +42,13 @@ def fields(name, model):
         yield f"{name} {field.alias or key}: {default}"
 
 
+def attributes(cls):
+    """Those that its methods set."""
+    for node in ast.walk(ast.parse(inspect.getsource(cls))):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield from [node.attr] * (node.attr[0] != "_")
+
+
 def members(name, cls):
     if issubclass(cls, BaseModel):
         yield from fields(name, cls)
@@ -48,7 +56,9 @@ def members(name, cls):
         yield from parameters(name, cls)
     for base in (base for base in cls.__mro__ if base.__module__.startswith("forerun")):
         yield from [f"{name} is a {base.__name__}"] * (base is not cls and base.__name__ in forerun.__all__)
-        for key, value in (vars(base).get("__annotations__", {}) | vars(base)).items():
+        yield from (f"{name}.{key}" for key in attributes(base))
+        declared = {} if issubclass(cls, BaseModel) else vars(base).get("__annotations__", {})
+        for key, value in (declared | vars(base)).items():
             made = key == "__init__" and not (
                 dataclasses.is_dataclass(cls) or name in MADE_BY_US or vars(base).get("_is_protocol")
             )

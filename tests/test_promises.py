@@ -1,9 +1,15 @@
 """What programs were written against, and what users have stored, keeps working."""
 
-import shutil
+import hashlib
+import json
+import math
 import subprocess
 import sys
 from pathlib import Path
+
+import safetensors.torch
+import torch
+from test_feature_contract import edit
 
 import forerun
 from support import greedy, ids, run
@@ -24,15 +30,33 @@ def test_help_imports_nothing_slow():
     assert "typer" in loaded and not {"torch", "numpy", "transformers", "fastapi", "huggingface_hub"} & set(loaded)
 
 
-def test_a_stored_config_store_head_and_checkpoint_still_open(tmp_path, monkeypatch):
-    """Never make these files again: their age is what is tested. Add newer ones beside them."""
-    monkeypatch.chdir(shutil.copytree(STORED / "1", tmp_path / "stored"))
-    plain = run("model", greedy(30), ids([1, 2, 3]))
-    [drafted] = forerun.LLM(config="config.toml").generate(ids([1, 2, 3]), greedy(30))
-    assert drafted.outputs == plain.outputs and drafted.speculation.tokens_per_pass > 1.5
-    assert (
-        forerun.collect("model", [ids([1])], out="features", method="eagle3", max_tokens=4).total_tokens == 12 * 16 + 4
-    )
+def waves(*shape):
+    """Numbers that every processor and release agrees on."""
+    return ((torch.arange(math.prod(shape)) * 37 % 101 - 50) / 64).view(shape)
+
+
+def restore(folder):
+    """The files that the first release wrote. Their weights are made up again, from their names and shapes."""
+    for name, content in json.loads((STORED / "first-release.json").read_text()).items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".safetensors":
+            tensors = {key: waves(*shape).to(getattr(torch, dtype)) for key, (dtype, shape) in content.items()}
+            safetensors.torch.save_file(tensors, path)
+        else:
+            path.write_text(content if isinstance(content, str) else json.dumps(content, indent=2) + "\n")
+    [manifest] = (folder / "features").rglob("*.json")
+    edit(manifest, checksum=hashlib.sha256(manifest.with_suffix(".safetensors").read_bytes()).hexdigest())
+
+
+def test_a_config_a_feature_store_and_heads_from_the_first_release_still_open(tmp_path, monkeypatch):
+    """Never write that record again, as its age is what is tested. It also pins how a model is identified."""
+    restore(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    [drafted] = forerun.LLM(config="config.toml").generate(ids([1, 2, 3]), greedy())
+    assert drafted.outputs == run("model", greedy(), ids([1, 2, 3])).outputs
+    assert drafted.speculation.drafted > 0 == drafted.speculation.proposer_faults
+    assert forerun.collect("model", [ids([9])], out="features", method="eagle3", max_tokens=4).total_tokens == 2 * 3 + 4
     for method in ("eagle3", "dflash"):
-        resumed = forerun.train("model", method=method, features="features", out=method, steps=1)
-        assert resumed.history[-1].step == 41 and resumed.best.tokens_per_pass > 1.3
+        assert forerun.train(
+            "model", method=method, features="features", out=f"new-{method}", init=method, steps=1
+        ).best

@@ -184,7 +184,13 @@ def collect_with(
         own = None
         if prompts is None:
             # Built first, with a small cache, as the other takes what is left of a GPU.
-            small = {"max_num_seqs": 32, "kv_cache_tokens": 8192, "enforce_eager": True, "trace": None, "observers": {}}
+            small: dict[str, Any] = {
+                "max_num_seqs": 32,
+                "kv_cache_tokens": 8192,
+                "enforce_eager": True,
+                "trace": None,
+                "observers": {},
+            }
             author = engine_on(target, settings.model_copy(update=small | {"speculative_config": _PLAIN}))
             own = OwnPrompts(stack.enter_context(author), target.model.vocab_size, f"{options.seed} {answered.total()}")
         engine = stack.enter_context(engine_on(target, settings.model_copy(update=changes | observers), plugins))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -96,7 +96,8 @@ class TrainableHead(nn.Module):
         config, ids, sample = HeadConfig.model_validate(self._decoder), _commonest(setup), setup.sample
         self.window: int = self._decoder["sliding_window"]
         self.fc = _Fusion(sample.hidden[sample.supervised], config.hidden_size)
-        self.layers = nn.ModuleList(TrainableLayer(config, inputs) for inputs in layer_inputs)
+        layers = nn.ModuleList(TrainableLayer(config, inputs) for inputs in layer_inputs)
+        self.layers = cast(Sequence[TrainableLayer], layers)
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         pruned = len(ids) < config.vocab_size
         # With a whole vocabulary, speculators has no maps, and may put the target's output layer in place of ours.
@@ -106,7 +107,7 @@ class TrainableHead(nn.Module):
         self.register_buffer("d2t", ids - torch.arange(len(ids)), pruned)
         self.register_buffer("t2d", torch.zeros(config.vocab_size, dtype=torch.bool).index_fill(0, ids, True), pruned)
         with torch.no_grad():
-            self.norm.weight /= self.lm_head.get_buffer("weight").std(0).norm()
+            self.norm.weight.div_(self.lm_head.get_buffer("weight").std(0).norm())  # so the first logits are about 1
 
     def embed(self, ids: Tensor) -> Tensor:
         return self._setup.embedding[ids].float()

@@ -48,7 +48,7 @@ class FeatureManifest(Record):
     dp: _One = 1
     token_map: TokenMap
 
-    def shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
+    def _shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         """Of the payload's tensors: a row for each selected token, and with layers one for each packed position."""
         taps = {TAPS: (self.token_map.sequence_offsets[-1], len(self.layer_ids) * hidden_size)}
         return {FEATURES: (len(self.token_map.selected_tokens), hidden_size), **(taps if self.layer_ids else {})}
@@ -93,7 +93,7 @@ class FeatureManifest(Record):
         for field in ("payload_ref", "byte_count", "checksum" if self.schema_version > 1 else "head_snapshot_ref"):
             if not getattr(self, field):
                 raise ValueError(f"a batch that is ready needs a {field}")
-        numbers = sum(rows * width for rows, width in self.shapes(self.hidden_size or 0).values())
+        numbers = sum(rows * width for rows, width in self._shapes(self.hidden_size or 0).values())
         if self.hidden_size and self.byte_count != (size := numbers * (4 if self.dtype == "float32" else 2)):
             raise ValueError(f"byte_count must be {size} for these tokens, layers and width, not {self.byte_count}")
         return self

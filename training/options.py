@@ -31,7 +31,7 @@ class CollectOptions(_Options):
         default=None,
         description=f"How long to go on. Default: until the prompts end, or {DEFAULT_MINUTES:g} without any.",
     )
-    max_size: ByteSize = Field(default="20GB", gt=0, validate_default=True, description="Of the whole store.")  # type: ignore[assignment]
+    max_size: ByteSize = Field(default="20GB", gt=0, validate_default=True, description="Of the whole store.")
     feature_dtype: FeatureDtype = Field(default="bfloat16", description="Of what is stored.")
     max_tokens: Whole = Field(default=256, ge=1, description="Most tokens in a reply.")
     temperature: float | None = Field(

@@ -93,7 +93,7 @@ class FeatureBatch:
             raise self._error(f"fails its checksum: {name!r} has changed since it was written")
         found = {key: (tuple(tensor.shape), str(tensor.dtype)) for key, tensor in tensors.items()}
         widths = (tensor.shape[1] for tensor in tensors.values() if tensor.ndim == 2)  # for schema 1's first form
-        shapes = manifest.shapes(manifest.hidden_size or next(widths, 0))
+        shapes = manifest._shapes(manifest.hidden_size or next(widths, 0))
         if found != (expected := {key: (shape, f"torch.{manifest.dtype}") for key, shape in shapes.items()}):
             raise self._error(f"holds {found}, but its manifest calls for {expected}")
         # The extremes show any NaN or infinity, for far less than looking at each value would cost.

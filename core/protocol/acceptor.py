@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from forerun.core.protocol.plugin import Plugin
+from forerun.core.protocol.plugin import Checkable
 from forerun.core.protocol.proposer import Draft
 from forerun.core.randomness import Stream, substream
 from forerun.kernels.interface import Kernels, Nodes, Noise
@@ -76,7 +76,7 @@ class Verification:
         return self._kernels.draw_lengths(self._nodes.lengths, rates, self._noise(Stream.ACCEPT))
 
 
-class Acceptor(Plugin):
+class Acceptor(Checkable):
     """Decides how much of each draft to keep. Its faults fail the requests that it was judging."""
 
     lossless: bool = False  # the output has exactly the target's distribution

@@ -102,10 +102,12 @@ class Plugin:
     def __init__(self, setup: Setup) -> None:
         self.options = setup.options
 
+    def close(self) -> None:
+        """Called once, when the engine closes."""
+
+
+class Checkable(Plugin):
     @classmethod
     def options_to_check(cls, setup: CheckSetup) -> Sequence[Mapping[str, Any]]:
         """The sets of options that `forerun check` tries, unless its user gives one."""
         return [{}]
-
-    def close(self) -> None:
-        """Called once, when the engine closes."""

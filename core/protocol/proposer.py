@@ -17,7 +17,7 @@ from torch import Tensor
 from forerun.core.models.checkpoint import CheckpointInfo
 from forerun.core.params import SamplingParams
 from forerun.core.protocol.observer import Likeliest, Observation
-from forerun.core.protocol.plugin import Plugin
+from forerun.core.protocol.plugin import Checkable
 from forerun.kernels.interface import KVShape
 
 MOST_LIKELIEST = 16
@@ -153,7 +153,7 @@ class Sample:
     likeliest: tuple[Likeliest, ...]  # for each token of the reply, the alternatives that it was drawn from
 
 
-class Proposer(Plugin):
+class Proposer(Checkable):
     """Guesses next tokens for a batch of requests. Its faults cost only its drafts."""
 
     needs: Needs = Needs()

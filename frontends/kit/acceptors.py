@@ -121,4 +121,6 @@ class Hearings:
                 if self.acceptor.lossless and not (self.notes.failed("bias") or self.notes.failed("picks")):
                     self._check_bias(kind)
         self.notes.ran("verdicts")
-        self.notes.skip("it failed other checks first" if self.acceptor.lossless else "it is not `lossless`", "picks", "bias")
+        self.notes.skip(
+            "it failed other checks first" if self.acceptor.lossless else "it is not `lossless`", "picks", "bias"
+        )

@@ -115,13 +115,20 @@ def _check_consistency(rehearsal: Rehearsal) -> None:
         notes.skip(excuse := "it never drafted; give it options under which it does", "drafts")
     if not excuse:
         rehearsal.asks_twice = True
-        _compare(rehearsal, "repetition", usual, _each_alone(rehearsal, "run a second time", {"0": requests["0"], "1": requests["1"]}))
+        _compare(
+            rehearsal,
+            "repetition",
+            usual,
+            _each_alone(rehearsal, "run a second time", {"0": requests["0"], "1": requests["1"]}),
+        )
         rehearsal.asks_twice = False
         excuse = "its drafts differ even between identical runs" if notes.failed("repetition") else None
     if excuse:
         notes.skip(excuse, *_COMPARISONS)
     else:
-        singly = _each_alone(rehearsal, "with every draft rejected, so that tokens come singly", requests, acceptor="none")
+        singly = _each_alone(
+            rehearsal, "with every draft rejected, so that tokens come singly", requests, acceptor="none"
+        )
         _compare(rehearsal, "chunking", usual, singly)
         usual = singly | usual  # a draft for every position
     for check, run in _variations(rehearsal, requests):

@@ -143,7 +143,10 @@ class Rehearsal:
         self.drafts, self.draws, self._limits = {}, [], {}
         own = watched_class(self.registration.plugin, self.notes, self._watch)
         cast = Cast(proposer=own, recorder=self._recorder(), **ACCEPTORS)
-        config = {"method": [{"method": "check:proposer", **self.options}], "num_speculative_tokens": nodes}
+        config: dict[str, Any] = {
+            "method": [{"method": "check:proposer", **self.options}],
+            "num_speculative_tokens": nodes,
+        }
         config["acceptance"] = f"check:{acceptor}" if acceptor else "greedy"
         place = stage(VOCABULARY)
         settings |= {"speculative_config": config, "observers": {"check:recorder": {}}, "cache_dir": place.folder}

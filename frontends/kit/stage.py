@@ -20,7 +20,12 @@ ROWS = 512
 
 def settings_for(model: Any, **values: Any) -> Settings:
     """The user's own settings and environment have no say."""
-    usual = {"device": "cpu", "max_num_batched_tokens": ROWS, "kv_cache_tokens": 8192, "share_history": False}
+    usual: dict[str, Any] = {
+        "device": "cpu",
+        "max_num_batched_tokens": ROWS,
+        "kv_cache_tokens": 8192,
+        "share_history": False,
+    }
     return Settings(model=model, **usual | {"enable_prefix_caching": False, "warm_up": False} | values)
 
 
