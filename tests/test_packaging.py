@@ -121,5 +121,7 @@ def test_the_example_packages_pass_the_kit(site, name, cli, monkeypatch):
 
 def test_the_example_packages_pass_strict_mypy_against_the_installed_wheel(site):
     files = [ROOT / "examples" / name / f"forerun_{name}.py" for name in EXAMPLES]
-    strict = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", ROOT / ".mypy_cache"]
+    # Our config is strict for all but forerun's own modules. With its cache, torch need not be read again.
+    strict = [sys.executable, "-m", "mypy", "--strict", "--config-file", ROOT / "pyproject.toml"]
+    strict += ["--cache-dir", ROOT / ".mypy_cache"]
     assert "Success" in shell(*strict, *files, cwd=site.parent, env=os.environ | {"PYTHONPATH": str(site)}).stdout

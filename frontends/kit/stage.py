@@ -26,7 +26,8 @@ def settings_for(model: Any, **values: Any) -> Settings:
         "kv_cache_tokens": 8192,
         "share_history": False,
     }
-    return Settings(model=model, **usual | {"enable_prefix_caching": False, "warm_up": False} | values)
+    usual |= {"enable_prefix_caching": False, "warm_up": False}
+    return Settings(model=model, **usual | values)
 
 
 @dataclass(frozen=True)
