@@ -11,11 +11,12 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from forerun.core.engine import Engine
+from forerun.core.engine import Engine, engine_on
 from forerun.core.errors import EngineDeadError, describe
 from forerun.core.intake import Prompt
 from forerun.core.outputs import EngineStats, RequestOutput
 from forerun.core.params import SamplingParams
+from forerun.core.settings import Settings
 
 logger = logging.getLogger("forerun")
 
@@ -45,13 +46,15 @@ class AsyncEngine:
     def __init__(
         self, model: Any = None, *, config: str | Path | None = None, plugins: Iterable[object] = (), **settings: Any
     ) -> None:
+        self._start(lambda: Engine(model, config=config, plugins=plugins, **settings))
+
+    def _start(self, build: Callable[[], Engine]) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._mailboxes: dict[str, _Mailbox] = {}
         self._ids, self._lock, self._ended = itertools.count(), threading.Lock(), ""
         # Built on the thread that steps it: another would keep a second team of OpenMP threads.
         started = Future[None]()
-        arguments = (lambda: Engine(model, config=config, plugins=plugins, **settings), started)
-        self._thread = threading.Thread(target=self._serve, args=arguments, name="forerun", daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=([build], started), name="forerun", daemon=True)
         self._thread.start()
         try:
             started.result()
@@ -59,14 +62,13 @@ class AsyncEngine:
             self._jobs.put(None)
             raise
 
-    def _serve(self, start: Callable[[], Engine], started: Future[None]) -> None:
+    def _serve(self, builders: list[Callable[[], Engine]], started: Future[None]) -> None:
         try:
-            self._engine = engine = start()
+            self._engine = engine = builders.pop()()  # not kept, as it holds a model that was passed in memory
             self.tokenizer, self.max_model_len = engine.tokenizer, engine.max_model_len
         except BaseException as error:
             started.set_exception(error)
             return
-        del start  # it holds a model that was passed in memory
         started.set_result(None)
         reason = "this engine is closed; make a new one"
         try:
@@ -172,3 +174,10 @@ class AsyncEngine:
 
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
+
+
+def async_engine_with(settings: Settings) -> AsyncEngine:
+    """From settings whose sources have been read already."""
+    engine = AsyncEngine.__new__(AsyncEngine)
+    engine._start(lambda: engine_on(None, settings))
+    return engine

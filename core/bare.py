@@ -2,6 +2,7 @@
 
 import functools
 import json
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,8 +41,9 @@ class Accepted:
     logprobs: list[TokenLogprobs] | None  # of the raw logits, for each of `token_ids`
 
 
-@functools.lru_cache(16)
-def _acceptor(config: str, device: torch.device) -> Acceptor:
+@functools.lru_cache(64)
+def _acceptor(config: str, device: torch.device, thread: int) -> Acceptor:
+    """One for each thread, as a plugin is called from one at a time."""
     choice, nodes = select_acceptor(Registry(), json.loads(config))
     return choice.build(without_a_model(None, nodes, 1, device))
 
@@ -92,7 +94,7 @@ def verify(
         if not isinstance(acceptance, str | Mapping | None):
             raise ConfigError(f"`acceptance` is an acceptor, its name or a table of its keys, not {acceptance!r:.60}")
         config = dict(acceptance) if isinstance(acceptance, Mapping) else {"acceptance": acceptance}
-        acceptor = _acceptor(json.dumps(config, sort_keys=True), device)
+        acceptor = _acceptor(json.dumps(config, sort_keys=True), device, threading.get_ident())
     trees = _trees(logits, draft, acceptor)
     (count, rows, vocab_size), each = logits.shape, _each(sampling_params, positions, len(logits))
     with hardware.current(device):

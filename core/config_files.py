@@ -36,7 +36,7 @@ class ConfigFile:
         # Some names, such as 'model', are both a setting and an option.
         entries.sort(key=lambda entry: (len(entry[0]) > 1) == message.startswith(("setting", "unknown setting")))
         subject = re.sub(r"^(proposer|acceptor|observer) '[^']*': |; .*", "", message)
-        for word in re.findall(r"'([^']+)'", subject):
+        for word in re.findall(r"'([^']*)'", subject):
             for spell in (str, fold):
                 for path, value in entries:
                     if spell(word.partition(".")[0]) == spell(path[-1]) or (

@@ -213,8 +213,8 @@ class Engine:
         self.close()
 
 
-def engine_on(target: Target, settings: Settings, plugins: Iterable[object] = ()) -> Engine:
-    """One of several that share a loaded model, and so must not step at the same time."""
+def engine_on(target: Target | None, settings: Settings, plugins: Iterable[object] = ()) -> Engine:
+    """From settings whose sources have been read. Those that share a `target` must not step at the same time."""
     engine = Engine.__new__(Engine)
     engine._start(settings, plugins, target)
     return engine

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from forerun.core import hardware
-from forerun.core.errors import ConfigError, describe, unknown
-from forerun.core.heads.loader import HeadLoader
+from forerun.core.errors import ConfigError, describe
+from forerun.core.lending import Lender
 from forerun.core.models.backbone import weight_dtype
 from forerun.core.models.checkpoint import Checkpoint, load_tokenizer
 from forerun.core.models.identity import Identifier
@@ -29,8 +29,6 @@ from forerun.core.settings import Settings
 from forerun.kernels.interface import Kernels
 
 logger = logging.getLogger("forerun")
-
-_QUANTIZATIONS = ("auto", "int8", "none")
 
 
 @dataclass(frozen=True)
@@ -104,42 +102,9 @@ def _load_target(settings: Settings, kernels_name: str, device: torch.device) ->
     return Target(checkpoint, model, kernels, used, Identifier(checkpoint, model.vocabulary))
 
 
-def _kernels_for(kernels: Kernels, quantization: str | None, dtype: torch.dtype | None = None) -> Kernels:
-    if quantization not in (None, *_QUANTIZATIONS):
-        raise ConfigError(unknown("quantization", str(quantization), _QUANTIZATIONS))
-    if quantization == "auto" and dtype and dtype.itemsize == 2:
-        return kernels.in_8_bits() or kernels
-    if quantization != "int8":
-        return kernels
-    if (rounding := kernels.in_8_bits()) is None:
-        raise ConfigError("speculative_config: quantization 'int8' needs the cpu kernels; drop it, or choose those")
-    return rounding
-
-
 def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
-    identify = target.identify
-    model, kernels, dtype, dummy = target.model, target.kernels, settings.dtype, target.checkpoint.dummy
-
-    def load_model(source: Any, revision: str | None = None, quantization: str | None = None) -> LoadedModel:
-        other = Checkpoint(source, revision, dummy)
-        own = _kernels_for(kernels, quantization, weight_dtype(dtype, other.stored_dtype))
-        limit = min(model.max_context, context_limit(other.text_config)[0])
-        return LoadedModel(other, other.tokenizer(), dtype, own, limit, model.max_rows)
-
-    def open_head(
-        source: Any, revision: str | None = None, quantization: str | None = None, allow_other_weights: bool = False
-    ) -> HeadLoader:
-        own = _kernels_for(kernels, quantization)
-        head = HeadLoader(source, revision, _target=model, _kernels=own, _dtype=dtype, _dummy=dummy)
-        if not dummy:
-            head._require_target(identify, allow_other_weights)
-        return head
-
-    def taps_for(method: str) -> tuple[int, ...]:
-        return tuple(registry.find("trainer", method, "method to train").plugin.taps(model.num_layers))
-
-    sizes = (settings.max_num_seqs, kernels.device, settings.share_history)
-    return Setup(None, model, None, *sizes, load_model, open_head, identify, taps_for)
+    lender = Lender(target.model, target.kernels, settings.dtype, target.checkpoint.dummy, target.identify, registry)
+    return Setup(None, target.model, None, settings.max_num_seqs, target.kernels.device, settings.share_history, lender)
 
 
 def check_taps(name: str, taps: Any, model: LoadedModel) -> None:

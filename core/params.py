@@ -47,6 +47,11 @@ class StructuredOutputsParams(BaseModel):
         except ValidationError as error:
             raise RequestError(explain(error, type(self), "structured output key")) from None
 
+    @property
+    def json(self) -> dict[str, Any] | str | None:  # type: ignore[override]
+        """vLLM's name for it, which pydantic does not allow a field."""
+        return self.json_schema
+
     def _schema_table(self) -> Any:
         return parse_json(self.json_schema, "the schema") if isinstance(self.json_schema, str) else self.json_schema
 
@@ -85,7 +90,7 @@ class SamplingParams(BaseModel):
     ignore_eos: bool = Field(default=False, description="Go on after the end-of-sequence token.")
     include_stop_str_in_output: bool = Field(default=False, description="Keep the stop string or token in the text.")
     skip_special_tokens: bool = Field(default=True, description="Leave special tokens out of the text.")
-    logprobs: Whole | None = Field(default=None, ge=0, description="Give each token's logprob, and the top N others.")
+    logprobs: Whole | None = Field(default=None, ge=0, description="Give each token's logprob, and the top N tokens'.")
     prompt_logprobs: Whole | None = Field(default=None, ge=0, description="The same for the prompt's tokens.")
     structured_outputs: StructuredOutputsParams | None = Field(default=None, description="The form that it must take.")
     logits_processors: tuple[Any, ...] = Field(default=(), description="Your own functions or LogitsRule objects.")

@@ -102,6 +102,11 @@ def _cause(error: BaseException) -> str:
     return describe(error) + f" (if it is written for a plugin API above {PLUGIN_API_VERSION}, upgrade forerun)" * newer
 
 
+def listed(plugins: Iterable[object] | object) -> list[object]:
+    """A lone one will do."""
+    return list(plugins if isinstance(plugins, Iterable) else filter(None, [plugins]))
+
+
 def _stamped(folder: str) -> tuple[str, int]:
     try:
         return os.path.abspath(folder), os.stat(folder or ".").st_mtime_ns
@@ -129,7 +134,7 @@ class Registry:
                 logger.warning(self._broken[-1])
             else:
                 self._add(offered)
-        for plugin in plugins if isinstance(plugins, Iterable) else filter(None, [plugins]):
+        for plugin in listed(plugins):
             package = getattr(plugin, "__name__", type(plugin).__name__)
             try:
                 offered = self._offers(plugin, package)

@@ -12,6 +12,7 @@ from forerun.core.lineup import Member, close_plugin
 from forerun.core.protocol.plugin import Setup
 from forerun.core.protocol.proposer import Needs, Proposer
 from forerun.core.request import Completion
+from forerun.core.spelling import fold
 
 _MEANINGS = {
     "taps": "tapped layers",
@@ -41,14 +42,14 @@ class Heads:
         self, members: Sequence[Member], sources: Sequence[Source], setup: Setup, team: Team, blocks: BlockTable
     ) -> None:
         pairs = zip(members, sources, strict=True)
-        self._running = {source.label: (member, source) for member, source in pairs if member.has_head}
+        self._running = {fold(source.label): (member, source) for member, source in pairs if member.has_head}
         self._setup, self._team, self._blocks = setup, team, blocks
 
     def replace(self, model: Any, revision: str | None, method: str | None, running: Sequence[Completion]) -> None:
         """Whatever can fail comes first, and changes nothing."""
         if method is None and len(self._running) > 1:
             raise ConfigError(f"this engine has several heads; set `method` to one of {', '.join(self._running)}")
-        if (label := next(iter(self._running)) if method is None else method) not in self._running:
+        if (label := next(iter(self._running)) if method is None else fold(method)) not in self._running:
             raise ConfigError(unknown("method with a head", str(label), self._running))
         member, source = self._running[label]
         choice, setup = member.method.choice, self._setup
@@ -63,6 +64,6 @@ class Heads:
             raise
         source.take_over(proposer, running)
         self._team.forget(source)
-        self._blocks.unmark(label)
+        self._blocks.unmark(source.label)
         member.cleanup.close()
         member.cleanup.callback(close_plugin, proposer)

@@ -108,6 +108,15 @@ def _tidy_table(name: str, value: Any, source: str) -> Any:
     return fold_keys(table, name) if isinstance(table, Mapping) else table
 
 
+def _adjusts(table: Any, below: Any) -> bool:
+    """A speculative config that chooses another method than the one below it starts afresh."""
+    if not (isinstance(table, dict) and isinstance(below, dict)):
+        return False
+    if (method := table.get("method")) is None or fold(method) == fold(below.get("method") or ""):
+        return True
+    return fold(method) != "none" and below.get("method") is None and below.get("model") is None
+
+
 def _overlay(settings: dict[str, Any], layer: Mapping[str, Any], source: str) -> set[tuple[str, ...]]:
     """Returns the keys that it has set."""
     changed = set[tuple[str, ...]]()
@@ -117,10 +126,8 @@ def _overlay(settings: dict[str, Any], layer: Mapping[str, Any], source: str) ->
         if value is None:
             continue
         value, below = _tidy_table(name, value, source) if name in _TABLES else value, settings.get(name)
-        # A table that names another method starts afresh. Any other adjusts the table below it.
-        tables = name == "speculative_config" and isinstance(below, dict) and isinstance(value, dict)
-        if tables and (value.get("method") is None or fold(value["method"]) == fold(settings[name].get("method", ""))):
-            settings[name] = settings[name] | value
+        if name == "speculative_config" and _adjusts(value, below):
+            settings[name] |= value
             changed.update((name, key) for key in value)
         else:
             settings[name] = value
@@ -138,7 +145,8 @@ def load_settings(config: str | Path | None, keywords: dict[str, Any]) -> Settin
         settings, keywords, "the arguments"
     )
     if "model" not in settings:
-        raise ConfigError(f"no model is set; give one with --model, {_PREFIX}MODEL or `model` in a config file")
+        place = f"config file {file.path} sets no model" if file else "no model is set"
+        raise ConfigError(f"{place}; give one with --model, {_PREFIX}MODEL or `model` in a config file")
     blamed = partial(file.blamed, overruled) if file else nullcontext
     with blamed():
         try:

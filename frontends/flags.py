@@ -16,7 +16,7 @@ from forerun.core.spelling import fold_keys
 from forerun.core.user_files import parse_json
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
-SETTINGS_PANEL = "Settings"
+_SETTINGS_PANEL = "Settings"
 ConfigFile: TypeAlias = Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of settings.")]
 
 
@@ -67,8 +67,8 @@ def flags_from(
     return decorate
 
 
-def settings_flags(command: _Command) -> _Command:
-    return flags_from(Settings, SETTINGS_PANEL, aliases={"speculative_config": "-sc"})(command)
+def settings_flags(command: _Command, skip: Collection[str] = ()) -> _Command:
+    return flags_from(Settings, _SETTINGS_PANEL, skip, aliases={"speculative_config": "-sc"})(command)
 
 
 class _Shortcuts(BaseModel):
@@ -78,7 +78,7 @@ class _Shortcuts(BaseModel):
 
 
 def speculation_flags(command: _Command) -> _Command:
-    return flags_from(_Shortcuts, SETTINGS_PANEL)(command)
+    return flags_from(_Shortcuts, _SETTINGS_PANEL)(command)
 
 
 def with_shortcuts(flags: Mapping[str, Any]) -> dict[str, Any]:

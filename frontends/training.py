@@ -4,6 +4,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,6 @@ import forerun
 from forerun.core.settings import Settings
 from forerun.core.user_files import parse_json
 from forerun.frontends.flags import (
-    SETTINGS_PANEL,
     ConfigFile,
     flags_from,
     given,
@@ -69,7 +69,7 @@ def collect(
     )
 
 
-@flags_from(Settings, SETTINGS_PANEL, skip=Settings.model_fields.keys() - TRAINING_SETTINGS)
+@partial(settings_flags, skip=Settings.model_fields.keys() - TRAINING_SETTINGS)
 @flags_from(TrainOptions, "Training")
 def train(config: ConfigFile = None, **flags: Any) -> None:
     """Train a draft head on collected features."""

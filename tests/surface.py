@@ -24,6 +24,10 @@ RECORD = Path(__file__).with_name("public_surface.txt")
 MADE_BY_USERS = {"Attempt", "Draft", "KVShape", "Needs", "Verdict"}
 MADE_BY_US = {"HeadLoader", "TrainableLayer"}
 
+# These attributes are there only to name a checkpoint's tensors.
+TENSOR_NAMES = {f"TrainableHead.{name}" for name in ("d2t", "t2d", "lm_head")}
+TENSOR_NAMES |= {f"TrainableLayer.{name}" for name in ("self_attn", "mlp", "post_attention_layernorm")}
+
 
 def parameters(name, function):
     """One line each, so that a later optional argument only adds a line."""
@@ -39,7 +43,7 @@ def parameters(name, function):
 def fields(name, model):
     for key, field in model.model_fields.items():
         default = "required" if field.is_required() else repr(field.get_default(call_default_factory=True))
-        yield f"{name} {field.alias or key}: {default}"
+        yield f"{name} {key}: {default}" + (f", given as {field.alias}" if field.alias else "")
 
 
 def attributes(cls):
@@ -110,7 +114,7 @@ def routes():
 
 
 def surface():
-    return {*python_api(), *configuration(), *command_line(), *routes()}
+    return {*python_api(), *configuration(), *command_line(), *routes()} - TENSOR_NAMES
 
 
 def recorded():

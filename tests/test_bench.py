@@ -203,7 +203,6 @@ def test_a_server_is_timed_and_sees_no_prompt_twice(cli, flags, server):
         (["--url", "localhost:1"], "such as http://"),
         (["--api-key", "a"], "no effect"),
         (["--url", "http://[bad"], "check --url"),
-        (["--trace", "a"], "one trace"),
     ],
 )
 def test_bad_input_gets_one_line(cli, flags, arguments, message):

@@ -30,7 +30,7 @@ def sequences(folder):
 
 
 def collecting(folder, **options):
-    return {"observers": {"collect": {"out": folder, "layer_ids": LAYERS, "dtype": "float32", **options}}}
+    return {"observers": {"collect": {"out": folder, "layer_ids": LAYERS, "feature_dtype": "float32", **options}}}
 
 
 @torch.no_grad()
@@ -112,6 +112,7 @@ def test_without_prompts_the_model_writes_varied_ones_and_new_ones_on_resuming(k
         ({"layer_ids": [9]}, "only 0 to 2"),
         ({"layer_ids": [1, 0]}, "must ascend"),
         ({"method": "eagle3", "minutes": 0}, "'minutes'"),
+        ({"method": "eagle3", "prompts": [{"prompt_token_ids": 5}]}, "prompt 1: .*flat list"),
         ({"method": "eagle3", "minuts": 1}, "did you mean 'minutes'"),
         ({"method": "eagle3", "prompts": [ids(), ids([64])]}, "prompt 2: .*outside the vocabulary"),
     ],
@@ -133,9 +134,12 @@ def test_a_store_takes_only_its_own_model_and_layers_wherever_that_model_lies(tm
         add(model, 3, layer_ids=[1])
     with pytest.raises(ConfigError, match="either 'method' or 'layer_ids'"):
         LLM(model, observers={"collect": {"out": tmp_path / "f"}})
+    mlp = (swapped := copy.deepcopy(model)).model.layers[1].mlp
+    mlp.up_proj, mlp.gate_proj = mlp.gate_proj, mlp.up_proj
     model.model.layers[1].mlp.up_proj.weight.data[17, 3] += 0.01
-    with pytest.raises(FeatureError, match="another weight version"):
-        add(model, 3)
+    for other in (model, swapped):
+        with pytest.raises(FeatureError, match="another weight version"):
+            add(other, 3)
 
 
 @pytest.mark.parametrize("failing_sync", range(1, 5))

@@ -145,6 +145,16 @@ def test_a_file_that_is_cut_anywhere_or_changed_is_refused(stored):
         FeatureBatch.open(stored).load()
 
 
+def test_a_store_may_link_to_other_stores_and_a_writer_refuses_one_with_a_cut_payload(stored, tmp_path):
+    (merged := tmp_path / "merged").mkdir()
+    for name, place in (("a", tmp_path / "store"), ("again", tmp_path / "store"), ("loop", merged)):
+        (merged / name).symlink_to(place)
+    assert [len(batch.load().features) for batch in forerun.read_features(merged)] == [2]
+    (payload := stored.with_suffix(".safetensors")).write_bytes(payload.read_bytes()[:-1])
+    with pytest.raises(FeatureError, match="truncated"):
+        FeatureWriter(merged, MODEL, [1, 2])
+
+
 def test_a_link_cannot_lead_out_of_the_folder(stored, tmp_path):
     payload = stored.with_suffix(".safetensors")
     payload.symlink_to(payload.rename(tmp_path / "elsewhere"))
@@ -207,7 +217,7 @@ def test_both_forms_of_schema_1_are_read_for_what_they_hold(tmp_path, variant):
     [batch] = forerun.read_features(tmp_path)
     jsonschema_rs.validate(SCHEMA, json.loads(batch.path.read_text()))
     assert torch.equal(batch.load().features, features) and batch.load().taps is None
-    assert torch.equal(batch.load_head(), head)
+    assert torch.equal(batch.load_output_layer(), head)
     edit(batch.path, payload_ref="../../elsewhere")
     with pytest.raises(FeatureError, match="its folder"):
         FeatureBatch.open(batch.path).load()

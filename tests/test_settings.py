@@ -42,6 +42,12 @@ def test_a_keyword_beats_the_environment_which_beats_the_file(tmp_path, text_mod
     assert depth(LLM(speculative_config={"method": "ngram", "prompt_lookup_min": 1})) == 1  # the same method's do
 
 
+def test_naming_a_method_keeps_the_keys_of_a_file_that_names_none(tmp_path, text_model):
+    (path := tmp_path / "a.toml").write_text("[speculative_config]\nnum_speculative_tokens = 2")
+    llm = LLM(text_model, config=path, speculative_config={"method": "filler"})
+    assert depth(llm) == 2 and llm.get_tokenizer().eos_token == "<end>"
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [

@@ -27,7 +27,7 @@ METHODS = pytest.mark.parametrize("method", ["eagle3", "dflash"])
 
 
 def weights(folder):
-    return (folder / "model.safetensors").read_bytes()
+    return {name: one.tolist() for name, one in safetensors.torch.load_file(folder / "model.safetensors").items()}
 
 
 @METHODS
@@ -51,7 +51,7 @@ def test_the_three_commands_make_a_head_whose_acceptance_has_risen(cli, method, 
 )
 def test_training_measures_the_acceptance_that_the_engine_has_on_the_same_text(method, options, depth, tmp_path):
     params = [SamplingParams(temperature=number % 2, seed=number, max_tokens=40 + number) for number in range(20)]
-    observers = {"collect": {"out": tmp_path / "unseen", "method": method, "dtype": "float32"}}
+    observers = {"collect": {"out": tmp_path / "unseen", "method": method, "feature_dtype": "float32"}}
     with LLM(target(), observers=observers, warm_up=False) as llm:
         llm.generate(prompts(20, 1), params)
     given = {"held_out": tmp_path / "unseen", "num_speculative_tokens": depth, "options": OPTIONS | options}
@@ -85,14 +85,14 @@ def test_speculators_loads_our_head_and_computes_the_same_logits(method, pruned,
 def test_the_gradient_that_is_worked_out_by_hand_is_autograds(tmp_path):
     class Checked(Eagle3Trainer):
         def attempt(self, batch):
-            anchors = batch.supervised.nonzero()[:, 0]
+            anchors = batch.anchors
             states = torch.randn(len(anchors), 1, 40, requires_grad=True)
             if self.module.training:
                 logits = states[:, 0] @ self.module.lm_head.weight.T
                 expected = functional.cross_entropy(
                     logits, (batch.final[anchors] @ self.module.lm_head.weight.T).softmax(1)
                 )
-                found = self.module.judge(states, batch, anchors, 0.5).loss
+                found = self.module.judge(states, batch, decay=0.5).loss
                 assert_close(*((one, *torch.autograd.grad(one, states)) for one in (found, expected)))
                 checked.append(True)
             return super().attempt(batch)
@@ -153,7 +153,11 @@ def test_nothing_that_is_there_already_is_overwritten(tmp_path):
             train(out, steps=2, **changes)
     with pytest.raises(ConfigError, match="another weight version"):
         forerun.train(target(1), method="eagle3", features=store(), out=out)
-    (tmp_path / "head.training/checkpoint.pt").write_bytes(b"junk")
+    train(tmp_path / "other", steps=2)
+    with pytest.raises(ConfigError, match="holds another head"):
+        train(out, steps=2, checkpoint_dir=tmp_path / "other.training")
+    whole = (checkpoint := tmp_path / "head.training/checkpoint.pt").read_bytes()
+    checkpoint.write_bytes(whole[:40_000] + bytes(999) + whole[40_999:])
     with pytest.raises(ConfigError, match="is damaged"):
         train(out, steps=2)
     shutil.rmtree(tmp_path / "head.training")
@@ -162,10 +166,34 @@ def test_nothing_that_is_there_already_is_overwritten(tmp_path):
     assert weights(out) == before
 
 
-def test_a_run_that_makes_the_head_worse_leaves_the_better_one(tmp_path):
-    good, before = train(tmp_path / "head", steps=40).best, weights(tmp_path / "head")
-    worse = train(tmp_path / "head", steps=6, learning_rate=30)
-    assert worse.best == good != worse.history[-1] and weights(tmp_path / "head") == before
+def test_a_run_that_makes_the_head_worse_leaves_the_better_one_even_on_other_held_out_text(tmp_path):
+    good, before = train(out := tmp_path / "head", steps=40).best, weights(out)
+    worse = train(out, steps=3, learning_rate=0.5)
+    assert worse.best == good and worse.history[-1].tokens_per_pass < good.tokens_per_pass - 0.2
+    forerun.collect(target(), prompts(12, 7), out=tmp_path / "other", method="eagle3", max_tokens=40)
+    train(out, steps=1, learning_rate=1e-3, held_out=tmp_path / "other")
+    assert weights(out) == before
+    (out / "model.safetensors").write_bytes(b"no")
+    assert train(out, steps=1).best.step == 45 and weights(out).keys() == before.keys()
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 20])
+def test_after_diverging_a_lower_rate_trains_a_sound_head(tmp_path, earlier_steps):
+    if earlier_steps:
+        train(tmp_path / "head", steps=earlier_steps)
+    with pytest.raises(ConfigError, match="lower --learning-rate"):
+        train(tmp_path / "head", steps=30, learning_rate=300)
+    assert train(tmp_path / "head", steps=40 - earlier_steps).history[-1].tokens_per_pass > 1.5
+
+
+def test_resuming_on_a_store_that_has_outgrown_the_vocabulary_says_so(tmp_path, caplog):
+    forerun.collect(target(), prompts(3, 9), out=tmp_path / "few", method="eagle3", max_tokens=4)
+    train(
+        tmp_path / "head", steps=1, features=tmp_path / "few", options=(options := OPTIONS | {"draft_vocab_size": 32})
+    )
+    assert not caplog.text
+    train(tmp_path / "head", steps=1, options=options)
+    assert "keeps the vocabulary of its first run" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -177,6 +205,8 @@ def test_a_run_that_makes_the_head_worse_leaves_the_better_one(tmp_path):
         ({"options": {"layers": 2}}, "unknown option 'layers'"),
         ({"layer_ids": [2]}, r"holds the layers \[0, 1, 3\]"),
         ({"features": "nowhere"}, "not a folder of features"),
+        ({"layer_ids": []}, "'layer_ids'"),
+        ({"features": "here", "held_out": "here/within"}, "would be trained on too"),
         ({"max_num_seqs": 2}, "no part in training"),
     ],
 )
@@ -208,6 +238,8 @@ def test_a_fine_tuned_model_starts_from_the_head_that_it_has_outgrown(method, tm
     forerun.collect(tuned, prompts(100, 2), out=tmp_path / "f", method=method, max_tokens=40)
     given = {"method": method, "features": tmp_path / "f", "steps": 1, "init": head(method)}
     assert forerun.train(tuned, out=tmp_path / "head", options=OPTIONS, **given).history[0].tokens_per_pass > 1.2
+    with pytest.raises(ModelError, match=r"reads the layers \[0, 1, 3\]"):
+        forerun.train(tuned, out=tmp_path / "other", options=OPTIONS, layer_ids=[0], **given)
     with pytest.raises(ModelError, match="cannot start from head"):
         forerun.train(tuned, out=tmp_path / "other", options={"intermediate_size": 8}, **given)
 
@@ -245,9 +277,9 @@ class Linear(forerun.Trainer):
 def test_another_packages_trainer_uses_the_same_loop_and_schema_1_serves_only_a_method_without_taps(tmp_path):
     given = {"method": "linear", "plugins": [plugin(linear=Linear)], "num_speculative_tokens": 1}
     assert train(tmp_path / "head", steps=60, options={}, **given).best.tokens_per_pass > 1.2
-    assert safetensors.torch.load(weights(tmp_path / "head")).keys() == {"weight", "bias"}
+    assert weights(tmp_path / "head").keys() == {"weight", "bias"}
     vime_batch(folder := tmp_path / "vime", (model := build()).lm_head.weight.detach())
-    given |= {"features": folder, "held_out": folder, "steps": 2}
+    given |= {"features": folder, "held_out": shutil.copytree(folder, tmp_path / "copy"), "steps": 2}
     assert forerun.train(model, out=tmp_path / "second", **given).history[-1].tokens > 0
     with pytest.raises(FeatureError, match="head snapshot is not the output layer"):
         forerun.train(build(seed=1), out=tmp_path / "third", **given)

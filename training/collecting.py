@@ -18,7 +18,7 @@ from forerun.core.intake import Prompt
 from forerun.core.lineup import check_taps, load_target
 from forerun.core.outputs import RequestOutput
 from forerun.core.params import SamplingParams
-from forerun.core.registry import Registry
+from forerun.core.registry import Registry, listed
 from forerun.core.selection import NO_METHOD
 from forerun.core.settings import Settings, load_settings
 from forerun.training.options import DEFAULT_MINUTES, CollectOptions, split
@@ -64,7 +64,7 @@ def _ids(engine: Engine, prompt: _Given) -> list[int]:
             prompt[0]["content"] if lone and tokenizer and not tokenizer.chat_template else engine.chat_prompt(prompt)
         )
     if isinstance(prompt, Mapping) and prompt.get("prompt_token_ids") is not None:
-        return list(prompt["prompt_token_ids"])
+        return prompt["prompt_token_ids"]
     if not isinstance(text := prompt.get("prompt") if isinstance(prompt, Mapping) else prompt, str):
         raise RequestError(f"a prompt to collect is text, token ids or a list of messages, not {prompt!r:.60}")
     if tokenizer is None:
@@ -79,7 +79,7 @@ def _unanswered(engine: Engine, prompts: Iterable[_Given], answered: Counter[tup
         try:
             ids = _ids(engine, prompt)
             engine.add_request("check", {"prompt_token_ids": ids}, SamplingParams(max_tokens=1))
-            engine.abort("check")
+            ids = list(getattr(engine.abort("check"), "prompt_token_ids", ()))  # as whole numbers
         except RequestError as error:
             raise RequestError(f"prompt {number}: {error}") from None
         repeats[_key(ids)] -= 1
@@ -153,7 +153,7 @@ def collect(
 ) -> CollectResult:
     """`forerun collect`, whose flags are the `keywords`. Prompts are as for `LLM.generate`, or lists of messages."""
     options, given = split(CollectOptions, keywords)
-    return collect_with(load_settings(config, {"model": model, **given}), options, prompts, list(plugins), use_tqdm)
+    return collect_with(load_settings(config, {"model": model, **given}), options, prompts, listed(plugins), use_tqdm)
 
 
 def collect_with(
@@ -175,7 +175,7 @@ def collect_with(
     check_taps("layer_ids", layers := tuple(layers or ()), target.model)
     with ExitStack() as stack:
         writer = FeatureWriter(
-            options.out, target.identify(), layers, dtype=options.feature_dtype, max_bytes=options.max_size
+            options.out, target.identify(), layers, dtype=options.feature_dtype, max_size=options.max_size
         )
         answered, earlier = _stored(stack.enter_context(writer).folder)
         # A full batch leaves no room for drafts, so they are off unless asked for.
@@ -194,15 +194,15 @@ def collect_with(
             author = engine_on(target, settings.model_copy(update=small | {"speculative_config": _PLAIN}))
             own = OwnPrompts(stack.enter_context(author), target.model.vocab_size, f"{options.seed} {answered.total()}")
         engine = stack.enter_context(engine_on(target, settings.model_copy(update=changes | observers), plugins))
-        listed = _unanswered(engine, () if prompts is None else prompts, answered)
+        waiting = _unanswered(engine, () if prompts is None else prompts, answered)
         seconds = 60 * (options.minutes or (DEFAULT_MINUTES if own else math.inf))
         run, replies = _Run(engine, writer, options, settings.max_num_seqs, seconds), 0
         bar = stack.enter_context(progress_bar("Collecting", use_tqdm))
-        for reply in run.replies((_ids(engine, one) for one in own) if own else iter(listed), answered):
+        for reply in run.replies((_ids(engine, one) for one in own) if own else iter(waiting), answered):
             replies += bool(reply and not reply.error and not writer.full)
             if reply and own and reply.outputs[0].text.strip():
                 own.texts.append(reply.outputs[0].text)
-            shares = (run.elapsed / seconds, writer.byte_count / options.max_size, replies / (len(listed) or math.inf))
+            shares = (run.elapsed / seconds, writer.byte_count / options.max_size, replies / (len(waiting) or math.inf))
             bar.set_postfix_str(f"{replies} replies, {writer.tokens} tokens, {writer.byte_count / 1e6:.0f} MB", False)
             bar.update(min(max(shares), 1) - bar.n)
         failed = engine.stats.observer_faults

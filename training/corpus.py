@@ -30,7 +30,7 @@ class Cursor:
 
 def _require_same_output(batch: FeatureBatch, output: Tensor, name: str) -> None:
     """Schema 1 has versions that only its writer understands, but it does have the output layer."""
-    snapshot = batch.load_head()
+    snapshot = batch.load_output_layer()
     if snapshot is None or not torch.equal(snapshot, output.cpu().to(snapshot.dtype)):
         raise FeatureError(
             f"feature batch {batch.path} comes from another model or weight version: its head snapshot is not the "

@@ -16,6 +16,9 @@ from forerun.training.teacher import Teacher
 
 class Course:
     def __init__(self, options: TrainOptions, teacher: Teacher, needs_taps: bool, tick: Callable[[], object]) -> None:
+        own, other = (path and path.expanduser().resolve() for path in (options.features, options.held_out))
+        if own and other and (own.is_relative_to(other) or other.is_relative_to(own)):
+            raise FeatureError(f"{options.held_out} would be trained on too; keep --held-out apart from --features")
         read = partial(Corpus, teacher=teacher, needs_taps=needs_taps, max_length=options.max_length, tick=tick)
         self.device, self.corpus = teacher.output.device, read(options.features, hold_out=options.held_out is None)
         self._other = read(options.held_out, hold_out=False) if options.held_out else None

@@ -1,5 +1,6 @@
 """What trainable heads in the speculators layout have in common."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -15,7 +16,10 @@ from forerun.core.protocol.trainer import Attempt, TrainingBatch, TrainingSetup
 from forerun.training.layer import TrainableLayer, linear
 from forerun.training.loss import cross_entropy
 
+logger = logging.getLogger("forerun")
+
 _USUAL_VOCABULARY = 32_000
+_OUTGROWN = 0.03  # of the tokens
 
 
 class _Fusion(nn.Module):
@@ -109,16 +113,29 @@ class TrainableHead(nn.Module):
         with torch.no_grad():
             self.norm.weight.div_(self.lm_head.get_buffer("weight").std(0).norm())  # so the first logits are about 1
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if (kept := state_dict.get(f"{prefix}t2d")) is not None:
+            counts = self._setup.token_counts.cpu()
+            old, new = (float(counts[one.cpu()].sum() / counts.sum()) for one in (kept, self.t2d))
+            if old < new - _OUTGROWN:
+                logger.warning(
+                    "the head keeps the vocabulary of its first run, which covers %.0f%% of the store's tokens where a "
+                    "new one would cover %.0f%%; to get that, train into a new folder with --init",
+                    100 * old,
+                    100 * new,
+                )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def embed(self, ids: Tensor) -> Tensor:
         return self._setup.embedding[ids].float()
 
-    def judge(self, states: Tensor, batch: TrainingBatch, anchors: Tensor, decay: float) -> Attempt:
-        """Score the normed [A, depth, H] states of drafts by cross-entropy with the target's own distributions.
+    def judge(self, states: Tensor, batch: TrainingBatch, *, decay: float) -> Attempt:
+        """Score the normed [A, depth, H] states of the batch's drafts by cross-entropy with the target's distributions.
 
         Each depth weighs `decay` times the one before.
         """
         ids = self.d2t + torch.arange(len(self.d2t), device=states.device)
-        rows, valid = batch.ahead(anchors, states.shape[1])
+        rows, valid = batch.ahead(batch.anchors, states.shape[1])
         needed, labels = rows.flatten().unique(return_inverse=True)
         with torch.autocast(states.device.type, enabled=False):
             wanted = (batch.final[needed] @ self._setup.output[ids].float().T).softmax(1)
@@ -127,7 +144,7 @@ class TrainableHead(nn.Module):
         # Where the text left the draft vocabulary, what remains of the distribution is mostly noise.
         known = self.t2d[batch.tokens.roll(-1)]
         shares = ((valid & known[rows]) * decay ** torch.arange(states.shape[1], device=states.device)).flatten()
-        return Attempt((losses * shares).sum() / shares.sum().clamp(min=1e-6), anchors, ids[best].view_as(rows))
+        return Attempt((losses * shares).sum() / shares.sum().clamp(min=1e-6), batch.anchors, ids[best].view_as(rows))
 
     def config(self, algorithm: str, architecture: str, **keys: Any) -> dict[str, Any]:
         """A config.json in the speculators layout, with the method's own `keys`."""

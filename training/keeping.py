@@ -2,13 +2,16 @@
 
 import dataclasses
 import json
+import secrets
 import shutil
+import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import safetensors.torch
 import torch
 from filelock import FileLock, Timeout
@@ -23,6 +26,7 @@ from forerun.training.measuring import Evaluation
 
 _FORMAT = 1
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+_RUN = "forerun_run"
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Progress:
     cursor: Cursor = field(default_factory=Cursor)
     history: list[Evaluation] = field(default_factory=list)
     best: Evaluation | None = None  # of the head that is published
-    held_out: str = ""  # names the text that it was measured on
+    run: str = field(default_factory=lambda: secrets.token_hex(8))  # marks the head's weights as this run's
 
 
 @contextmanager
@@ -56,25 +60,25 @@ def _writing(path: Path) -> Iterator[None]:
 class Keeper:
     def __init__(self, out: Path, work: Path | None) -> None:
         self.out = out.expanduser().resolve()
-        self._work = work.expanduser().resolve() if work else self.out.parent / f"{self.out.name}.training"
-        self._checkpoint = self._work / "checkpoint.pt"
-        if self.out.is_file() or self._work.is_relative_to(self.out):
+        self.work = work.expanduser().resolve() if work else self.out.parent / f"{self.out.name}.training"
+        self._checkpoint = self.work / "checkpoint.pt"
+        if self.out.is_file() or self.work.is_relative_to(self.out):
             raise ConfigError(
                 f"{self.out} must be a folder for the head alone; choose another, or move the checkpoints"
             )
         if self.out.is_dir() and any(self.out.iterdir()) and not self._checkpoint.exists():
             raise ConfigError(
-                f"{self.out} is not empty, and has no checkpoint in {self._work} to resume from; choose a new folder, "
+                f"{self.out} is not empty, and has no checkpoint in {self.work} to resume from; choose a new folder, "
                 "with --init to start from a head"
             )
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        with _writing(self._work):
-            for folder in (self._work, self.out.parent):
+        with _writing(self.work):
+            for folder in (self.work, self.out.parent):
                 folder.mkdir(parents=True, exist_ok=True)
             try:
-                (lock := FileLock(self._work / "lock")).acquire(timeout=0)
+                (lock := FileLock(self.work / "lock")).acquire(timeout=0)
             except Timeout:
                 raise ConfigError(
                     f"another run is training {self.out}; wait for it, or choose another folder"
@@ -85,12 +89,12 @@ class Keeper:
             lock.release()
             if not self._checkpoint.exists():  # it was refused, and leaves nothing behind
                 Path(lock.lock_file).unlink(missing_ok=True)
-                if not any(self._work.iterdir()):
-                    self._work.rmdir()
+                if not any(self.work.iterdir()):
+                    self.work.rmdir()
 
     def refuse(self, problem: str) -> ConfigError:
         return ConfigError(
-            f"the checkpoint in {self._work} {problem}; train into a new folder, with --init to start from a head"
+            f"the checkpoint in {self.work} {problem}; train into a new folder, with --init to start from a head"
         )
 
     def restore(self) -> tuple[Progress | None, dict[str, Any]]:
@@ -98,12 +102,15 @@ class Keeper:
         if not self._checkpoint.exists():
             return None, {}
         try:
+            with zipfile.ZipFile(self._checkpoint) as archive:
+                if archive.testzip():
+                    raise ValueError("its checksum is wrong")
             saved = torch.load(self._checkpoint, "cpu", weights_only=True)
             if saved["format"] <= _FORMAT:
                 return TypeAdapter(Progress).validate_json(saved["progress"]), saved
         except Exception as error:  # damage shows in many ways
             raise self.refuse(f"is damaged ({describe(error)})") from None
-        raise ConfigError(f"the checkpoint in {self._work} has a newer format, {saved['format']}; upgrade forerun")
+        raise ConfigError(f"the checkpoint in {self.work} has a newer format, {saved['format']}; upgrade forerun")
 
     def save(self, progress: Progress, **states: Any) -> None:
         with _writing(self._checkpoint):
@@ -112,19 +119,32 @@ class Keeper:
                     {"format": _FORMAT, "progress": TypeAdapter(Progress).dump_json(progress).decode(), **states}, file
                 )
             lines = (json.dumps(dataclasses.asdict(one)) + "\n" for one in progress.history)
-            write_whole(self._work / "history.jsonl", "".join(lines).encode())
+            write_whole(self.work / "history.jsonl", "".join(lines).encode())
 
-    def has_published(self, config: str) -> bool:
-        """Refuses a folder that has come to hold some other head."""
-        if not (path := self.out / _CONFIG).exists():
-            return False
-        if path.read_bytes() != config.encode():
-            raise ConfigError(f"{path} is not that of this run's head; move it away, or train into a new folder")
-        return (self.out / _WEIGHTS).exists()
+    def forget(self) -> None:
+        for path in (self._checkpoint, self.work / "history.jsonl"):
+            path.unlink(missing_ok=True)
 
-    def publish(self, config: str, tensors: Mapping[str, Tensor]) -> None:
+    def _require_own(self, progress: Progress) -> None:
+        config, run = self.out / _CONFIG, progress.run
+        with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(self.out / _WEIGHTS, "pt") as file:
+            run = (file.metadata() or {}).get(_RUN, "")
+        if run != progress.run or (config.exists() and config.read_bytes() != progress.config.encode()):
+            raise ConfigError(
+                f"{self.out} holds another head than that of {self.work}; move it, or choose a new folder"
+            )
+
+    def published(self, progress: Progress) -> dict[str, Tensor] | None:
+        """The head's tensors, unless it is absent or damaged. Refuses a folder that holds some other head."""
+        self._require_own(progress)
+        with suppress(OSError, safetensors.SafetensorError):
+            return safetensors.torch.load((self.out / _WEIGHTS).read_bytes()) if (self.out / _CONFIG).exists() else None
+        return None
+
+    def publish(self, progress: Progress, tensors: Mapping[str, Tensor]) -> None:
         """A run's config never changes, so after the first time one rename replaces the head."""
-        dtype = getattr(torch, json.loads(config)["dtype"])
+        self._require_own(progress)
+        dtype = getattr(torch, json.loads(progress.config)["dtype"])
         stored = {
             name: one.to("cpu", dtype if one.is_floating_point() else one.dtype, copy=True).contiguous()
             for name, one in tensors.items()
@@ -133,9 +153,11 @@ class Keeper:
         with _writing(self.out):
             try:
                 folder.mkdir(exist_ok=True)
-                write_whole(folder / _WEIGHTS, safetensors.torch.save(stored, {"format": "pt"}))
-                if not self.has_published(config):
-                    write_whole(folder / _CONFIG, config.encode())  # last, as it is what makes the folder a head
+                write_whole(folder / _WEIGHTS, safetensors.torch.save(stored, {"format": "pt", _RUN: progress.run}))
+                if not (self.out / _CONFIG).exists():
+                    write_whole(
+                        folder / _CONFIG, progress.config.encode()
+                    )  # last, as it is what makes the folder a head
                 if folder != self.out:
                     sync_folder(folder.replace(self.out).parent)
             finally:

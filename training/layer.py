@@ -81,17 +81,17 @@ class TrainableLayer(nn.Module):
         x: Tensor,
         positions: Tensor,
         batch: TrainingBatch,
-        anchors: Tensor,
+        *,
         context: KeysAndValues,
         reach: int,
         own: KeysAndValues | None = None,
     ) -> Tensor:
-        """The projected attention of [A, S, inputs] rows, for drafts from the ascending `anchors`.
+        """The projected attention of [A, S, inputs] rows, for drafts from the batch's `anchors`.
 
         They see the `context` of the last `reach` rows before their anchor, and all of their draft's `own` [A, n, ...].
         """
         queries = (self._project("q", x, positions) * self._dim**-0.5).permute(2, 0, 1, 3)  # [heads, A, S, head_dim]
-        starts = [0, *accumulate(batch.lengths)]
+        anchors, starts = batch.anchors, [0, *accumulate(batch.lengths)]
         counts = torch.searchsorted(anchors, torch.tensor(starts, device=anchors.device)).diff().tolist()
         keys, values = (one.transpose(0, 1).split(batch.lengths, 1) for one in context)
         own_scores = torch.einsum("hasd,akhd->hask", queries, own[0]) if own else queries[..., :0]

@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+import signal
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +15,7 @@ from tqdm import tqdm
 
 from forerun.core.errors import ConfigError
 from forerun.core.protocol.trainer import Trainer
+from forerun.training.corpus import Cursor
 from forerun.training.course import Course
 from forerun.training.examples import Example, grouped
 from forerun.training.keeping import Keeper, Progress
@@ -23,6 +27,22 @@ _WARM_UP_STEPS = 8
 _DECAYING = 0.8  # the last part of a run, over which the learning rate falls to 0
 _EVALUATIONS, _EVALUATION_SECONDS = 6, 600  # at least so many in a run, and so often
 _CHECKPOINT_SECONDS = 60
+_DIVERGED = 2  # times the loss at the very start
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits for its end, so that no checkpoint holds half a step."""
+    on_main, caught = threading.current_thread() is threading.main_thread(), list[int]()
+    kinds = [kind for kind in (signal.SIGINT, signal.SIGTERM) if on_main and callable(signal.getsignal(kind))]
+    before = {kind: signal.signal(kind, lambda number, _: caught.append(number)) for kind in kinds}
+    try:
+        yield
+    finally:
+        for kind, handler in before.items():
+            signal.signal(kind, handler)
+        for number in caught[:1]:
+            signal.raise_signal(number)
 
 
 @dataclass
@@ -47,51 +67,78 @@ class Loop:
         kind = self.course.device.type
         return torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda" and torch.cuda.is_bf16_supported(False))
 
-    def _step(self, examples: Sequence[Example]) -> None:
+    def _say(self, line: str) -> None:
+        if not self.bar.disable:
+            self.bar.write(line, sys.stderr)
+
+    def _step(self, examples: Sequence[Example], cursor: Cursor) -> None:
         progress, options = self.progress, self.options
         self.course.seed(f"{options.seed} {progress.step}")  # so that a resumed run draws what it would have
         with self._precision():
             loss = self.trainer.attempt(self.course.pack(examples)).loss
         loss.backward()
         if not math.isfinite(value := float(loss.detach())):
-            raise ConfigError(
-                f"the loss became {value} at step {progress.step}; run it again with a lower --learning-rate"
-            )
+            raise self._diverged(value)
         share = min((progress.run_steps + 1) / _WARM_UP_STEPS, (1 - self._done) / _DECAYING, 1)
-        self.optimiser.step(options.learning_rate * share)
+        with _uninterrupted():
+            self.optimiser.step(options.learning_rate * share)
+            progress.step, progress.run_steps = progress.step + 1, progress.run_steps + 1
+            progress.tokens += sum(len(one.final) for one in examples)
+            progress.cursor = dataclasses.replace(cursor)
         self._losses.append(value)
-        progress.step, progress.run_steps = progress.step + 1, progress.run_steps + 1
-        progress.tokens += sum(len(one.final) for one in examples)
-        self.bar.set_postfix_str(f"step {progress.step}, epoch {progress.cursor.epoch + 1}, loss {value:.3f}", False)
+        self.bar.set_postfix_str(f"step {progress.step}, epoch {cursor.epoch + 1}, loss {value:.3f}", False)
 
-    def _evaluate(self) -> Evaluation:
-        progress, losses, self._losses = self.progress, self._losses, []
+    def _measure(self, training_loss: float | None = None) -> Evaluation:
         with self._precision():
             batches = map(self.course.pack, grouped(self.course.held_out(), self.options.batch_tokens))
             figures = measure(self.trainer, batches, self.options.num_speculative_tokens)
-        mean = sum(losses) / len(losses) if losses else None
-        progress.history.append(found := Evaluation(progress.step, progress.seconds, progress.tokens, mean, *figures))
-        if not self.bar.disable:
-            self.bar.write(str(found), sys.stderr)
+        return Evaluation(self.progress.step, self.progress.seconds, self.progress.tokens, training_loss, *figures)
+
+    def _evaluate(self) -> Evaluation:
+        losses, self._losses = self._losses, []
+        self.progress.history.append(found := self._measure(sum(losses) / len(losses) if losses else None))
+        self._say(str(found))
         return found
 
     def _publish_if_best(self) -> None:
         found, best = self._evaluate(), self.progress.best
+        if not found.loss <= _DIVERGED * self.progress.history[0].loss + 1:
+            raise self._diverged(found.loss)
         if best is None or (found.tokens_per_pass, -found.loss) >= (best.tokens_per_pass, -best.loss):
-            self.keeper.publish(self.progress.config, self.trainer.module.state_dict())
+            self.keeper.publish(self.progress, self.trainer.module.state_dict())
             self.progress.best = found
 
     def _save(self) -> None:
         self.keeper.save(self.progress, module=self.trainer.module.state_dict(), optimiser=self.optimiser.state())
 
+    def _diverged(self, loss: float) -> ConfigError:
+        """Such weights never recover, so the next run must not resume from them."""
+        if (published := self.keeper.published(self.progress)) is None:
+            self.keeper.forget()
+        else:
+            self.trainer.module.load_state_dict(published)
+            self.optimiser.reset()
+            self.progress.run_steps, self.progress.run_seconds = 0, 0.0
+            self._save()
+        return ConfigError(
+            f"the loss rose to {loss:.3g} by step {self.progress.step}, so training has gone back to "
+            f"{'its best head' if published else 'the start'}; run it again with a lower --learning-rate"
+        )
+
     def _begin(self) -> None:
-        progress, first = self.progress, self._evaluate()
-        text = repr(sum(example.lot for example in self.course.held_out()))
-        if not self.keeper.has_published(progress.config):
-            progress.best = None
-        elif progress.held_out != text:  # figures from other text do not compare
-            progress.best = first
-        progress.held_out = text
+        progress, module = self.progress, self.trainer.module
+        best, progress.best = progress.best, None
+        if progress.step:
+            self._say(f"Resuming from step {progress.step} in {self.keeper.work}")
+        if published := self.keeper.published(progress):  # measured afresh, as the held-out text may have changed
+            latest = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+            module.load_state_dict(published)
+            found = self._measure()
+            progress.best = dataclasses.replace(
+                best or found, loss=found.loss, tokens_per_pass=found.tokens_per_pass, acceptance=found.acceptance
+            )
+            module.load_state_dict(latest)
+        self._evaluate()
         self._save()
 
     def _go_on(self) -> None:
@@ -99,8 +146,8 @@ class Loop:
         batches = grouped(self.course.corpus.stream(self.options.seed, cursor), self.options.batch_tokens)
         evaluated, saved, interval = clock, clock, float(_CHECKPOINT_SECONDS)
         while (stage := int(self._done * _EVALUATIONS)) < _EVALUATIONS:
-            self._step(next(batches))
-            before, clock, progress.cursor = clock, time.monotonic(), dataclasses.replace(cursor)
+            self._step(next(batches), cursor)
+            before, clock = clock, time.monotonic()
             progress.seconds += clock - before
             progress.run_seconds += clock - before
             self.bar.update(min(self._done, 1) - self.bar.n)
@@ -119,10 +166,10 @@ class Loop:
         self._begin()
         try:
             self._go_on()
+            self._publish_if_best()
         except KeyboardInterrupt:
             self._save()
             raise
-        self._publish_if_best()
         self.progress.run_steps, self.progress.run_seconds = 0, 0.0
         self._save()
         assert self.progress.best

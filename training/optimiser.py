@@ -44,6 +44,13 @@ class Optimiser:
         self._adam.step()
         self._adam.zero_grad()
 
+    def reset(self) -> None:
+        for weight in self._all:
+            weight.grad = None
+        for velocity in self._velocities.values():
+            velocity.zero_()
+        self._adam.state.clear()
+
     def state(self) -> dict[str, Any]:
         return {"velocities": list(self._velocities.values()), "adam": self._adam.state_dict()["state"]}
 

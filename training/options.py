@@ -35,7 +35,7 @@ class CollectOptions(_Options):
     feature_dtype: FeatureDtype = Field(default="bfloat16", description="Of what is stored.")
     max_tokens: Whole = Field(default=256, ge=1, description="Most tokens in a reply.")
     temperature: float | None = Field(
-        default=None, ge=0, allow_inf_nan=False, description="Of the replies. Default: 0 and 0.7 in turn."
+        default=None, ge=0, allow_inf_nan=False, description="Of the replies. Default: 0 for half, 0.7 for the rest."
     )
     seed: Whole = Field(default=0, ge=0, lt=2**32, description="Of the prompts and the replies.")
 
@@ -48,9 +48,11 @@ class TrainOptions(_Options):
     steps: Whole | None = Field(default=None, ge=1, description="Train for so many steps instead.")
     num_speculative_tokens: Whole = Field(default=3, ge=1, le=64, description="The depth of draft to train for.")
     options: dict[str, Any] = Field(default_factory=dict, description="The method's own; `forerun plugins` lists them.")
-    layer_ids: _Layers | None = Field(default=None, description="Read this of the stored layers. Default: all.")
+    layer_ids: _Layers | None = Field(
+        default=None, min_length=1, description="Read this of the stored layers. Default: all."
+    )
     held_out: Path | None = Field(default=None, description="A store to measure on. Default: a part of --features.")
-    init: str | None = Field(default=None, description="Start from this head, such as one for earlier weights.")
+    init: str | Path | None = Field(default=None, description="Start from this head, such as one for earlier weights.")
     learning_rate: _Positive = Field(default=0.01, description="At its peak.")
     batch_tokens: Whole = Field(default=2048, ge=1, description="Supervised tokens in a step.")
     max_length: Whole = Field(default=2048, ge=8, description="Longer sequences are trained on in pieces.")

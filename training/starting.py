@@ -52,9 +52,13 @@ def _setup(options: TrainOptions, teacher: Teacher, course: Course, progress: Pr
     )
 
 
-def _start_from(head: str, module: torch.nn.Module) -> None:
+def _start_from(head: str, module: torch.nn.Module, config: dict[str, Any]) -> None:
     """What is frozen is left as it is, as it follows the new target and features."""
-    stored = Files(head, None, "config.json").tensors()
+    files = Files(head, None, "config.json")
+    for key, layers in files.config_json().items():
+        if key.endswith("layer_ids") and config.get(key, layers) != layers:
+            raise ModelError(f"head {head!r} reads the layers {layers}, not {config[key]}; use those, or drop --init")
+    stored = files.tensors()
     trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     tensors = {name: stored[name]() for name in trained if name in stored}
     for name, parameter in trained.items():
@@ -81,24 +85,24 @@ def _config(choice: Choice, trainer: Trainer, teacher: Teacher, progress: Progre
 def _prepare(
     options: TrainOptions, choice: Choice, teacher: Teacher, use_tqdm: bool, stack: ExitStack, keeper: Keeper
 ) -> Loop:
-    progress, states = keeper.restore()
+    (progress, states), init = keeper.restore(), str(options.init) if options.init else None
     if progress and (difference := teacher.identity.difference(progress.target)):
         raise keeper.refuse(f"is for {progress.target.name!r}, with {difference} than the model has")
     bar = stack.enter_context(progress_bar("Training", use_tqdm))
     course = Course(options, teacher, bool(choice.registration.plugin.taps(teacher.num_layers)), lambda: bar.update(0))
-    progress = progress or Progress(teacher.identity, course.corpus.typical_length, options.init)
+    progress = progress or Progress(teacher.identity, course.corpus.typical_length, init)
     course.seed(str(options.seed))
     trainer: Trainer = choice.build(_setup(options, teacher, course, progress))
     stack.callback(close_plugin, trainer)
     config = _config(choice, trainer, teacher, progress)
     optimiser = Optimiser(trainer.module.to(course.device))
-    if states and (config != progress.config or options.init not in (None, progress.init)):
+    if states and (config != progress.config or init not in (None, progress.init)):
         raise keeper.refuse("is for another method, options, layers, --init or --num-speculative-tokens")
     if states:
         trainer.module.load_state_dict(states["module"])
         optimiser.restore(states["optimiser"])
-    elif options.init:
-        _start_from(options.init, trainer.module)
+    elif init:
+        _start_from(init, trainer.module, json.loads(config))
     progress.config = config
     return Loop(options, course, trainer, optimiser, progress, keeper, bar)
 

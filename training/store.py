@@ -1,10 +1,12 @@
 """Reads feature batches, and refuses any that is incomplete, damaged or for another model."""
 
 import hashlib
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 import safetensors.torch
 import torch
@@ -26,7 +28,7 @@ class FeatureTensors:
 
 @dataclass(frozen=True)
 class FeatureBatch:
-    """A batch whose manifest is valid and ready."""
+    """A batch whose manifest is valid and ready, and whose payload is there."""
 
     path: Path  # of the manifest
     manifest: FeatureManifest
@@ -43,12 +45,13 @@ class FeatureBatch:
             raise FeatureError(f"feature batch {path} is refused: {reason}{way_out}") from None
         if not manifest.ready:
             raise FeatureError(f"feature batch {path} is not ready; wait for its writer to finish, or remove it")
-        return cls(Path(path), manifest)
+        (batch := cls(Path(path), manifest))._require_payload()
+        return batch
 
     def _error(self, problem: str, way_out: str = _REMOVE) -> FeatureError:
         return FeatureError(f"feature batch {self.path} {problem}; {way_out}")
 
-    def require_model(self, model: ModelIdentity) -> None:
+    def require_model(self, identity: ModelIdentity) -> None:
         """Refuse it unless it came from this model."""
         if (manifest := self.manifest).schema_version == 1:
             raise self._error(
@@ -60,24 +63,38 @@ class FeatureBatch:
             config_digest=manifest.model_config_digest,
             tokenizer_digest=manifest.tokenizer_digest,
         )
-        if difference := model.difference(own):
+        if difference := identity.difference(own):
             raise self._error(
-                f"comes from {own.name!r}, with {difference} than {model.name!r} has now",
+                f"comes from {own.name!r}, with {difference} than {identity.name!r} has now",
                 "use that model, or collect into a new folder",
             )
 
-    def _read(self, name: str) -> bytes:
+    @contextmanager
+    def _file(self, name: str) -> Iterator[BinaryIO]:
         folder = self.path.parent.resolve()
         try:
             if (path := (folder / name).resolve()).parent != folder:
                 raise self._error(f"names the file {name!r}, which leaves its folder", "put the file itself beside it")
             if not path.is_file():
                 raise self._error(f"lacks its file {name!r}")
-            return path.read_bytes()
+            with path.open("rb") as file:
+                yield file
         except FeatureError:
             raise
         except (OSError, ValueError, RuntimeError) as error:
             raise self._error(f"has a file {name!r} that cannot be read ({describe(error)})") from None
+
+    def _require_payload(self) -> None:
+        """Without reading more than the length of its header."""
+        manifest = self.manifest
+        with self._file(manifest.payload_ref) as file:
+            least = 8 + int.from_bytes(file.read(8), "little") + (manifest.byte_count if manifest.hidden_size else 0)
+            if file.seek(0, os.SEEK_END) < least:
+                raise self._error(f"has a truncated or damaged file {manifest.payload_ref!r}")
+
+    def _read(self, name: str) -> bytes:
+        with self._file(name) as file:
+            return file.read()
 
     def _parse(self, name: str, data: bytes) -> dict[str, Tensor]:
         try:
@@ -101,7 +118,7 @@ class FeatureBatch:
             raise self._error("holds values that are NaN, infinite or missing")
         return FeatureTensors(tensors[FEATURES], tensors.get(TAPS))
 
-    def load_head(self) -> Tensor | None:
+    def load_output_layer(self) -> Tensor | None:
         """The output layer's weight [vocabulary, hidden_size], if the batch has a snapshot of it."""
         if not (name := self.manifest.head_snapshot_ref):
             return None
@@ -111,12 +128,24 @@ class FeatureBatch:
         return weight
 
 
-def manifests_under(folder: Path) -> list[Path]:
-    return sorted(folder.rglob("batch-*.json"))
+def _manifests_under(folder: Path) -> Iterator[Path]:
+    """Links to folders are followed, each once."""
+
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):  # a writer removes its folder if that stays empty
+            raise FeatureError(f"cannot read {error.filename}: {error.strerror}")
+
+    seen = set[str]()
+    for place, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(place)) in seen:
+            folders.clear()
+        else:
+            seen.add(real)
+            yield from (Path(place, name) for name in files if Path(name).match("batch-*.json"))
 
 
 def read_features(folder: str | Path) -> Iterator[FeatureBatch]:
     """Each batch at any depth under a folder, in the order of their paths."""
     if not (folder := Path(folder).expanduser()).is_dir():
         raise FeatureError(f"{folder} is not a folder of features; make one with `forerun collect`")
-    return map(FeatureBatch.open, manifests_under(folder))
+    return map(FeatureBatch.open, sorted(_manifests_under(folder)))

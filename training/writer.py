@@ -55,21 +55,21 @@ class FeatureWriter:
     def __init__(
         self,
         folder: str | Path,
-        model: ModelIdentity,
+        identity: ModelIdentity,
         layer_ids: Sequence[int],
         *,
         dtype: FeatureDtype = "bfloat16",
-        max_bytes: int | None = None,
+        max_size: int | None = None,
     ) -> None:
-        """`max_bytes` limits the whole store, with what it holds already."""
+        """`max_size` is in bytes, and limits the whole store, with what it holds already."""
         if dtype not in get_args(FeatureDtype):
             raise FeatureError(unknown("dtype for features", str(dtype), get_args(FeatureDtype)))
-        self.folder, self.model, self.layer_ids = Path(folder).expanduser(), model, tuple(layer_ids)
+        self.folder, self.identity, self.layer_ids = Path(folder).expanduser(), identity, tuple(layer_ids)
         if list(layer_ids) != sorted(set(layer_ids)):
-            raise FeatureError(f"layer_ids must ascend, which {list(layer_ids)} does not; sort them")
+            raise FeatureError(f"layer_ids must ascend, which {list(layer_ids)} does not; give each once, in order")
         self.tokens = 0  # of the replies that it has taken
         self.full = False  # it has turned a sequence away
-        self._dtype, self._max_bytes, self._width = dtype, max_bytes, 0
+        self._dtype, self._max_size, self._width = dtype, max_size, 0
         self._run = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
         self._place = self.folder / self._run / "round-0"
         self._lock = FileLock(self.folder / self._run / _LOCK, thread_local=False)
@@ -91,7 +91,7 @@ class FeatureWriter:
     def _open(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         for batch in read_features(self.folder):
-            batch.require_model(self.model)
+            batch.require_model(self.identity)
             if batch.manifest.layer_ids != self.layer_ids:
                 raise FeatureError(
                     f"{self.folder} holds the layers {list(batch.manifest.layer_ids)}, not {list(self.layer_ids)}; "
@@ -130,13 +130,13 @@ class FeatureWriter:
             self._change.wait_for(lambda: self._failure or self._waiting_bytes < _BATCH_BYTES)  # for a slow disk
             if self._failure or self._closed:
                 raise self._failure or FeatureError("this FeatureWriter is closed; make a new one")
-            self.full |= self._max_bytes is not None and self.byte_count + size > self._max_bytes
+            self.full |= self._max_size is not None and self.byte_count + size > self._max_size
             if not self.full:
                 sequence = FeatureSequence(
                     sample_id=len(self._entries),
                     token_ids=tuple(token_ids),
                     loss_mask=(*[0] * (prompt_length - 1), *[1] * replied, 0),
-                    weight_versions=(self.model.weight_version,),
+                    weight_versions=(self.identity.weight_version,),
                 )
                 self._entries.append((sequence, taps, features))
                 self.tokens, self._waiting_bytes, self._width = self.tokens + replied, self._waiting_bytes + size, width
@@ -187,12 +187,12 @@ class FeatureWriter:
             feature_batch_id=f"{self._run}/round-0/{name}",
             run_id=self._run,
             round_id=0,
-            model_name=self.model.name,
+            model_name=self.identity.name,
             model_tag="actor",
-            policy_source_version=self.model.weight_version,
-            head_source_version=self.model.weight_version,
-            model_config_digest=self.model.config_digest,
-            tokenizer_digest=self.model.tokenizer_digest,
+            policy_source_version=self.identity.weight_version,
+            head_source_version=self.identity.weight_version,
+            model_config_digest=self.identity.config_digest,
+            tokenizer_digest=self.identity.tokenizer_digest,
             capture_point="layers_and_lm_head_input" if self.layer_ids else "lm_head_input",
             layer_ids=self.layer_ids,
             dtype=self._dtype,

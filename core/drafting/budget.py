@@ -40,9 +40,8 @@ class Prospects:
         # Made-up, hopeful drafts, so that a new proposer is tried at a fair width.
         hopes = 0.8 ** np.arange(1.0, most + 1)
         self._asked, self._offered = np.full(most, _HOPES), np.full(most, _HOPES)
-        self._counts = (
-            _HOPES * np.eye(_BINS)[((1 - hopes) * _BINS).astype(int).clip(max=_BINS - 1)]
-        )  # [nodes, bins], best first
+        bins = ((1 - hopes) * _BINS).astype(int).clip(max=_BINS - 1)
+        self._counts = _HOPES * np.eye(_BINS)[bins]  # [nodes, bins], best first
         self._values = self._counts * hopes[:, None]
         self._drafts, self._nodes = list[tuple[int, int]](), list[tuple[int, float]]()  # since the last plan
 

@@ -11,9 +11,8 @@ from forerun.core.models.positions import context_limit
 def _rope(layers: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 5 keeps these in one table, and earlier versions in two keys."""
     rope = dict(layers.get("rope_parameters") or layers.get("rope_scaling") or {})
-    rope = dict(
-        rope.get("sliding_attention") or rope.get("full_attention") or rope
-    )  # speculators trains with the first
+    # speculators trains with the first of these.
+    rope = dict(rope.get("sliding_attention") or rope.get("full_attention") or rope)
     kind = rope.pop("type", None)
     kind = rope.get("rope_type") or kind or "default"
     if rope.get("partial_rotary_factor", layers.get("partial_rotary_factor")) not in (None, 1):

@@ -60,12 +60,12 @@ class HeadLoader(CheckpointInfo):
         """To raise: `problem` goes on from the head's name, and ends with the way out."""
         return ModelError(f"head {self.name!r} {problem}")
 
-    def parse(self, model: type[_Parsed], keys: Mapping[str, Any]) -> _Parsed:
+    def parse(self, schema: type[_Parsed], keys: Mapping[str, Any]) -> _Parsed:
         """Check keys from its config against a pydantic model."""
         try:
-            return model.model_validate(keys)
+            return schema.model_validate(keys)
         except (ValueError, TypeError, AttributeError, LookupError) as error:
-            reason = explain(error, model, "key") if isinstance(error, ValidationError) else describe(error)
+            reason = explain(error, schema, "key") if isinstance(error, ValidationError) else describe(error)
             raise self.error(f"has a config.json that cannot be used ({reason}); check it, and the method") from None
 
     @functools.cached_property
@@ -95,10 +95,10 @@ class HeadLoader(CheckpointInfo):
                 f"train a head for this model{way_out}"
             )
 
-    def require_match(self, what: str, its: Any, targets: Any) -> None:
-        if its != targets:
+    def require_match(self, what: str, found: Any, expected: Any) -> None:
+        if found != expected:
             raise self.error(
-                f"was made for a target with a {what} of {its}, but {self._target.name!r} has {targets}; "
+                f"was made for a target with a {what} of {found}, but {self._target.name!r} has {expected}; "
                 "choose a head that was trained for this model"
             )
 

@@ -64,8 +64,8 @@ def _tensor_digest(name: str, read: Callable[[], Tensor]) -> str:
     if tensor.dtype != torch.bfloat16:
         narrow = (tensor := tensor.float()).bfloat16()
         tensor = narrow if torch.equal(narrow, tensor) else tensor
-    # Of a name only its numbers count: prefixes differ from file to memory, and a tied weight may be there twice.
-    digest = hashlib.sha256(" ".join(re.findall(r"\d+", name)).encode())
+    # A name counts from its layer's number on: prefixes differ from file to memory, and a tied table has two names.
+    digest = hashlib.sha256("".join(re.findall(r"\.\d+\..*", name)).encode())
     digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 

@@ -25,7 +25,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Verification:
-    """The target's view of the requests that have a draft. Its tensors are the acceptor's own.
+    """The target's view of the requests that have a draft. Treat its tensors as read-only.
 
     A draft may be empty, as padding is. Whatever the verdict on it, the target's pick stands.
     """

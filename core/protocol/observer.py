@@ -20,9 +20,7 @@ class Round:
     parents: tuple[int, ...]  # each node's parent; -1 is the committed token
     path: tuple[int, ...]  # the nodes that were emitted
     logits: Tensor | None  # [1 + nodes, V] raw: after the committed token, then after each node; only if needed
-    likeliest: tuple[Likeliest, ...] | None = (
-        None  # for each of the same rows, best first; if needed, and not while idle
-    )
+    likeliest: tuple[Likeliest, ...] | None = None  # for the same rows, best first; if needed, and not while idle
 
 
 @dataclass(frozen=True)

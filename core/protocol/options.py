@@ -43,8 +43,8 @@ class HeadOptions(DrafterOptions):
 class TrainerOptions(BaseModel):
     """The shape of a `TrainableHead`."""
 
-    draft_vocab_size: PositiveInt | None = Field(
-        default=None, description="How many of the commonest tokens it can draft. Default: by the model's width."
+    draft_vocab_size: int | None = Field(
+        default=None, ge=2, description="How many of the commonest tokens it can draft. Default: by the model's width."
     )
     intermediate_size: PositiveInt | None = Field(default=None, description="Of its MLP. Default: 8/3 of the width.")
     sliding_window: PositiveInt | None = Field(

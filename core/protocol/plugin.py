@@ -1,6 +1,6 @@
 """What every kind of plugin has in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NewType, Protocol
@@ -14,6 +14,7 @@ from forerun.kernels.interface import KVShape
 
 if TYPE_CHECKING:
     from forerun.core.heads.loader import HeadLoader
+    from forerun.core.lending import Lender
     from forerun.core.models.identity import ModelIdentity
 
 PLUGIN_API_VERSION = 1
@@ -56,25 +57,48 @@ class Setup:
     """What a plugin is built from."""
 
     options: Any  # an instance of the plugin's `Options`
-    target: Model
+    target: Model  # in another stack it is None for an acceptor, and has only a name and sizes for a proposer
     num_speculative_tokens: int | None  # as the user gave it
     max_num_seqs: int  # slots run from 0 up to this
     device: torch.device
     share_history: bool  # what it learns of one request's text may serve others
-    # Both take (model, revision=None, quantization=None), the last as in `DrafterOptions`.
-    load_model: Callable[..., Model]  # load another with the engine's kernels and dtype
-    open_head: Callable[..., "HeadLoader"]  # begin to load a head for the target; it also takes `allow_other_weights`
-    identify: Callable[[], "ModelIdentity"]  # the target. It reads every weight; call it only while starting.
-    taps_for: Callable[[str], tuple[int, ...]]  # the layers that a method's trainer wants of the target
+    _lender: "Lender | None"
+
+    @property
+    def _engine(self) -> "Lender":
+        if self._lender is None:
+            raise ConfigError(
+                "a plugin cannot load a model or a head outside forerun's engine; choose one that needs none"
+            )
+        return self._lender
+
+    def load_model(self, model: Any, revision: str | None = None, quantization: str | None = None) -> Model:
+        """Load another with the engine's kernels and dtype. The arguments are as in `DrafterOptions`."""
+        return self._engine.load_model(model, revision, quantization)
+
+    def open_head(
+        self,
+        model: Any,
+        revision: str | None = None,
+        quantization: str | None = None,
+        *,
+        allow_other_weights: bool = False,
+    ) -> "HeadLoader":
+        """Begin to load a head for the target. The arguments are as in `HeadOptions`."""
+        return self._engine.open_head(model, revision, quantization, allow_other_weights)
+
+    def identify(self) -> "ModelIdentity":
+        """The target. It reads every weight the first time, so call it while starting."""
+        return self._engine.identify()
+
+    def taps_for(self, method: str) -> tuple[int, ...]:
+        """The layers that a method's trainer wants of the target."""
+        return self._engine.taps_for(method)
 
 
 def without_a_model(target: Any, nodes: int | None, slots: int, device: torch.device, share: bool = False) -> Setup:
     """For a plugin that runs in another stack."""
-
-    def refuse(*_: Any, **__: Any) -> Any:
-        raise ConfigError("a plugin cannot load a model or a head outside forerun's engine; choose one that needs none")
-
-    return Setup(None, target, nodes, slots, device, share, refuse, refuse, refuse, refuse)
+    return Setup(None, target, nodes, slots, device, share, None)
 
 
 @dataclass(frozen=True)

@@ -115,9 +115,7 @@ class Proposal:
     limits: tuple[int, ...]  # most nodes for each request, at least 1
     positions: tuple[int, ...]  # of each request's last token
     last_tokens: tuple[int, ...]
-    floors: tuple[
-        float, ...
-    ]  # a hint: a draft's node i will not be verified if its whole path is less likely than this
+    floors: tuple[float, ...]  # a hint: node i will not be verified if its whole path is less likely than this
     _branching: bool
     _sample: Callable[[Tensor, int, Sequence[int]], tuple[Tensor, Tensor]]
 

@@ -1,6 +1,7 @@
 """The trainer protocol. T is the number of rows in a batch, H the target's width and V its vocabulary's size."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +20,11 @@ class TrainingBatch:
     hidden: Tensor  # [T, taps * H] float32; zeros in a sequence's last row
     final: Tensor  # [T, H] float32: the output layer's input; zeros unless supervised
     supervised: Tensor  # [T] bool: the target went on to write the next row's token. Never a sequence's last.
+
+    @cached_property
+    def anchors(self) -> Tensor:
+        """[A] the rows that a draft can follow: those that are supervised, and not a sequence's first."""
+        return (self.supervised & (self.positions > 0)).nonzero()[:, 0]
 
     def ahead(self, rows: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """Each of `rows` with those that follow it, [len(rows), depth]; and which are supervised without a gap."""
@@ -49,9 +55,7 @@ class Attempt:
 
     loss: Tensor  # a mean, to minimise
     anchors: Tensor  # [A] int64 rows: each holds the last committed token of one draft
-    drafts: (
-        Tensor  # [A, num_speculative_tokens] int64: its best guesses at the tokens that follow, given the right ones
-    )
+    drafts: Tensor  # [A, num_speculative_tokens] int64: its guess at each next token, given the right ones before
 
 
 class Trainer(Plugin):
@@ -64,12 +68,12 @@ class Trainer(Plugin):
 
     @classmethod
     def taps(cls, num_layers: int) -> tuple[int, ...]:
-        """The layers to collect from a target of this depth, counted as in `Needs`. By default EAGLE3's three."""
+        """The layers to collect from a target of this depth, as in `Needs`. By default a low, middle and high one."""
         usual = (2, num_layers // 2, num_layers - 3) if num_layers >= 7 else (0, num_layers // 2, num_layers)
         return tuple(sorted(set(usual)))
 
     def attempt(self, batch: TrainingBatch) -> Attempt:
-        """Draft from supervised rows: from every one but a sequence's first, unless `module.training`."""
+        """Draft from each of `batch.anchors` that it can. While `module.training`, some of them will do."""
         raise NotImplementedError(f"{type(self).__name__} must define attempt()")
 
     def config(self) -> dict[str, Any]:

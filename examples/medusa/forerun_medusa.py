@@ -40,7 +40,9 @@ class Medusa(forerun.TensorProposer):
             raise forerun.ConfigError(
                 "medusa drafts a tree from the last layer; drop draft_sample_method and layer_ids"
             )
-        head = setup.open_head(options.model, options.revision, options.quantization, options.allow_other_weights)
+        head = setup.open_head(
+            options.model, options.revision, options.quantization, allow_other_weights=options.allow_other_weights
+        )
         depth = head.parse(Config, head.config).medusa_heads
         self.heads = [head.linear(str(index), width, width, bias=True) for index in range(depth)]
         head.finish()

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -15,12 +16,13 @@ from forerun.core.user_files import parse_json
 from forerun.frontends.bench.lanes import Load
 from forerun.frontends.bench.prompts import load_questions
 from forerun.frontends.bench.race import prompts_needed, require_prompts
-from forerun.frontends.flags import given, method_names
+from forerun.frontends.flags import given, method_names, settings_flags
 from forerun.frontends.prompt_files import Question
 
 _Number = TypeVar("_Number", int, float)
 PLAIN, DEFAULT = "plain", "default"
 _PROMPTS = "Prompts"
+race_flags = partial(settings_flags, skip=("trace", "logprobs_mode", "max_logprobs"))
 _SHORT = {"num_speculative_tokens": "k"}
 
 
@@ -75,7 +77,7 @@ def read_loads(
     return [Load(count, heat, max_tokens) for count in counts for heat in heats]
 
 
-def read_questions(
+def choose_questions(
     path: Path | None,
     ids: Sequence[str] | None,
     categories: Sequence[str] | None,

@@ -15,7 +15,7 @@ from forerun.frontends.bench import display, peers
 from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.lanes import Lane, OwnLane
 from forerun.frontends.bench.race import make_tasks, race
-from forerun.frontends.flags import ConfigFile, settings_flags
+from forerun.frontends.flags import ConfigFile
 
 _PEERS = "Other engines"
 
@@ -31,7 +31,7 @@ def _machine(target: Any) -> dict[str, Any]:
     }
 
 
-@settings_flags
+@takes.race_flags
 def bench(
     method: takes.Methods = None,
     concurrency: takes.Concurrencies = None,
@@ -43,7 +43,7 @@ def bench(
     limit: takes.Limit = None,
     raw: takes.Raw = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
-    output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "--out", help="Also write the JSON to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the figures in this PNG, SVG or PDF file.")] = None,
     transformers: Annotated[
         bool, typer.Option("--transformers", help="Also time transformers' generate().", rich_help_panel=_PEERS)
@@ -63,7 +63,7 @@ def bench(
     """Time methods and other engines side by side, against plain decoding."""
     settings = takes.read_settings(config, flags)
     loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
-    questions = takes.read_questions(prompts, ids, category, limit, loads, restarts=not url)
+    questions = takes.choose_questions(prompts, ids, category, limit, loads, restarts=not url)
     takes.require_output(output, "--output", [".json"], [prompts, config])
     takes.require_output(plot, "--plot", display.PLOT_FORMATS)
     if api_key and not url:

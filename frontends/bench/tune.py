@@ -19,7 +19,7 @@ from forerun.frontends.bench import display
 from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.lanes import OwnLane
 from forerun.frontends.bench.race import make_tasks, race
-from forerun.frontends.flags import ConfigFile, given, settings_flags
+from forerun.frontends.flags import ConfigFile, given
 
 _STAND_IN = "filler"  # it drafts nothing real
 
@@ -54,7 +54,7 @@ def _scores(heats: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     }
 
 
-@settings_flags
+@takes.race_flags
 def tune(
     out: Annotated[Path, typer.Option(help="The TOML, YAML or JSON config file to write.")] = Path("forerun.toml"),
     force: Annotated[bool, typer.Option("--force", help="Replace that file if it exists.")] = False,
@@ -76,7 +76,7 @@ def tune(
     """Try the installed methods on your prompts, and write the fastest as a config file."""
     settings = takes.read_settings(config, flags)
     loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
-    questions = takes.read_questions(prompts, ids, category, limit, loads, restarts=True)
+    questions = takes.choose_questions(prompts, ids, category, limit, loads, restarts=True)
     takes.require_output(out, "--out", SUFFIXES, [prompts])
     if out.exists() and not force:
         raise ConfigError(f"{out} exists; name another file with --out, or replace it with --force")

@@ -10,7 +10,7 @@ from typing import Any
 
 from forerun.core.errors import ConfigError, ForerunError
 from forerun.core.protocol.plugin import CheckSetup
-from forerun.core.registry import Registration, Registry
+from forerun.core.registry import Registration, Registry, listed
 from forerun.core.spelling import fold, fold_keys
 from forerun.frontends.kit.acceptors import Hearings
 from forerun.frontends.kit.findings import CheckReport, Finding, Notes
@@ -92,7 +92,7 @@ def _examine(one: Registration, sets: Sequence[Mapping[str, Any]], plugins: Sequ
 
 def check(name: str, options: Mapping[str, Any] | None = None, *, plugins: Iterable[object] = ()) -> CheckReport:
     """Run the proposer or acceptor of this name on a tiny model. `plugins` are as for `Engine`."""
-    registry, findings = Registry(plugins := list(plugins)), []
+    registry, findings = Registry(plugins := listed(plugins)), []
     found = [
         registry.registered[kind][fold(name)]
         for kind in ("proposer", "acceptor")

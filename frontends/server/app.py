@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
-from forerun.core.async_engine import AsyncEngine
+from forerun.core.async_engine import async_engine_with
 from forerun.core.errors import unknown
 from forerun.core.settings import Settings
 from forerun.frontends.server import wire
@@ -37,9 +37,8 @@ def _invalid(request: Request, error: RequestValidationError) -> wire.Refusal:
 
 def start_service(settings: Settings, options: ServerOptions) -> Service:
     # A server's users need not trust one another, so they share no text unless the operator says so.
-    given: dict[str, Any] = {"share_history": False} | settings.model_dump(exclude_unset=True)
-    with settings.blamed():
-        engine = AsyncEngine(**given)
+    shares = settings.share_history and "share_history" in settings.model_fields_set
+    engine = async_engine_with(settings.model_copy(update={"share_history": shares}))
     try:
         return Service(engine, str(settings.model), options)
     except BaseException:

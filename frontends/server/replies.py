@@ -43,13 +43,13 @@ class Reply(ABC):
 
     def __init__(self, body: ChatBody | CompletionBody, model: str, vocabulary: Vocabulary, lengths: list[int]) -> None:
         """`lengths` are those of the prompts that are embeddings, which come first."""
-        self.id, self._body, self._vocabulary, self._lengths = (
-            f"{self._prefix}-{uuid.uuid4().hex}",
-            body,
-            vocabulary,
-            lengths,
-        )
-        self._head = {"id": self.id, "object": self._kinds[body.stream], "created": int(time.time()), "model": model}
+        self._body, self._vocabulary, self._lengths = body, vocabulary, lengths
+        self._head = {
+            "id": f"{self._prefix}-{uuid.uuid4().hex}",
+            "object": self._kinds[body.stream],
+            "created": int(time.time()),
+            "model": model,
+        }
         self._results: dict[int, RequestOutput] = {}
         self._sent: dict[int, _Sent] = {}
         self._silent = body.max_tokens == 0  # the engine wrote a token, as it must, but none was asked for

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from pydantic import BaseModel, ByteSize, Field, NonNegativeInt, model_validator
@@ -21,7 +21,7 @@ class Collect(forerun.Observer):
         method: str | None = Field(default=None, description="Store the layers that this method trains on.")
         layer_ids: list[NonNegativeInt] | None = Field(default=None, description="Or store these.")
         max_size: ByteSize = Field(default=ByteSize(20 * 10**9), gt=0, description="Of the whole store, such as 5GB.")
-        dtype: Literal["bfloat16", "float16", "float32"] = Field(default="bfloat16", description="Of what is stored.")
+        feature_dtype: forerun.FeatureDtype = Field(default="bfloat16", description="Of what is stored.")
 
         @model_validator(mode="after")
         def _one_way(self) -> Self:
@@ -43,9 +43,9 @@ class Collect(forerun.Observer):
             if max(layers, default=0) > target.num_layers:
                 raise forerun.ConfigError(f"layer_ids must be at most {target.num_layers} for {target.name!r}")
             self._writer = forerun.FeatureWriter(
-                options.out, setup.identify(), layers, dtype=options.dtype, max_bytes=options.max_size
+                options.out, setup.identify(), layers, dtype=options.feature_dtype, max_size=options.max_size
             )
-        elif difference := setup.identify().difference(options.out.model):
+        elif difference := setup.identify().difference(options.out.identity):
             raise forerun.ConfigError(f"the FeatureWriter was made for {difference}; make one for {target.name!r}")
         else:
             self._writer = options.out
@@ -67,7 +67,7 @@ class Collect(forerun.Observer):
         for output in result.outputs:
             rows = self._states.pop((result.request_id, output.index), None)
             # Embeddings have no ids to store, and a lossy acceptor's text is not the model's own.
-            whole = prompt and result.speculation.lossless and output.finish_reason in ("stop", "length")
+            whole = result.speculation.lossless and output.finish_reason in ("stop", "length")
             if not (prompt and rows and whole) or self._writer.full:
                 continue
             states = torch.cat(rows)

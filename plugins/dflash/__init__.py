@@ -30,7 +30,9 @@ class DFlash(forerun.TensorProposer):
         super().__init__(setup)
         self._target = setup.target
         options = self.options
-        head = setup.open_head(options.model, options.revision, options.quantization, options.allow_other_weights)
+        head = setup.open_head(
+            options.model, options.revision, options.quantization, allow_other_weights=options.allow_other_weights
+        )
         self._layout = layout = read_layout(head, setup.target.num_layers, self.options.layer_ids)
         config, most = head.decoder, layout.block_size - 1
         self._size = setup.num_speculative_tokens or min(config.speculative_tokens or most, most)

@@ -32,19 +32,17 @@ class DFlashTrainer(forerun.Trainer):
             layer.look_back([1, 1, 2, 2, 3, None], strength=5)
 
     def attempt(self, batch: forerun.TrainingBatch) -> forerun.Attempt:
-        head, anchors = self._head, (batch.supervised & (batch.positions > 0)).nonzero()[:, 0]
+        head, anchors = self._head, batch.anchors
         context = self._hidden_norm(head.fc(batch.hidden))
         block = head.embed(functional.pad(batch.tokens[anchors, None], (0, self._depth), value=self._mask))
         positions = batch.positions[anchors, None] + torch.arange(1 + self._depth, device=anchors.device)
         for layer in head.layers:
-            x, wanted = (
-                layer.input_layernorm(block),
-                slice(int(layer is head.layers[-1]), None),
-            )  # the anchor predicts nothing
+            x = layer.input_layernorm(block)
+            wanted = slice(int(layer is head.layers[-1]), None)  # the anchor predicts nothing
             seen, own = layer.keys_and_values(context, batch.positions), layer.keys_and_values(x, positions)
-            attended = layer.attend(x[:, wanted], positions[:, wanted], batch, anchors, seen, head.window, own)
+            attended = layer.attend(x[:, wanted], positions[:, wanted], batch, context=seen, reach=head.window, own=own)
             block = layer.feed_forward(block[:, wanted], attended)
-        return head.judge(head.norm(block), batch, anchors, _DECAY)
+        return head.judge(head.norm(block), batch, decay=_DECAY)
 
     def config(self) -> dict[str, Any]:
         keys = {"aux_hidden_state_layer_ids": self._taps, "block_size": 1 + self._depth, "mask_token_id": self._mask}

@@ -41,7 +41,9 @@ class Eagle3(forerun.TensorProposer):
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
         options = self.options
-        head = setup.open_head(options.model, options.revision, options.quantization, options.allow_other_weights)
+        head = setup.open_head(
+            options.model, options.revision, options.quantization, allow_other_weights=options.allow_other_weights
+        )
         layout = read_layout(head, setup.target.num_layers, self.options.layer_ids)
         config, top_k = head.decoder, self.options.tree_top_k
         self._depth = self.options.tree_depth or config.speculative_tokens or _DEFAULT_DEPTH

@@ -26,8 +26,7 @@ class Eagle3Trainer(forerun.Trainer):
         self._layer.look_back([0, 0, None], strength=3)
 
     def attempt(self, batch: forerun.TrainingBatch) -> forerun.Attempt:
-        head, layer = self._head, self._layer
-        anchors = (batch.supervised & (batch.positions > 0)).nonzero()[:, 0]
+        head, layer, anchors = self._head, self._layer, batch.anchors
         # Row t pairs the target's states at t with token t + 1, so the row before an anchor makes its first draft.
         state = self._hidden_norm(head.fc(batch.hidden))
         x = torch.cat([layer.input_layernorm(head.embed(batch.tokens.roll(-1))), state], 1)
@@ -40,9 +39,9 @@ class Eagle3Trainer(forerun.Trainer):
                 x = torch.cat([layer.input_layernorm(head.embed(tokens[:, step, None])), state], 2)
                 keys, values = layer.keys_and_values(x, positions + step)
                 own = (torch.cat([own[0], keys], 1), torch.cat([own[1], values], 1)) if own else (keys, values)
-            attended = layer.attend(x, positions + step, batch, anchors, context, head.window - step, own)
+            attended = layer.attend(x, positions + step, batch, context=context, reach=head.window - step, own=own)
             outputs.append(layer.feed_forward(state, attended))
-        return head.judge(head.norm(torch.cat(outputs, 1)), batch, anchors, _DECAY)
+        return head.judge(head.norm(torch.cat(outputs, 1)), batch, decay=_DECAY)
 
     def config(self) -> dict[str, Any]:
         flags = {"norm_before_residual": True, "norm_before_fc": False, "norm_output": False}

@@ -16,9 +16,7 @@ _SCALE, _POWER = 0.2, 1.7
 _IN_OTHERS = 0.3  # against one in the request's own text
 
 _Occurrence: TypeAlias = tuple[Index, int, int, float]  # the place of its next token, its match, and its base weight
-_Node: TypeAlias = tuple[
-    list[_Occurrence], int, float
-]  # those that agree with its path, its depth, and the path's chance
+_Node: TypeAlias = tuple[list[_Occurrence], int, float]  # those that agree with its path, its depth, and its chance
 
 
 @dataclass
@@ -96,9 +94,8 @@ class Suffix(forerun.Proposer):
         for one in occurrences:
             index, place, length, base = one
             if (token := index.at(place + depth)) != END:
-                weight = (
-                    base * _SCALE * (length + depth) ** _POWER * (length + depth) / longest
-                )  # fades beside a longer
+                # A match fades beside a longer one.
+                weight = base * _SCALE * (length + depth) ** _POWER * (length + depth) / longest
                 groups.setdefault(token, []).append(one)
                 weights[token], total = weights.get(token, 0) + weight, total + weight
         for token, weight in weights.items():

@@ -13,10 +13,19 @@ if TYPE_CHECKING:
     from forerun.core.heads.loader import HeadLoader
     from forerun.core.heads.output import HeadOutput
     from forerun.core.hooks import Register, hookimpl
+    from forerun.core.intake import Prompt
     from forerun.core.llm import LLM
     from forerun.core.models.checkpoint import CheckpointInfo
     from forerun.core.models.identity import ModelIdentity
-    from forerun.core.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput, SpeculationStats
+    from forerun.core.outputs import (
+        CompletionOutput,
+        EngineStats,
+        FinishReason,
+        Logprob,
+        RequestOutput,
+        SpeculationStats,
+        TokenLogprobs,
+    )
     from forerun.core.params import SamplingParams, StructuredOutputsParams
     from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
     from forerun.core.protocol.observer import Likeliest, Observation, Observer, Round, Span
@@ -43,7 +52,7 @@ if TYPE_CHECKING:
     from forerun.training.collecting import CollectResult, collect
     from forerun.training.head import TrainableHead
     from forerun.training.layer import TrainableLayer
-    from forerun.training.manifest import FeatureManifest
+    from forerun.training.manifest import FeatureDtype, FeatureManifest
     from forerun.training.measuring import Evaluation
     from forerun.training.starting import TrainResult, train
     from forerun.training.store import FeatureBatch, FeatureTensors, read_features
@@ -71,12 +80,14 @@ __all__ = [
     "EngineStats",
     "Evaluation",
     "FeatureBatch",
+    "FeatureDtype",
     "FeatureError",
     "FeatureManifest",
     "FeatureSequence",
     "FeatureTensors",
     "FeatureWriter",
     "Finding",
+    "FinishReason",
     "ForerunError",
     "Frontier",
     "HeadConfig",
@@ -96,6 +107,7 @@ __all__ = [
     "Observer",
     "Places",
     "PluginSuite",
+    "Prompt",
     "Proposal",
     "Proposer",
     "Reading",
@@ -111,6 +123,7 @@ __all__ = [
     "SpeculationStats",
     "StructuredOutputsParams",
     "TensorProposer",
+    "TokenLogprobs",
     "TokenMap",
     "TokenProposer",
     "TrainResult",
