@@ -35,8 +35,9 @@ class ConfigFile:
         ]
         # Some names, such as 'model', are both a setting and an option.
         entries.sort(key=lambda entry: (len(entry[0]) > 1) == message.startswith(("setting", "unknown setting")))
-        subject = re.sub(r"^(proposer|acceptor|observer) '[^']*': |; .*", "", message)
-        for word in re.findall(r"'([^']*)'", subject):
+        # The plugin that a message begins with is blamed only if none of its options is.
+        plugin = "".join(re.findall(r"(?:proposer|acceptor|observer) '[^']*': ", subject := message.partition("; ")[0]))
+        for word in re.findall(r"'([^']*)'", subject.replace(plugin, "") + plugin):
             for spell in (str, fold):
                 for path, value in entries:
                     if spell(word.partition(".")[0]) == spell(path[-1]) or (

@@ -76,7 +76,9 @@ def _parse_yaml(text: str, source: str) -> Any:
         content = yaml.load(text, _YamlLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{source}, line {line}: this is not valid YAML ({error.problem})") from None
+        raise ConfigError(
+            f"{source}, line {line}: this is not valid YAML ({', '.join(filter(None, [error.context, error.problem]))})"
+        ) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{source}, line {line}: this is not valid YAML ({error.reason})") from None
@@ -84,14 +86,18 @@ def _parse_yaml(text: str, source: str) -> Any:
 
 
 def _toml_places(text: str) -> Iterator[tuple[KeyPath, int]]:
-    """A key is on the first line of the statement that adds it."""
+    """A key is looked for in the statement that adds it."""
     lines, seen, start = text.split("\n")[:_LOCATED_LINES], set[KeyPath](), 0
     for end in range(1, len(lines) + 1):
         with suppress(tomllib.TOMLDecodeError):
-            paths = [path for path, _ in walk(tomllib.loads("\n".join(lines[:end]))) if path not in seen]
-            for path in paths:
-                yield path, next((at for at in range(start, end) if str(path[-1]) in lines[at]), start) + 1
-            seen, start = seen | set(paths), end
+            at = start
+            for path, value in walk(tomllib.loads("\n".join(lines[:end]))):
+                if path not in seen:
+                    word = path[-1] if isinstance(path[-1], str) else value if isinstance(value, str) else ""
+                    at = next((line for line in range(at, end) if word in lines[line]), at)
+                    seen.add(path)
+                    yield path, at + 1
+            start = end
 
 
 def _parse_toml(text: str, source: str) -> Any:
@@ -106,7 +112,10 @@ def _parse_toml(text: str, source: str) -> Any:
         problem, _, place = str(error).partition(" (at ")
         line = found[0] if (found := re.search(r"\d+", place)) else text.rstrip().count("\n") + 1
         repeated = "overwrite" in problem or "twice" in problem or "Duplicate" in problem
-        problem = "a key appears twice; drop either" if repeated else f"this is not valid TOML ({problem})"
+        key = text.split("\n")[int(line) - 1].partition("=")[0].strip()
+        problem = (
+            f"the key at {key!r:.60} appears twice; drop either" if repeated else f"this is not valid TOML ({problem})"
+        )
         raise ConfigError(f"{source}, line {line}: {problem}") from None
     except RecursionError:
         pass

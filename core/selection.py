@@ -1,7 +1,9 @@
 """Reads a `speculative_config`: which proposers and acceptor it means, and whose each option is."""
 
 import difflib
+import json
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -139,6 +141,8 @@ def _read(config: Mapping[str, Any], keys: type[_Keys]) -> tuple[_Keys, dict[str
 
 
 def _proposers(registry: Registry, method: str | None, options: dict[str, Any]) -> list[Registration]:
+    if method and (names := re.split(r"\s*[,+]\s*", method))[1:]:
+        raise ConfigError(f"speculative_config: 'method' joins several as a list; write {json.dumps(names)}")
     if (method := _by_spelling(registry, "proposer", options, method)) is not None:
         return [registry.find("proposer", method, "method", [NO_METHOD])]
     if options.get("model") is not None:

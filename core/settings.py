@@ -71,6 +71,13 @@ class Settings(BaseSettings):
         """Within it, a `ConfigError` about a key from the config file gains the file's name and the line."""
         return self._blamed()
 
+    @field_validator("model", "tokenizer")
+    @classmethod
+    def _names_something(cls, value: Any) -> Any:
+        if isinstance(value, int | float | list | dict) or (isinstance(value, str) and not value):
+            raise ValueError("expected a Hub name or a folder")
+        return value
+
     @field_validator("observers", mode="before")
     @classmethod
     def _with_empty_tables(cls, value: Any) -> Any:

@@ -38,11 +38,16 @@ def _tidied(name: str, value: Any, annotation: Any, label: str) -> Any:
     numeric = any(kind in (int, float) for kind in kinds) and not any(kind in (bool, Any) for kind in kinds)
     if numeric and any(isinstance(one, bool) for one in (value if isinstance(value, list) else [value])):
         raise ConfigError(f"{label} {name!r}: expected a number, not true or false")
+    if name == "revision" and type(value) is int:  # a commit may be all digits
+        return str(value)
     if not isinstance(value, str):
         return value
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     if alike := [choice for choice in choices if fold(choice) == fold(value)]:
         return value if value in alike else alike[0]
+    optional = name in ("revision", "tokenizer") or (type(None) in kinds and (numeric or Path in kinds))
+    if optional and fold(value) in ("", "none", "null"):
+        return None
     return value.strip() if name in _NAMES_OF_THINGS or any(kind in (bool, Path) for kind in kinds) else value
 
 

@@ -26,9 +26,15 @@ def read_text(path: Path, kind: str, most_bytes: int) -> str:
     except OSError as error:
         raise ConfigError(f"cannot read {kind} {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
+        line = len((data[: error.start] + b".").splitlines())
         raise ConfigError(f"{kind} {path}, line {line}: this is not {error.encoding} text; save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub(r"\r\n?", "\n", text).replace("\n\N{BYTE ORDER MARK}", "\n")  # files may have been joined
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ConfigError(
+            f"{kind} {path}, line {line}: this holds NUL, as UTF-16 within UTF-8 does; save it all as UTF-8"
+        )
+    return text
 
 
 def json_places(text: str) -> Iterator[tuple[tuple[str | int, ...], int]]:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from forerun.core.errors import ConfigError
+from forerun.core.errors import ConfigError, unknown
 from forerun.core.spelling import fold, fold_keys
 from forerun.core.user_files import json_places, parse_json_file, read_text
 
 _MOST_BYTES = 256 << 20
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".yaml", ".yml", ".toml", ".rtf")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _KEYS = ("messages", "turns", "prompt", "text")
 
 
@@ -50,7 +51,7 @@ def _entries(path: Path) -> Iterator[tuple[int, int, Any]]:
         )
     whole = _is_json_table(text) and (suffix not in (".jsonl", ".ndjson") or len(lines) > 1)
     by_line = suffix in (".jsonl", ".ndjson") or (lines and _is_json_table(lines[0][1]))
-    meant_as_json = suffix == ".json" or re.match(r'\s*(\[\s*)?\{\s*"', text)
+    meant_as_json = suffix == ".json" or re.match(r'\s*((\[\s*)?\{\s*"|\[ *\n)', text)
     if not (whole or (meant_as_json and not by_line)):
         for number, (line, entry) in enumerate(lines, 1):
             yield line, number, parse_json_file(entry, source, line) if by_line else entry
@@ -63,12 +64,18 @@ def _entries(path: Path) -> Iterator[tuple[int, int, Any]]:
 
 def _messages(value: Any, where: str) -> list[dict[str, Any]]:
     if isinstance(value, str) and value.strip():
-        return [{"role": "user", "content": value}]
+        value = [{"role": "user", "content": value}]
     if not _is_conversation(value):
         raise ConfigError(f"{where}: expected text, or messages that each have a role and a content, not {value!r:.60}")
     messages = [(table := fold_keys(message, where)) | {"role": fold(table["role"])} for message in value]
     while len(messages) > 1 and messages[-1]["role"] == "assistant":  # a dataset's own answer
         messages.pop()
+    for role in {message["role"] for message in messages} - {*_ROLES}:
+        raise ConfigError(f"{where}: {unknown('role', role, _ROLES)}")
+    if not any(message["role"] == "user" for message in messages):
+        raise ConfigError(f"{where}: no message has the role 'user'; add one")
+    if re.search("[\ud800-\udfff]", json.dumps(messages, ensure_ascii=False)):
+        raise ConfigError(f"{where}: the text holds half of a surrogate pair; write the whole character")
     return messages
 
 
@@ -81,8 +88,11 @@ def _question(entry: Any, number: int, where: str) -> Question:
         value = value[0]  # later turns answer replies that differ from engine to engine
     if table.get("tools"):
         raise ConfigError(f"{where}: tools are not supported; leave them out")
+    for key in (key for key in table if key.startswith("system") and table[key]):
+        if key != "system" or not isinstance(table[key], str):
+            raise ConfigError(f"{where}: a system prompt is text under the key 'system'; correct {key!r}")
     system = [{"role": "system", "content": table["system"]}] if table.get("system") else []
-    name = str(table.get("question_id", table.get("id", number))).strip()
+    name = str(next(one for one in (table.get("question_id"), table.get("id"), number) if one is not None)).strip()
     return Question(name, str(table.get("category") or "").strip(), (*system, *_messages(value, where)))
 
 

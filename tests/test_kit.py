@@ -158,6 +158,26 @@ class ForgetsTheTemperature(Sampling):
         return proposal.sample(logits, depth)[0], logits.softmax(1)
 
 
+class DrawsEveryDepthAlike(Sampling):
+    def draw(self, proposal, logits, depth):
+        return proposal.sample(logits, 0)
+
+
+class MixesChoices(Summing):
+    def add(self, admission):
+        self.sums[admission.slot] = admission.choice
+
+
+class IgnoresTheCut(forerun.Acceptor):
+    lossless = True
+
+    def accept(self, verification):
+        drawn = verification.sample(verification.logits[:, 0].nan_to_num(neginf=0))
+        return Verdict(
+            verification.draft.lengths * 0, torch.where(verification.greedy, verification.picks[:, 0], drawn)
+        )
+
+
 class Lenient(forerun.Acceptor):
     """It keeps a first token that has a fifth of the probability."""
 
@@ -214,6 +234,9 @@ BROKEN = {
     "caching": (RemembersWhatItReads, "caching", "cached"),
     "a cut distribution": (DrawsFromTheTopFew, "distribution", "Draft.probs"),
     "an unheated distribution": (ForgetsTheTemperature, "distribution", "temperature 0.5"),
+    "shared noise": (DrawsEveryDepthAlike, "distribution", "own depth"),
+    "choices": (MixesChoices, "batching", "two choices"),
+    "ignores top_k": (IgnoresTheCut, "bias", "no chance"),
     "lenient": (Lenient, "bias", "with chains"),
     "no residual": (NoResidual, "bias", "with sampled chains"),
     "does not follow": (Redraws, "picks", "declares that it follows"),
@@ -276,8 +299,8 @@ def test_fair_draws_pass_and_the_smallest_error_that_the_manual_states_does_not(
     dice = torch.Generator().manual_seed(0)
     for size, _ in itertools.product((2, 8, 256), range(10)):
         probs = (2 * torch.randn(2000, size, generator=dice)).softmax(1)
-        assert unfairness(probs, probs.multinomial(1, generator=dice)[:, 0]) is None
-    drawn = torch.arange(19_200) % 8
-    assert unfairness(even := torch.full((19_200, 8), 1 / 8), drawn) is None
-    drawn[:440] = 0  # 2 points more
-    assert stats.binomtest(int((drawn == 0).sum()), 19_200, 1 / 8).pvalue < 1e-8 and unfairness(even, drawn)
+        assert unfairness(probs, probs.multinomial(1, generator=dice)[:, 0], torch.arange(2000) % size) is None
+    drawn, before = torch.arange(19_200) % 8, torch.arange(19_200) // 8 % 8
+    assert unfairness(even := torch.full((19_200, 8), 1 / 8), drawn, before) is None
+    drawn[torch.randperm(19_200, generator=dice)[:440]] = 0  # 2 points more
+    assert stats.binomtest(int((drawn == 0).sum()), 19_200, 1 / 8).pvalue < 1e-8 and unfairness(even, drawn, before)

@@ -122,6 +122,32 @@ def test_a_fault_in_a_config_is_named_with_its_file_and_line(tmp_path, name, old
         LLM(config=tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.toml", 'model = "m"\nspeculative_config.method = [\n"ngarm",\n]'),
+        ("a.toml", 'model = "m"\n[speculative_config]\nmethod = "suffix, ngram"'),
+        ("a.toml", 'model = "m"\n[speculative_config]\nmethod = ""'),
+        ("a.json", '{"model": "m",\n"speculative_config": {"method": [{"method": "ngram",\n"lookup": 1}]}}'),
+        ("a.yaml", "model: m\nobservers:\n  collect:"),
+        ("a.yaml", "\n\nmodel: 5"),
+    ],
+)
+def test_faults_within_lists_and_plugins_have_their_own_line(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ConfigError, match=f"{name}, line 3: "):
+        LLM(config=tmp_path / name)
+
+
+def test_an_optional_name_or_path_may_be_left_empty_or_none(tmp_path):
+    (path := tmp_path / "a.yaml").write_text("model: m\ntrace: ''\ntokenizer: None\nrevision: 1234567")
+    assert load_settings(path, {}).model_dump(include={"trace", "tokenizer", "revision"}) == {
+        "trace": None,
+        "tokenizer": None,
+        "revision": "1234567",
+    }
+
+
 def test_a_file_is_not_blamed_for_what_overrules_it(tmp_path):
     (path := tmp_path / "a.toml").write_text(CLEAN["a.toml"])
     for keywords in ({"max_model_len": 0}, {"speculative_config": {"num_speculative_tokens": 0}}):
@@ -191,6 +217,12 @@ def test_keys_and_roles_of_a_prompt_file_may_be_spelt_loosely(tmp_path):
         ("a.jsonl", '"a"\n\n{"prompt": "a", "prompt": "b"}', "appears twice"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": "[",\n"prompt": "b"}]', "appears twice"),
         ("a.json", '["a",\n\n{"question": "b"}]', "exactly one of"),
+        ("a.txt", '[\n"a",\n]', "not valid JSON"),
+        ("a.txt", "a\n\nt\0w\0o\0", "NUL"),
+        ("a.jsonl", '"a"\n\n[{"role": "human", "content": "a"}]', "unknown role 'human'"),
+        ("a.jsonl", '"a"\n\n[{"role": "system", "content": "a"}]', "role 'user'"),
+        ("a.jsonl", '"a"\n\n{"prompt": "a", "system_prompt": "b"}', "'system_prompt'"),
+        ("a.jsonl", '"a"\n\n"\\ud800"', "surrogate"),
         ("a.json", '["a",\n\n"b" "c"]', "not valid JSON"),
         ("a.jsonl", '"a"\n\n' + "[" * 100_000, "over 32 deep"),
     ],

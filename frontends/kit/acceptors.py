@@ -16,17 +16,18 @@ from forerun.core.registry import Registration
 from forerun.frontends.kit.fairness import unfairness
 from forerun.frontends.kit.findings import Notes
 from forerun.frontends.kit.rehearsal import Requests, run_all
-from forerun.frontends.kit.stage import FEW_TOKENS, NODES, settings_for, stage
+from forerun.frontends.kit.stage import FEW_TOKENS, NODES, VOCABULARY, settings_for, stage
 from forerun.frontends.kit.watching import Cast, watch, watched_class
 
 _CHAIN, _SAMPLED, _TREE = "chains", "sampled chains", "trees"
 _TEMPERATURE, _REQUESTS, _TOKENS = 0.8, 192, 100
+_TOP_K = 5  # of every third request
 
 
-def _drafter(kind: str) -> type[Proposer]:
+def _drafter(kind: str, size: int) -> type[Proposer]:
     """It knows what tends to follow each token, so its drafts are often right, and lean towards the likely."""
-    logits = stage(FEW_TOKENS).logits([[token] for token in range(FEW_TOKENS)])[:, 0]
-    skewed, ranked = 1.5 * logits - 0.3 * torch.arange(FEW_TOKENS), logits.argsort(1, descending=True).tolist()
+    logits = stage(size).logits([[token] for token in range(size)])[:, 0]
+    skewed, ranked = 1.5 * logits - 2.4 * torch.arange(size) / size, logits.argsort(1, descending=True).tolist()
 
     def children(token: int) -> list[tuple[int, float, int]]:
         return [(child, chance, child) for child, chance in zip(ranked[token], (0.6, 0.4), strict=False)]
@@ -55,7 +56,13 @@ def _requests(count: int, tokens: int, temperatures: tuple[float, ...], **more: 
     return {
         str(seed): (
             {"prompt_token_ids": [seed % FEW_TOKENS]},
-            SamplingParams(temperature=temperatures[seed % len(temperatures)], seed=seed, max_tokens=tokens, **more),
+            SamplingParams(
+                temperature=temperatures[seed % len(temperatures)],
+                seed=seed,
+                max_tokens=tokens,
+                top_k=_TOP_K * (seed % 3 == 0),
+                **more,
+            ),
         )
         for seed in range(count)
     }
@@ -73,12 +80,14 @@ class Hearings:
         self.acceptor = acceptor
         watch(acceptor, "accept", "verification", self.notes)
 
-    def _run(self, kind: str, requests: Requests) -> dict[str, RequestOutput] | None:
+    def _run(self, kind: str, size: int, requests: Requests) -> dict[str, RequestOutput] | None:
         """None if any failed."""
         self.notes.circumstances = f"with {kind}" + "".join(f", {key}={value!r}" for key, value in self.options.items())
-        cast = Cast(acceptor=watched_class(self.registration.plugin, self.notes, self._watch), drafter=_drafter(kind))
+        cast = Cast(
+            acceptor=watched_class(self.registration.plugin, self.notes, self._watch), drafter=_drafter(kind, size)
+        )
         config = {"method": "check:drafter", "acceptance": "check:acceptor", "num_speculative_tokens": NODES}
-        place = stage(FEW_TOKENS)
+        place = stage(size)
         settings = settings_for(str(place.folder), speculative_config=config | dict(self.options))
         with engine_on(place.target, settings, [*self.plugins, cast]) as engine:
             results = run_all(engine, requests)
@@ -89,28 +98,34 @@ class Hearings:
 
     def _check_picks(self, kind: str) -> None:
         mixed = (0, _TEMPERATURE, 0, 1.5)
-        found = self._run(kind, _requests(24, 30, mixed, top_k=5))
+        found = self._run(kind, VOCABULARY, _requests(24, 30, mixed))
         acceptor = self.acceptor
         follows = acceptor.follows_picks or (acceptor.follows_unsampled and kind != _SAMPLED)
         if not (found and (acceptor.lossless or follows)):
             return
         self.notes.ran("picks")
-        plain = self._run(kind, _requests(24, 30, mixed, top_k=5, speculation=False)) or {}
+        plain = self._run(kind, VOCABULARY, _requests(24, 30, mixed, speculation=False)) or {}
         for name, result in plain.items():
             said, own, greedy = found[name].outputs[0].token_ids, result.outputs[0].token_ids, int(name) % 2 == 0
             if said != own and (greedy or follows):
                 at = next(at for at, pair in enumerate(zip(said, own, strict=True)) if pair[0] != pair[1])
-                why = "at temperature 0" if greedy else "though it declares that it follows the picks"
+                why = (
+                    "at temperature 0, which `verification.greedy` marks"
+                    if greedy
+                    else "though it declares that it follows the picks"
+                )
                 self.notes.fail(
                     "picks", f"{why}, token {at} of a reply was {said[at]}, where plain decoding has {own[at]}"
                 )
 
     def _check_bias(self, kind: str) -> None:
-        if not (results := self._run(kind, _requests(_REQUESTS, _TOKENS, (_TEMPERATURE,)))):
+        if not (results := self._run(kind, FEW_TOKENS, _requests(_REQUESTS, _TOKENS, (_TEMPERATURE,)))):
             return
         self.notes.ran("bias")
         texts = [[*(result.prompt_token_ids or ()), *result.outputs[0].token_ids] for result in results.values()]
-        probs, tokens = (stage(FEW_TOKENS).logits(texts)[:, :-1] / _TEMPERATURE).softmax(2), torch.tensor(texts)
+        logits, tokens = stage(FEW_TOKENS).logits(texts)[:, :-1] / _TEMPERATURE, torch.tensor(texts)
+        cut = torch.tensor([int(name) % 3 == 0 for name in results])[:, None, None]
+        probs = logits.masked_fill(cut & (logits < logits.topk(_TOP_K).values[..., -1:]), -torch.inf).softmax(2)
         if found := unfairness(probs.flatten(0, 1), tokens[:, 1:].flatten(), tokens[:, :-1].flatten()):
             self.notes.fail("bias", f"it declares `lossless`, but {found}. Mend its rule, or set `lossless = False`")
 

@@ -16,7 +16,7 @@ from forerun.frontends.kit.acceptors import Hearings
 from forerun.frontends.kit.findings import CheckReport, Finding, Notes
 from forerun.frontends.kit.proposers import check_proposer
 from forerun.frontends.kit.rehearsal import Rehearsal
-from forerun.frontends.kit.stage import LAYERS, NODES, VOCABULARY, WIDTH, settings_for, stage
+from forerun.frontends.kit.stage import LAYERS, NODES, ON_STAGE, VOCABULARY, WIDTH, settings_for, stage
 from forerun.frontends.kit.watching import account_of
 from forerun.training.collecting import collect_with
 from forerun.training.options import CollectOptions, TrainOptions
@@ -84,6 +84,7 @@ def _examine(one: Registration, sets: Sequence[Mapping[str, Any]], plugins: Sequ
                 Hearings(one, options, notes, plugins).check()
             notes.ran("exceptions", "inputs")
         except ForerunError as error:
+            notes.circumstances = ON_STAGE
             notes.fail(
                 "exceptions", f"the engine cannot start with it: {str(error).replace(f'check:{one.kind}', one.name)}"
             )

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _FALSE_ALARM = 1e-8  # at most, for each comparison
+_MOST_FOR_PAIRS = 16  # tokens in the vocabulary
 
 
 def _worst_count(hits: Tensor, chances: Tensor) -> tuple[int, float, float] | None:
@@ -17,22 +18,25 @@ def _worst_count(hits: Tensor, chances: Tensor) -> tuple[int, float, float] | No
     return (worst, float(seen[worst]), float(expected[worst])) if evidence[worst] > math.log(2 / _FALSE_ALARM) else None
 
 
-def unfairness(probs: Tensor, drawn: Tensor, before: Tensor | None = None) -> str | None:
+def unfairness(probs: Tensor, drawn: Tensor, before: Tensor) -> str | None:
     """How [N] draws depart from [N, V] distributions, if they do. `before` [N] is the token that each followed."""
     probs, size = probs.double(), probs.shape[1]
-    hits = functional.one_hot(drawn, size).double()
+    hits, after = functional.one_hot(drawn, size).double(), functional.one_hot(before, size)
     ranked, order = probs.sort(dim=1, descending=True, stable=True)
+
+    def among(marked: Tensor) -> tuple[Tensor, Tensor]:
+        return (hits * marked).sum(1, keepdim=True), (probs * marked).sum(1, keepdim=True).clamp(max=1)
+
     events = {
+        "a token that has no chance": among(probs == 0),
         "one of the {count} likeliest tokens": (hits.gather(1, order).cumsum(1), ranked.cumsum(1).clamp(max=1)),
         "token {token}": (hits, probs),
         "a token with an id up to {token}": (hits.cumsum(1), probs.cumsum(1).clamp(max=1)),
+        "the same token as the one before": among(after),
     }
-    if before is not None:
-        after = functional.one_hot(before, size)[:, :, None]
-        events["token {token} after token {earlier}"] = (
-            (after * hits[:, None]).flatten(1),
-            (after * probs[:, None]).flatten(1),
-        )
+    if size <= _MOST_FOR_PAIRS:
+        seen, due = ((after[:, :, None] * table[:, None]).flatten(1) for table in (hits, probs))
+        events["token {token} after token {earlier}"] = (seen, due)
     for name, tables in events.items():
         if worst := _worst_count(*tables):
             index, seen, expected = worst

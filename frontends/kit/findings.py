@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Literal
 
+NEVER_DRAFTED = "it never drafted; give it options under which it does"
 CLAIMS = {
     "exceptions": "it starts, and raises nothing",
     "inputs": "it leaves its inputs as they were",
@@ -50,7 +51,9 @@ class CheckReport:
         lines = []
         for plugin in dict.fromkeys(finding.plugin for finding in self.findings):
             lines += [plugin, *(str(finding) for finding in self.findings if finding.plugin == plugin)]
-        return "\n".join([*lines, "It passes." if self.passed else f"It fails {len(self.failures)} of the checks."])
+        idle = any(finding.detail == NEVER_DRAFTED for finding in self.findings)
+        good = "Nothing failed, but it never drafted, so its drafts are UNCHECKED." if idle else "It passes."
+        return "\n".join([*lines, good if self.passed else f"It fails {len(self.failures)} of the checks."])
 
 
 @dataclass

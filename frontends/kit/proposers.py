@@ -11,6 +11,7 @@ from torch import Tensor
 from forerun.core.engine import Engine
 from forerun.core.params import SamplingParams
 from forerun.frontends.kit.fairness import unfairness
+from forerun.frontends.kit.findings import NEVER_DRAFTED
 from forerun.frontends.kit.rehearsal import Drafts, Rehearsal, Requests, run_all
 from forerun.frontends.kit.stage import CONTEXT, NODES, VOCABULARY, WIDTH
 
@@ -87,6 +88,10 @@ def _variations(rehearsal: Rehearsal, requests: Requests) -> list[tuple[str, Cal
     def together(engine: Engine) -> None:
         run_all(engine, requests)
 
+    def with_choices(engine: Engine) -> None:
+        prompt, params = requests["0"]
+        run_all(engine, {**requests, "0": (prompt, params.model_copy(update={"n": 2}))})
+
     def twice(engine: Engine) -> None:
         run_all(engine, {"first": requests["3"]}), run_all(engine, {"3": requests["3"]})
 
@@ -94,7 +99,7 @@ def _variations(rehearsal: Rehearsal, requests: Requests) -> list[tuple[str, Cal
     return [
         ("chunking", lambda: _each_alone(rehearsal, "with prompts in chunks of 5", requests, max_num_batched_tokens=5)),
         ("slots", lambda: one_engine("with one slot, used again and again", after_an_abort, max_num_seqs=1)),
-        ("batching", lambda: one_engine("with several requests at once", together)),
+        ("batching", lambda: one_engine("with several requests at once, one with two choices", with_choices)),
         ("preemption", lambda: one_engine("with a cache so small that requests are preempted", together, **tight)),
         ("caching", lambda: one_engine("with a prompt that was cached", twice, enable_prefix_caching=True)),
     ]
@@ -112,7 +117,7 @@ def _check_consistency(rehearsal: Rehearsal) -> None:
         notes.ran("drafts")
         excuse = "it declares that it learns" if rehearsal.proposer.learns else None
     else:
-        notes.skip(excuse := "it never drafted; give it options under which it does", "drafts")
+        notes.skip(excuse := NEVER_DRAFTED, "drafts")
     if not excuse:
         rehearsal.asks_twice = True
         _compare(
@@ -171,8 +176,9 @@ def _check_distribution(rehearsal: Rehearsal) -> None:
             if found := unfairness(*(torch.cat(column) for column in zip(*rehearsal.draws, strict=True))):
                 rehearsal.notes.fail(
                     "distribution",
-                    f"by its own Draft.probs, {found}. Under `rejection` that changes the answer. Report the very "
-                    "distribution that `sample` returns, and never drop a token for what it turned out to be",
+                    f"by its own Draft.probs, {found}. Under `rejection` that changes the answer. Give `sample` "
+                    "each node's own depth, report the very distribution that it returns, and never drop a token for "
+                    "what it turned out to be",
                 )
                 return
     rehearsal.notes.skip("its drafts are not sampled", "distribution")

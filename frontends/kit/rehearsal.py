@@ -75,7 +75,7 @@ class Rehearsal:
     plugins: Iterable[object]
     proposer: Any = None  # the last that was started
     drafts: Drafts = field(default_factory=dict)  # of the last engine
-    draws: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # of its sampled drafts: the probs, and the tokens
+    draws: list[tuple[Tensor, ...]] = field(default_factory=list)  # of its sampled drafts, for `unfairness`
     asks_twice: bool = False
     _limits: dict[int, int] = field(default_factory=dict)  # of each slot's last draft
 
@@ -87,7 +87,9 @@ class Rehearsal:
         except Exception as error:
             self.notes.fail("drafts", f"{error}. The engine would drop this draft, so it only costs speed")
             return []
-        self.draws += [(probs, torch.tensor(tree.tokens).long()) for tree, probs in read if probs is not None]
+        for last, (tree, probs) in zip(map(int, call.last_tokens), read, strict=True):
+            tokens = torch.tensor([last, *tree.tokens])
+            self.draws += [] if probs is None else [(probs, tokens[1:], tokens[:-1])]
         return [tree for tree, _ in read]
 
     def _watch(self, proposer: Proposer) -> None:
@@ -104,10 +106,14 @@ class Rehearsal:
             first = self._read(proposal, draft)
             if self.asks_twice and first and (second := self._read(proposal, propose(proposal))) and first != second:
                 one, other = next(pair for pair in zip(first, second, strict=True) if pair[0] != pair[1])
+                part = next(
+                    name for name in ("tokens", "parents", "confidence") if getattr(one, name) != getattr(other, name)
+                )
                 notes.fail(
                     "repetition",
-                    f"asked twice, propose() gave {list(one.tokens)} and then {list(other.tokens)}. The engine may "
-                    "skip or repeat that call, so change state only in observe(), and draw only with proposal.sample()",
+                    f"asked twice, propose() gave the {part} {getattr(one, part)} and then {getattr(other, part)}. "
+                    "The engine may skip or repeat that call, so change state only in observe(), and draw only with "
+                    "proposal.sample()",
                 )
 
         def drafted(frontier: Any, draft: Any) -> None:

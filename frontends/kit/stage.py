@@ -16,6 +16,10 @@ NODES = 4  # in a draft
 LAYERS, WIDTH, CONTEXT = 8, 32, 128
 VOCABULARY, FEW_TOKENS = 256, 8  # a bias shows sooner among few
 ROWS = 512
+ON_STAGE = (
+    f"on a model of {LAYERS} layers, width {WIDTH} and {VOCABULARY} tokens; take such sizes from setup.target, or "
+    "choose options for it in options_to_check()"
+)
 
 
 def settings_for(model: Any, **values: Any) -> Settings:

@@ -13,11 +13,12 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from forerun.core import hooks
-from forerun.core.errors import describe
+from forerun.core.errors import ConfigError, describe
 from forerun.core.protocol.acceptor import Acceptor, Verification
 from forerun.core.protocol.observer import Observer
 from forerun.core.protocol.proposer import Proposer
 from forerun.frontends.kit.findings import Notes
+from forerun.frontends.kit.stage import ON_STAGE
 
 _OURS = tuple(str(Path(__file__).parents[2] / folder) for folder in ("core", "kernels", "frontends"))
 
@@ -85,9 +86,10 @@ def watched_class(base: type, notes: Notes, on_start: Callable[[Any], None]) -> 
     def start(self: Any, setup: Any) -> None:
         try:
             base.__init__(self, setup)  # type: ignore[misc]
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            notes.circumstances = ON_STAGE
             notes.fail("exceptions", f"__init__() raised {account_of(error)}")
-            raise
+            raise ConfigError("it failed to start") from error
         watch(self, "close", "", notes)
         on_start(self)
 
