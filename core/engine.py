@@ -95,6 +95,11 @@ class Engine:
             self._requests[request_id] = request
             self._parts.scheduler.waiting += request.completions
 
+    def _checked_ids(self, ids: Any) -> list[int]:
+        """Refuses a prompt as `add_request` would, without queueing it."""
+        request = self._parts.intake.make_request("", {"prompt_token_ids": ids}, SamplingParams(max_tokens=1))
+        return request.prompt_ids or []
+
     def step(self) -> list[RequestOutput]:
         """Run one pass of the model. Returns the results so far of the requests that gained tokens or finished."""
         with self._between_steps(), _own_torch_state(), hardware.current(self._parts.runner.kernels.device):

@@ -224,7 +224,9 @@ def test_tune_writes_a_config_that_loads_and_replaces_no_file_unasked(cli, flags
     assert code == 0 and all(
         name in out for name in ("plain", "ngram", "recycle+suffix", "(lossy)", "+recycle+suffix", "Fastest: ")
     )
-    assert read_config(path)["speculative_config"] != lossy and (llm := LLM(config=path)).engine.max_model_len == 99
+    assert (
+        read_config(path).table["speculative_config"] != lossy and (llm := LLM(config=path)).engine.max_model_len == 99
+    )
     assert llm.generate("a", greedy())[0].outputs == LLM(text_model).generate("a", greedy())[0].outputs
     before = path.read_bytes()
     assert "--force" in cli(*arguments)[2] and path.read_bytes() == before

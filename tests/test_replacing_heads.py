@@ -20,8 +20,8 @@ def drafting(model):
     return {"model": model, "num_speculative_tokens": 3}
 
 
-def drafts(engine, trace, name, prompt):
-    engine.add_request(name, prompt, greedy(25))
+def drafts(engine, trace, name, prompt, tokens=25):
+    engine.add_request(name, prompt, greedy(tokens))
     cached = drain(engine)[name].num_cached_tokens
     return cached, [(line["position"], line["draft"]) for line in read_trace(trace) if line["request"] == name]
 
@@ -135,3 +135,23 @@ def test_a_server_collects_and_takes_heads_from_its_folder_alone(tmp_path):
         assert (after := ask())[0] == text and after[1] > few + 10
         server.process.terminate(), server.process.wait()
     assert sum(len(batch.manifest.token_map.sequences) for batch in forerun.read_features(tmp_path / "f")) == 3
+
+
+def test_on_a_gpu_the_new_head_gets_graphs_of_its_own(request, tmp_path):
+    head("dflash"), head("dflash", 8), request.getfixturevalue("gpu")  # trained first, on the CPU
+    sizes = {
+        "device": "cuda",
+        "max_num_seqs": 1,
+        "max_num_batched_tokens": 16,
+        "kv_cache_tokens": 64,
+        "dtype": "float32",
+    }
+    engine = Engine(target(), speculative_config=drafting(head("dflash", 8)), trace=tmp_path / "trace", **sizes)
+    old = drafts(engine, tmp_path / "trace", "old", ids([1, 2]), 9)
+    engine.replace_head(head("dflash"))
+    fresh = Engine(target(), speculative_config=drafting(head("dflash")), trace=tmp_path / "fresh")
+    assert (
+        drafts(engine, tmp_path / "trace", "new", ids([1, 2]), 9)
+        == drafts(fresh, tmp_path / "fresh", "new", ids([1, 2]), 9)
+        != old
+    )

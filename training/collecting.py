@@ -1,12 +1,7 @@
 """Fills a feature store: the model replies to prompts while the `collect` observer watches."""
 
-import itertools
 import math
-import time
-import zlib
-from array import array
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,18 +11,16 @@ from forerun.core.engine import Engine, engine_on
 from forerun.core.errors import ConfigError, FeatureError, RequestError
 from forerun.core.intake import Prompt
 from forerun.core.lineup import check_taps, load_target
-from forerun.core.outputs import RequestOutput
-from forerun.core.params import SamplingParams
 from forerun.core.registry import Registry, listed
 from forerun.core.selection import NO_METHOD
 from forerun.core.settings import Settings, load_settings
 from forerun.training.options import DEFAULT_MINUTES, CollectOptions, split
 from forerun.training.own_prompts import OwnPrompts
 from forerun.training.progress import progress_bar
+from forerun.training.replying import Answered, Replying, prompt_key
 from forerun.training.store import read_features
 from forerun.training.writer import FeatureWriter
 
-_TEMPERATURES = (0.0, 0.7)  # heads serve both greedy and sampled requests
 _PLAIN = {"method": NO_METHOD}
 _Given = Prompt | Sequence[Mapping[str, Any]]
 
@@ -40,16 +33,12 @@ class CollectResult:
     stopped_by: Literal["prompts", "minutes", "max_size"]
 
 
-def _key(ids: Sequence[int]) -> tuple[int, int]:
-    return len(ids), hash(tuple(ids))
-
-
-def _stored(folder: Path) -> tuple[Counter[tuple[int, int]], int]:
+def _stored(folder: Path) -> tuple[Answered, int]:
     """The prompts that have replies in the store, and the tokens of those."""
-    prompts, tokens = Counter[tuple[int, int]](), 0
+    prompts, tokens = Answered(), 0
     for token_map in (batch.manifest.token_map for batch in read_features(folder)):
         prompts.update(
-            _key(one.token_ids[: one.loss_mask.index(1) + 1]) for one in token_map.sequences if any(one.loss_mask)
+            prompt_key(one.token_ids[: one.loss_mask.index(1) + 1]) for one in token_map.sequences if any(one.loss_mask)
         )
         tokens += len(token_map.selected_tokens)
     return prompts, tokens
@@ -72,74 +61,17 @@ def _ids(engine: Engine, prompt: _Given) -> list[int]:
     return tokenizer.encode(text, verbose=False)
 
 
-def _unanswered(engine: Engine, prompts: Iterable[_Given], answered: Counter[tuple[int, int]]) -> list[list[int]]:
+def _unanswered(engine: Engine, prompts: Iterable[_Given], answered: Answered) -> list[list[int]]:
     """All are checked before any is run."""
     fresh, repeats = [], answered.copy()
     for number, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts, 1):
         try:
-            ids = _ids(engine, prompt)
-            engine.add_request("check", {"prompt_token_ids": ids}, SamplingParams(max_tokens=1))
-            ids = list(getattr(engine.abort("check"), "prompt_token_ids", ()))  # as whole numbers
+            ids = engine._checked_ids(_ids(engine, prompt))
         except RequestError as error:
             raise RequestError(f"prompt {number}: {error}") from None
-        repeats[_key(ids)] -= 1
-        fresh += [ids] * (repeats[_key(ids)] < 0)
+        repeats[prompt_key(ids)] -= 1
+        fresh += [ids] * (repeats[prompt_key(ids)] < 0)
     return fresh
-
-
-class _Run:
-    def __init__(
-        self, engine: Engine, writer: FeatureWriter, options: CollectOptions, slots: int, seconds: float
-    ) -> None:
-        self._engine, self._writer, self._options, self._slots, self._seconds = engine, writer, options, slots, seconds
-        self._start, self._written, self._numbers = time.monotonic(), 0, itertools.count()
-        self._owed: dict[str, int] = {}  # tokens that each running request may yet write
-        self._limits: dict[str, int] = {}
-        self.stopped_by: Literal["prompts", "minutes", "max_size"] = "minutes"
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._start
-
-    def _has_time(self) -> bool:
-        """For one more reply. Those that have begun are finished, as only whole ones are stored."""
-        if not (self._owed and self._written):
-            return not self._owed and (self.elapsed < self._seconds or not self._written)
-        owed = sum(self._owed.values()) + self._options.max_tokens
-        return self.elapsed * (1 + owed / (self._written + self._slots * len(self._owed))) < self._seconds
-
-    def _add(self, ids: list[int], repeat: int) -> None:
-        options, number = self._options, next(self._numbers)
-        seed = zlib.crc32(array("q", [options.seed, repeat, *ids]))
-        # A greedy reply would only be the same again.
-        temperature = _TEMPERATURES[seed % 2 or bool(repeat)] if options.temperature is None else options.temperature
-        limit = min(options.max_tokens, self._engine.max_model_len - len(ids))
-        params = SamplingParams(temperature=temperature, seed=seed, max_tokens=limit)
-        self._engine.add_request(str(number), {"prompt_token_ids": ids}, params)
-        self._owed[str(number)] = self._limits[str(number)] = limit
-
-    def replies(
-        self, prompts: Iterator[list[int]], answered: Counter[tuple[int, int]]
-    ) -> Iterator[RequestOutput | None]:
-        """Each as it finishes, and None after every step."""
-        while not (self._writer.full or self._engine.stats.observer_faults):
-            while len(self._owed) < self._slots and self.stopped_by != "prompts" and self._has_time():
-                if (ids := next(prompts, None)) is None:
-                    self.stopped_by = "prompts"
-                else:
-                    self._add(ids, answered[_key(ids)])
-                    answered[_key(ids)] += 1
-            if not self._owed:
-                return
-            for result in self._engine.step():
-                name = result.request_id
-                left = self._limits[name] - len(result.outputs[0].token_ids)
-                self._written, self._owed[name] = self._written + self._owed[name] - left, left
-                if result.finished:
-                    del self._owed[name], self._limits[name]
-                    yield result
-            yield None
-        self.stopped_by = "max_size"
 
 
 def collect(
@@ -196,7 +128,7 @@ def collect_with(
         engine = stack.enter_context(engine_on(target, settings.model_copy(update=changes | observers), plugins))
         waiting = _unanswered(engine, () if prompts is None else prompts, answered)
         seconds = 60 * (options.minutes or (DEFAULT_MINUTES if own else math.inf))
-        run, replies = _Run(engine, writer, options, settings.max_num_seqs, seconds), 0
+        run, replies = Replying(engine, writer, options, settings.max_num_seqs, seconds), 0
         bar = stack.enter_context(progress_bar("Collecting", use_tqdm))
         for reply in run.replies((_ids(engine, one) for one in own) if own else iter(waiting), answered):
             replies += bool(reply and not reply.error and not writer.full)

@@ -154,10 +154,8 @@ class Keeper:
             try:
                 folder.mkdir(exist_ok=True)
                 write_whole(folder / _WEIGHTS, safetensors.torch.save(stored, {"format": "pt", _RUN: progress.run}))
-                if not (self.out / _CONFIG).exists():
-                    write_whole(
-                        folder / _CONFIG, progress.config.encode()
-                    )  # last, as it is what makes the folder a head
+                if not (self.out / _CONFIG).exists():  # last, as it is what makes the folder a head
+                    write_whole(folder / _CONFIG, progress.config.encode())
                 if folder != self.out:
                     sync_folder(folder.replace(self.out).parent)
             finally:

@@ -35,8 +35,8 @@ def unfairness(probs: Tensor, drawn: Tensor, before: Tensor) -> str | None:
         "the same token as the one before": among(after),
     }
     if size <= _MOST_FOR_PAIRS:
-        seen, due = ((after[:, :, None] * table[:, None]).flatten(1) for table in (hits, probs))
-        events["token {token} after token {earlier}"] = (seen, due)
+        came, due = ((after[:, :, None] * table[:, None]).flatten(1) for table in (hits, probs))
+        events["token {token} after token {earlier}"] = (came, due)
     for name, tables in events.items():
         if worst := _worst_count(*tables):
             index, seen, expected = worst
