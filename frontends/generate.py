@@ -140,7 +140,6 @@ def generate(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Stream the model's reply to a prompt, then print the speed on standard error."""
     params, settings = _read_params(flags | {"max_tokens": max_tokens}, as_json), with_shortcuts(flags)
     text = _read_prompt(prompt)
     by_ids = _id_prompt(text) if as_ids else None

@@ -37,7 +37,6 @@ def plugins(
     as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
     schema: Annotated[bool, typer.Option("--schema", help="Print a JSON Schema of config files for them.")] = False,
 ) -> None:
-    """List the installed proposers, acceptors, observers and trainers, with their options."""
     from forerun.core.registry import Registry  # it imports torch, which --help must not wait for
     from forerun.frontends.config_schema import config_schema
 

@@ -58,7 +58,6 @@ def collect(
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
-    """Store the model's replies with their hidden states, to train a head on."""
     keywords = with_shortcuts(flags) | given(flags, CollectOptions)
     conversations = None if prompts is None else [question.messages for question in read_questions(prompts)]
     with _resumable():
@@ -72,7 +71,6 @@ def collect(
 @partial(settings_flags, skip=Settings.model_fields.keys() - TRAINING_SETTINGS)
 @flags_from(TrainOptions, "Training")
 def train(config: ConfigFile = None, **flags: Any) -> None:
-    """Train a draft head on collected features."""
     keywords = given(flags, Settings) | given(flags, TrainOptions)
     if "options" in keywords:
         keywords["options"] = parse_json(keywords["options"], "--options")

@@ -101,7 +101,7 @@ def configuration():
 
 
 def command_line():
-    for name, command in typer.main.get_command(cli.app).commands.items():
+    for name, command in typer.main.get_command(cli.make_app(cli.COMMANDS)).commands.items():
         yield f"forerun {name}"
         yield from (f"forerun {name} {flag}" for one in command.params for flag in (*one.opts, *one.secondary_opts))
 

@@ -25,7 +25,7 @@ def test_the_public_surface_has_lost_nothing_and_gained_nothing_unnoticed():
 
 
 def test_help_imports_nothing_slow():
-    script = "import sys, forerun.frontends.cli; print(*sys.modules)"
+    script = "import sys; from forerun.frontends import cli; cli.make_app(cli.COMMANDS); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "typer" in loaded and not {"torch", "numpy", "transformers", "fastapi", "huggingface_hub"} & set(loaded)
 

@@ -60,7 +60,6 @@ def bench(
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
-    """Time methods and other engines side by side, against plain decoding."""
     settings = takes.read_settings(config, flags)
     loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
     questions = takes.choose_questions(prompts, ids, category, limit, loads, restarts=not url)

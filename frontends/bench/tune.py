@@ -73,7 +73,6 @@ def tune(
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
-    """Try the installed methods on your prompts, and write the fastest as a config file."""
     settings = takes.read_settings(config, flags)
     loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
     questions = takes.choose_questions(prompts, ids, category, limit, loads, restarts=True)

@@ -17,7 +17,6 @@ def check(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
-    """Test a plugin on a tiny model, and exit with 1 if it breaks a rule."""
     if not isinstance(table := None if options is None else parse_json(options, "--options"), dict | None):
         raise forerun.ConfigError(f'--options must be a JSON object such as {{"key": 1}}, not {options!r:.60}')
     report = forerun.check(name, table)

@@ -64,7 +64,6 @@ def serve(
     ] = None,
     **flags: Any,
 ) -> None:
-    """Serve OpenAI's chat and completions API."""
     settings = load_settings(config, with_shortcuts(flags))
     try:
         key = {"api_key": os.environ[API_KEY_VARIABLE]} if os.environ.get(API_KEY_VARIABLE) else {}
