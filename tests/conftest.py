@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -13,6 +14,16 @@ if not torch.cuda.is_available():
 
 from forerun.frontends.cli import main
 from support import build, byte_tokenizer, save
+
+
+def pytest_collection_finish():
+    """Imports make a million lasting objects, which every full collection would look through."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
 
 
 @pytest.fixture(autouse=True)

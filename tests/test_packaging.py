@@ -103,6 +103,7 @@ def test_the_wheel_holds_every_source_file(site):
 
 def test_the_example_packages_are_found_and_chosen_from_a_toml_file(site, text_model, tmp_path):
     flags = ["--config", ROOT / "examples/echo/echo.toml", "--model", text_model, "--trace", tmp_path / "trace"]
+    flags += ["--kernels", "reference"]  # the installed copy would compile its own
     sampling = ["--temperature", 0, "--max-tokens", 30, "--logit-bias", '{"70": 100}', "--raw", "--json"]
     result = json.loads(
         installed(site, "generate", *flags, *sampling, "-sc", '{"acceptance": "typical"}', "agb").stdout
