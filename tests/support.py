@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import forerun
 from forerun import LLM, SamplingParams
 
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN = {"method": "none"}
 WHOLE = {"num_speculative_tokens": 4}  # drafts that do not depend on the clock

@@ -13,8 +13,10 @@ import pytest
 import torch
 
 from forerun.kernels.cpu.cache import compile_cached
-from support import PROMPT, baseline, build, greedy, run, save, tiny
+from support import PROMPT, TESTS, baseline, build, greedy, run, save, tiny
 
+AVX2 = "+avx,+avx2,+fma,+f16c"
+AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
 GENERATE = """
 import json, sys
 {prepare}
@@ -71,6 +73,23 @@ def test_a_damaged_kernel_cache_is_rebuilt(tmp_path, monkeypatch, caplog, suffix
     assert caplog.text.count("is damaged") == 1
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for x86-64")
+@pytest.mark.parametrize(
+    ("processor", "features", "register", "weights"),
+    [
+        ("znver3", AVX2, "ymm", ["bfloat16", "float32", "float16", "int8"]),
+        ("znver4", AVX512, "zmm", ["bfloat16", "float32", "float16", "int8"]),
+        ("sapphirerapids", AVX512, "zmm", ["bfloat16"]),
+    ],
+)
+def test_a_tile_keeps_its_sums_in_registers(processor, features, register, weights):
+    environment = os.environ | {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    output = subprocess.check_output([sys.executable, "-m", "inspect_tiles", *weights], env=environment, cwd=TESTS)
+    loops = [json.loads(line) for line in output.splitlines()]
+    assert {loop["weights"] for loop in loops if loop["fmas"] >= 12} == set(weights)
+    assert [loop for loop in loops if loop["spills"] or loop["registers"] != [register]] == []
+
+
 def test_the_tiles_for_avx512_are_right_and_triton_is_not_needed(tmp_path):
     prepare = """
 sys.modules["triton"] = None
@@ -79,7 +98,7 @@ name, path = "forerun.kernels.cpu.machine", pathlib.Path(forerun.__file__).paren
 spec = importlib.util.spec_from_file_location(name, path)
 sys.modules[name] = machine = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(machine)
-machine.TILE_ROWS = machine.WIDE_TILE_ROWS = 12
+machine.TILE_ROWS = machine.WIDE_TILE_ROWS = 8
 """
     check_in_a_process(tmp_path, prepare, NUMBA_CACHE_DIR=str(tmp_path / "cache"))
 

@@ -11,12 +11,14 @@ _ARM = platform.machine().lower() in ("aarch64", "arm64")
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 HAS_FMA = _ARM or "fma" in _FEATURES
 HAS_HALF = _ARM or "f16c" in _FEATURES
+HAS_AVX512 = "avx512f" in _FEATURES
 
 LANES = 16  # of a `Vector`, which LLVM splits into the machine's registers; also the outputs in a panel of weights
 
 # The most rows whose sums stay in registers, against one panel and against two.
-if "avx512f" in _FEATURES:
-    TILE_ROWS, WIDE_TILE_ROWS = 12, 12
+if HAS_AVX512:
+    # There are registers for 12, but rows that lie a power of two apart share one set of an 8-way cache.
+    TILE_ROWS, WIDE_TILE_ROWS = 8, 8
 elif _ARM or "avx" in _FEATURES:
     TILE_ROWS, WIDE_TILE_ROWS = 6, 2
 else:

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from forerun.kernels.cpu.machine import HAS_HALF, LANES, TILE_ROWS, WIDE_TILE_ROWS
+from forerun.kernels.cpu.machine import HAS_AVX512, HAS_HALF, LANES, TILE_ROWS, WIDE_TILE_ROWS
 from forerun.kernels.cpu.native import I8, I32, I64, Pointer, emit_prefetch, kernel
 from forerun.kernels.cpu.vector import FLOATS, VECTOR, WORDS, constant, emit_fma, spread
 
@@ -48,6 +48,16 @@ def _widen_int8(builder: Any, address: Any) -> Any:
     return builder.sitofp(_read(builder, address, ir.VectorType(I8, LANES)), FLOATS)
 
 
+def _in_order(builder: Any, value: Any) -> Any:
+    """Make LLVM finish `value` before it starts any later load. No instruction is emitted.
+
+    For AVX-512, LLVM otherwise loads all of an unrolled loop's inputs first, and spills the sums to make room for them.
+    """
+    if not HAS_AVX512:
+        return value
+    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0,~{memory}", [value], side_effect=True)
+
+
 def _emit_tile(builder: Any, widen: Callable[..., Any], size: int, rows: int, panels: int, a: list[Any]) -> None:
     x, x_stride, depth, weights, step, gap, start, start_stride, out, out_stride, ahead, ahead_step = a
 
@@ -70,6 +80,8 @@ def _emit_tile(builder: Any, widen: Callable[..., Any], size: int, rows: int, pa
             for panel in range(panels):
                 total = sums[row, panel]
                 builder.store(emit_fma(builder, value, wide[panel], builder.load(total)), total)
+        for total in sums.values():
+            builder.store(_in_order(builder, builder.load(total)), total)
 
     per_line = _CACHE_LINE // (LANES * size)
     lines = builder.sdiv(depth, I64(per_line))
