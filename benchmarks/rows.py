@@ -1,6 +1,6 @@
 """The cost of one step on a CPU by its number of rows, and the speed of reading a prompt.
 
-Each variant of the kernels runs in a process of its own, and they take turns, so that a drifting machine slows all alike.
+Each variant of the kernels has a process of its own. They take turns, so that a drifting machine slows all alike.
 """
 
 import argparse

@@ -20,6 +20,12 @@ logger = logging.getLogger("forerun")
 
 _Result = TypeVar("_Result")
 _capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
+_thread = threading.local()
+
+
+def cold_runs() -> int:
+    """Count the runs on this thread that compiled or captured something. Their time says nothing about later runs."""
+    return getattr(_thread, "cold_runs", 0)
 
 
 def power_of_two(count: int, most: int) -> int:
@@ -74,7 +80,10 @@ class Region:
         if not static:
             return function(*(None if x is None else upload(x, self._device) for x in inputs), **constants)
         key = (*(None if x is None else x.shape for x in inputs), *constants.items())
-        if (bucket := self._buckets.get(key)) is None:
+        bucket = self._buckets.get(key)
+        if bucket is None or (self._records and bucket.graph is None):
+            _thread.cold_runs = cold_runs() + 1
+        if bucket is None:
             # The first use is not recorded. It compiles the kernels, and makes whatever is made only once.
             bucket = _Bucket([None if x is None else upload(x, self._device).clone() for x in inputs])
             result = function(*bucket.inputs, **constants)

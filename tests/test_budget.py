@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections import defaultdict
 from itertools import count
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import forerun
 from forerun import Engine, SamplingParams
+from forerun.core.graphs import Region
 from support import drain, forcing, greedy, ids, plugin, read_trace, run, tiny
 
 SAID = 7
@@ -29,14 +31,16 @@ class Machine:
         self.curve, self.right, self.now, self.speed, self.stall = CURVES[curve], right, 0.0, 1.0, 0.0
         self.nodes, self.rows_read, self.random, self.names = [], 0, random.Random(0), map(str, count())
         self.work = self.reading_stall = 0
+        self.pass_stall = lambda rows: 0  # milliseconds more for the next pass
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         machine = self
 
         class Passes(forerun.Observer):
             def observe(self, observation):
                 nodes = sum(len(span.round.draft) for span in observation.spans if span.round)
+                rows = nodes + sum(1 if span.round else len(span.tokens) for span in observation.spans)
+                machine.spend(machine.curve(rows) + machine.pass_stall(rows))
                 machine.nodes.append(nodes / len(observation.spans))
-                machine.spend(machine.curve(nodes + sum(1 if s.round else len(s.tokens) for s in observation.spans)))
 
         class Guesser(forerun.Proposer):
             def observe(self, observation):
@@ -73,6 +77,20 @@ class Machine:
         later = self.nodes[len(self.nodes) // 3 : -len(self.nodes) // 10]
         plain = self.curve(requests * prompt) + (tokens - 1) * self.curve(requests)
         return plain / self.work, sum(later) / len(later)
+
+    def share_of_best(self, after):
+        """The expected speed of one request's drafts in the 100 steps from `after`, over the best fixed length's."""
+        self.nodes = []
+        while len(self.nodes) < after + 100:
+            if not self.engine.has_unfinished_requests():
+                self.engine.add_request("a", ids([1] * 4), greedy(4000, logit_bias={SAID: 100}))
+            self.engine.step()
+
+        def speed(drafts):
+            tokens = sum((1 - self.right ** (nodes + 1)) / (1 - self.right) for nodes in drafts)
+            return tokens / sum(self.curve(1 + nodes) for nodes in drafts)
+
+        return speed(self.nodes[after:]) / max(speed([nodes]) for nodes in range(17))
 
 
 @pytest.mark.parametrize("curve", CURVES)
@@ -124,6 +142,39 @@ def test_a_stall_such_as_compiling_does_not_turn_a_good_proposer_off(monkeypatch
         machine.serve(1, when)
     machine.stall = 10_000
     assert machine.serve(1, 200)[1] > 2
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize(("step", "stall_ms"), [(0, 10_000), (1, 300), (2, 300), (3, 10_000), (5, 60), (40, 300)])
+def test_a_stalled_pass_is_forgotten_within_200_steps(monkeypatch, curve, step, stall_ms):
+    machine = Machine(monkeypatch, curve, right=0.9)
+    machine.pass_stall = lambda rows: stall_ms * (len(machine.nodes) == step)
+    assert machine.share_of_best(after=step + 200) > 0.9
+
+
+@pytest.mark.parametrize("curve", CURVES)
+def test_so_is_a_stall_on_the_first_pass_of_every_size(monkeypatch, curve):
+    machine, sizes = Machine(monkeypatch, curve, right=0.9), defaultdict(count)
+    machine.pass_stall = lambda rows: 300 * (next(sizes[rows]) == 0)
+    assert machine.share_of_best(after=200) > 0.9
+
+
+def test_steps_that_compile_or_capture_a_graph_are_not_priced_however_many_they_are(monkeypatch):
+    machine, sizes = Machine(monkeypatch, "wide", right=0.9), defaultdict(count)
+
+    def capture(rows):
+        cold = rows > 2 and next(sizes[rows]) < 4
+        return Region("pass", torch.device("cpu")).run(lambda: 300, True) if cold else 0
+
+    machine.pass_stall = capture
+    assert machine.share_of_best(after=50) > 0.9
+
+
+@pytest.mark.parametrize("curve", CURVES)
+def test_rows_that_were_dear_for_a_long_time_are_used_once_they_are_cheap(monkeypatch, curve):
+    machine = Machine(monkeypatch, curve, right=0.9)
+    machine.pass_stall = lambda rows: 20 * (rows - 1) * (len(machine.nodes) < 300)
+    assert machine.share_of_best(after=1000) > 0.9
 
 
 def test_nor_does_a_stall_in_its_first_reading_of_a_prompt(monkeypatch):

@@ -14,6 +14,10 @@ from forerun.core.drafting.costs import Array, DraftCost, PassCost
 STEP_NODES = 256  # the most in one step, for which memory is set aside
 _TRIAL_SHARE = 0.005  # of the time, for trying drafts that the plan leaves out
 _TRIAL_NODES = 2
+_PLAUSIBLE = 0.6  # of the best size's speed: slower sizes are not probed
+_PROBE_CHANCE = 0.1  # nodes that are less likely are not probed
+_GOLDEN_RATIO = 0.618034
+_PROBE_STEPS = 2.0  # the most time that is saved up for probes, in steps
 _PLAN_STEPS = 16  # between plans, while the load stays the same
 _LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
 _JUDGING = 0.02  # of a plain step: what it costs to have any draft at all
@@ -112,6 +116,10 @@ class Prospects:
         self.floors = tuple((_LENIENCE * least + (longer - shorter) * rate / requests).tolist())
 
     @property
+    def drafts_to_spare(self) -> bool:
+        return self.on_trial or self.width == self._most
+
+    @property
     def trial_width(self) -> int:
         return min(max(2 * self.width, _TRIAL_NODES), self._most)
 
@@ -136,6 +144,8 @@ class Budget:
         self._reply, self._replies = float(_HORIZON), 0  # the usual length of late, and of how many
         self._have_read: set[int] = set()
         self._unspent = 0.0  # seconds of decoding that trials have not yet had their share of
+        self._probe_credit = _PROBE_STEPS
+        self._probe_turn = 0.0
 
     def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
         """The nodes that each proposer may draft for each request in this step. One `in_doubt` is at least tried."""
@@ -187,8 +197,22 @@ class Budget:
         added = self._added if rows == self._requests else self._row_seconds(rows, len(reaches))
         tokens = list(accumulate(reaches[: len(added) - 1], initial=float(self._requests)))
         # A prompt's time is left out: beside it, any node would seem to cost next to nothing.
-        count = max(range(len(tokens)), key=lambda n: tokens[n] / (self._plain_seconds + drafting_seconds + added[n]))
+        speeds = [gain / (self._plain_seconds + drafting_seconds + added[n]) for n, gain in enumerate(tokens)]
+        count = speeds.index(max(speeds))
+        if self._probe_credit > 0 and rows == self._requests and any(one.drafts_to_spare for one in self.prospects):
+            likely = sum(reach > _PROBE_CHANCE for reach in reaches)
+            count = self._probe(speeds[: max(count, likely) + 1], count)
         return count, (tokens[count] - self._requests) / self._rate - added[count]
+
+    def _probe(self, speeds: Sequence[float], best: int) -> int:
+        """Choose a number of nodes other than the best, because a size that never runs is never timed again."""
+        sizes = [size for size, speed in enumerate(speeds) if speed > _PLAUSIBLE * speeds[best]]
+        if best + 1 < len(speeds):
+            sizes += [best + 1] * len(sizes)  # half of the probes take one step up
+        self._probe_turn = (self._probe_turn + _GOLDEN_RATIO) % 1  # which spreads the probes evenly
+        size = sizes[int(self._probe_turn * len(sizes))]
+        self._probe_credit -= max(1 - speeds[size] / speeds[best], _LEAST_PRICE)
+        return size
 
     def record(self, rows: int, requests: int, tokens: int | None, seconds: float, drafting_seconds: float) -> None:
         """A step's `tokens` are None if it held a prompt, and its `seconds` leave out drafting."""
@@ -199,3 +223,4 @@ class Budget:
             self._tokens += (tokens / requests - self._tokens) / 40
             self._time += (1 + min((added + drafting_seconds) / self._plain_seconds, 10) - self._time) / 40
             self._unspent += seconds
+            self._probe_credit = min(self._probe_credit + _TRIAL_SHARE, _PROBE_STEPS)

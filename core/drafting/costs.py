@@ -18,6 +18,8 @@ Array: TypeAlias = NDArray[np.float64]
 
 _FORGETTING = 5e-4  # of what is known, at each step
 _STALL = 2.0  # standard deviations; a step that is slower still was held up by something else
+_OUTLIER = 4  # times the noise of a timing
+_DISPROOF = math.log(2.5)  # a pass that is so much quicker than expected disproves the curve
 _TICK = 1e-7  # seconds; a coarse clock may show none
 _SETTLING = 3  # a proposer's first calls also compile code and touch memory
 
@@ -44,10 +46,14 @@ class PassCost:
 
     def __init__(self, knee: float) -> None:
         """`knee` is a first guess at the rows from which arithmetic bounds a pass."""
-        mean, prior = np.zeros(2 + len(_KNOTS)), np.eye(2 + len(_KNOTS))
-        mean[_KNEE], prior[_KNEE, _KNEE] = math.log(knee), 0.7**2
-        prior[_STEPS, _STEPS] = 0.15**2 * np.exp(-abs(_KNOTS[:, None] - _KNOTS) / 2)
-        self._filter, self._passes, self._requests = _Filter(mean, prior), 0, 0
+        self._first_guess = np.zeros(2 + len(_KNOTS))
+        self._first_guess[_KNEE] = math.log(knee)
+        self._prior = np.eye(2 + len(_KNOTS))
+        self._prior[_KNEE, _KNEE] = 0.7**2
+        self._prior[_STEPS, _STEPS] = 0.15**2 * np.exp(-abs(_KNOTS[:, None] - _KNOTS) / 2)
+        self._filter = _Filter(self._first_guess.copy(), self._prior)
+        self._requests = self._knot = 0  # of the last pass that was priced
+        self._slow: dict[int, float] = {}  # by knot: the seconds of its last pass, if that was far slower than expected
         self._waiting: list[tuple[int, int, float, bool]] = []
 
     def _log_seconds(self, rows: Array) -> tuple[Array, Array]:
@@ -66,21 +72,55 @@ class PassCost:
         self._waiting.append((rows, requests, max(seconds, _TICK), with_prompt))
 
     def _learn(self) -> None:
-        waiting, self._waiting, before = self._waiting, [], self._filter.mean.copy()
+        waiting, self._waiting = self._waiting, []
+        before = self._filter.mean.copy()
         values, gradients = self._log_seconds(np.array([rows for rows, *_ in waiting], float))
-        for (_, requests, seconds, with_prompt), value, gradient in zip(waiting, values, gradients, strict=True):
-            surprise = math.log(seconds) - value - gradient @ (self._filter.mean - before)
-            if self._passes:
-                # Other requests bring other contexts, which shift the level and say little about the shape.
-                self._filter.covariance[_LEVEL, _LEVEL] += (0.025 if requests == self._requests else 0.15) ** 2
-                self._filter.correct(gradient, surprise, 0.3 if with_prompt else 0.06)
-            else:  # the first is slow for reasons of its own, and gives only the order of magnitude
-                self._filter.mean[_LEVEL] += surprise
-            self._passes, self._requests = self._passes + 1, requests
+        for index, (rows, requests, seconds, with_prompt) in enumerate(waiting):
+            gradient = gradients[index]
+            surprise = math.log(seconds) - values[index] - gradient @ (self._filter.mean - before)
+            if not self._requests or (surprise < -_DISPROOF and not with_prompt):
+                # Noise only adds time, so a pass this quick shows that what has been learnt is wrong.
+                self._start_from(rows, requests, seconds)
+                self._waiting = waiting[index + 1 :]
+                return
+            self._price(gradient, surprise, requests, seconds, with_prompt)
+
+    def _price(self, gradient: Array, surprise: float, requests: int, seconds: float, with_prompt: bool) -> None:
+        """Correct the curve by one pass, whose log time was `surprise` above the estimate."""
+        knot = int(gradient[_STEPS].argmax())
+        noise = 0.3 if with_prompt else 0.06
+        earlier = self._slow.pop(knot, None)
+        if surprise > _OUTLIER * noise:  # it may be a stall, so it takes two in a row, and the quicker one counts
+            self._slow[knot] = seconds
+            if earlier is None:
+                return
+            surprise += min(math.log(earlier / seconds), 0)
+        covariance = self._filter.covariance
+        if abs(surprise) > _OUTLIER * noise:
+            # Either the machine's speed has changed, or the curve has a step somewhere between this size and the last.
+            covariance[_LEVEL, _LEVEL] += surprise**2 / 2
+            if knot != self._knot and requests == self._requests and not with_prompt:
+                for place in range(min(knot, self._knot) + 1, max(knot, self._knot) + 1):
+                    beyond = slice(place, None) if knot > self._knot else slice(place)
+                    covariance[_STEPS, _STEPS][beyond, beyond] += surprise**2 / 2
+        # Other requests bring other contexts, which shift the level and say little about the shape.
+        covariance[_LEVEL, _LEVEL] += (0.025 if requests == self._requests else 0.15) ** 2
+        self._filter.correct(gradient, surprise, noise)
+        self._requests = requests
+        self._knot = knot
+
+    def _start_from(self, rows: int, requests: int, seconds: float) -> None:
+        """Drop what has been learnt, and take the order of magnitude from one pass."""
+        self._filter = _Filter(self._first_guess.copy(), self._prior)
+        [value], [gradient] = self._log_seconds(np.array([rows], float))
+        self._filter.mean[_LEVEL] = math.log(seconds) - value
+        self._knot = int(gradient[_STEPS].argmax())
+        self._requests = requests
+        self._slow.clear()
 
     def curve(self, rows: int, extra: int, optimism: float = 0) -> tuple[float, Array]:
         """The seconds that `rows` take, and those that 0 to `extra` more would add, less `optimism` deviations."""
-        if self._waiting:
+        while self._waiting:
             self._learn()
         value, gradient = self._log_seconds(np.arange(rows, rows + extra + 1.0))
         gradient = gradient - gradient[0]

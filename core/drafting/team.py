@@ -12,6 +12,7 @@ from forerun.core.drafting.budget import STEP_NODES, Budget
 from forerun.core.drafting.merging import Calibration, Candidates
 from forerun.core.drafting.source import Order, Source
 from forerun.core.drafts import Drafts, as_nodes
+from forerun.core.graphs import cold_runs
 from forerun.core.outcome import Outcome
 from forerun.core.protocol.observer import Round
 from forerun.core.request import Completion
@@ -36,11 +37,13 @@ class Team:
         self._seconds = [0.0] * len(sources)  # that each has lately taken for one request
         self._saved = 0.0  # seconds, by the step's drafts
         self._sampled = False  # they were drawn with noise of their own
+        self._cold_runs = 0  # before the step
 
     def plan(self, running: Sequence[Completion]) -> int | None:
         """The nodes to make room for in each draft, or None for all that the policy allows."""
         if not self._budget:
             return None
+        self._cold_runs = cold_runs()
         requests = max(sum(completion.generated > 0 for completion in running), 1)
         self._widths = self._budget.plan(requests, [source.in_doubt for source in self._sources])
         # Finding them costs something for each row, which a crowd should not pay for an idle proposer.
@@ -77,7 +80,7 @@ class Team:
         kept = list(sampled.chunks) if sampled else [index for index, tree in trees.items() if tree]
         chosen = [trees[index] for index in kept]
         drafts = Drafts(kept, [*map(len, chosen)], as_nodes(chosen), bool(sampled), chosen) if any(chosen) else None
-        if self._budget:
+        if self._budget and cold_runs() == self._cold_runs:
             self._account(self._budget, spent, (time.perf_counter() - start) / len(spent))
         return drafts
 
@@ -188,7 +191,7 @@ class Team:
 
     def time(self, outcomes: Sequence[Outcome], seconds: float, drafting_seconds: float) -> None:
         """A step has ended. Its `seconds` leave out drafting."""
-        if self._budget:
+        if self._budget and cold_runs() == self._cold_runs:
             rows = sum(outcome.chunk.count + len(outcome.draft) for outcome in outcomes)
             decoding = all(outcome.chunk.decoding for outcome in outcomes)
             tokens = sum(len(outcome.tokens) for outcome in outcomes) if decoding else None
