@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NewType
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from forerun.core.kv_cache import BlockTable
 from forerun.core.transfer import integers, upload
 from forerun.kernels.interface import SIZE, Kernels, Nodes, Rows
 
+Places = NewType("Places", object)  # where a pass's rows lie in a proposer's own KV pages, and which keys each sees
 Embedded = tuple[tuple[int, Tensor], ...]  # the runs of rows that are given as embeddings: where each begins, and it
 
 

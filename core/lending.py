@@ -7,8 +7,7 @@ import torch
 
 from forerun.core.errors import ConfigError, unknown
 from forerun.core.heads.loader import HeadLoader
-from forerun.core.models.backbone import weight_dtype
-from forerun.core.models.checkpoint import Checkpoint
+from forerun.core.models.checkpoint import Checkpoint, weight_dtype
 from forerun.core.models.identity import Identifier
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.positions import context_limit

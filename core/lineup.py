@@ -12,8 +12,7 @@ import torch
 from forerun.core import hardware
 from forerun.core.errors import ConfigError, describe
 from forerun.core.lending import Lender
-from forerun.core.models.backbone import weight_dtype
-from forerun.core.models.checkpoint import Checkpoint, load_tokenizer
+from forerun.core.models.checkpoint import Checkpoint, load_tokenizer, weight_dtype
 from forerun.core.models.identity import Identifier
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.positions import context_limit

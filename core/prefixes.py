@@ -8,14 +8,24 @@ import hashlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import torch
 
-from forerun.core.drafting.source import Source
 from forerun.core.kv_cache import BlockTable
 from forerun.core.request import Completion
 from forerun.kernels.interface import BLOCK
+
+
+class Drafter(Protocol):
+    """What the prefix cache needs to know of a running proposer."""
+
+    label: str
+    has_taps: bool
+
+    def needs_states_of(self, completion: Completion) -> bool: ...
+    def rows_kept(self, completion: Completion) -> int: ...
 
 
 @dataclass
@@ -25,10 +35,10 @@ class _Chain:
 
 
 class Prefixes:
-    def __init__(self, blocks: BlockTable, sources: Sequence[Source]) -> None:
+    def __init__(self, blocks: BlockTable, sources: Sequence[Drafter]) -> None:
         self._blocks, self._sources = blocks, sources
         # A head's row is made from the token that follows it, so a page then depends on one token more.
-        self._ahead = int(any(source.proposer.needs.taps for source in sources))
+        self._ahead = int(any(source.has_taps for source in sources))
         self._chains: WeakKeyDictionary[Completion, _Chain] = WeakKeyDictionary()
 
     def _keys(self, completion: Completion, pages: int) -> list[bytes]:

@@ -7,14 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from forerun.core.buffers import Embedded, InputBuffers, Segment, lay_out, overlay
+from forerun.core.buffers import Embedded, InputBuffers, Places, Segment, lay_out, overlay
 from forerun.core.dice import Dice, dice_tables
 from forerun.core.graphs import Region, power_of_two
 from forerun.core.hardware import zeros
 from forerun.core.kv_cache import PagedKV
 from forerun.core.models.loaded import Placed
 from forerun.core.protocol.observer import Span
-from forerun.core.protocol.plugin import Places
 from forerun.core.protocol.proposer import Admission
 from forerun.core.protocol.tensor_proposer import Frontier, Reading, TensorProposer
 from forerun.core.request import Completion

@@ -76,13 +76,14 @@ class Source:
 
     def __post_init__(self) -> None:
         self.advice = self.proposer.advice if self.advises else None  # until it has been given
+        self.has_taps = bool(self.proposer.needs.taps)
 
     def follows(self, completion: Completion) -> bool:
         return completion in self._backlogs
 
     def needs_states_of(self, completion: Completion) -> bool:
         wanted = completion.request.params.speculation and len(completion.tokens) < self.max_context
-        return wanted and bool(self.proposer.needs.taps) and completion not in self._dropped
+        return wanted and self.has_taps and completion not in self._dropped
 
     def rows_kept(self, completion: Completion) -> int:
         """Of its leading rows, how many the proposer will not need again because its KV pages hold them."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from forerun.core.buffers import Places
 from forerun.core.models.backbone import multiply, normalise
 from forerun.core.models.loaded import Placed
-from forerun.core.protocol.plugin import Places
 from forerun.kernels.interface import ENTRY, Kernels, KVLayer, KVShape, Matrix, Norm, Rotary, Rows, Scoring
 
 

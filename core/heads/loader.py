@@ -14,8 +14,8 @@ from forerun.core.hardware import require_memory
 from forerun.core.heads.config import HeadConfig
 from forerun.core.heads.layer import HeadLayer
 from forerun.core.heads.output import HeadOutput
-from forerun.core.models.backbone import look_up, multiply, normalise, weight_dtype
-from forerun.core.models.checkpoint import CheckpointInfo
+from forerun.core.models.backbone import look_up, multiply, normalise
+from forerun.core.models.checkpoint import CheckpointInfo, weight_dtype
 from forerun.core.models.files import failing_as
 from forerun.core.models.identity import HEAD_KEY, ModelIdentity
 from forerun.core.models.loaded import LoadedModel, in_range

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from forerun.core.protocol.tensor_proposer import Frontier
+
+class _Frontier(Protocol):
+    """The one method that is needed of a `forerun.Frontier`."""
+
+    def sample(self, logits: Tensor, depth: int) -> tuple[Tensor, Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class HeadOutput:
         peak, indices = logits.max(-1)
         return self.tokens(indices), (peak - logits.logsumexp(-1)).exp()
 
-    def sample(self, frontier: Frontier, logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+    def sample(self, frontier: _Frontier, logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """`frontier.sample`, for [B, draft vocabulary] logits."""
         if self._ids is not None:
             logits = logits.new_full((len(logits), self._vocab_size), -torch.inf).index_copy_(1, self._ids, logits)

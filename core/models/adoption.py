@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from forerun.core.errors import ModelError
 from forerun.core.hardware import require_memory
-from forerun.core.models.backbone import is_customised, look_up, multiply, weight_dtype
-from forerun.core.models.checkpoint import Checkpoint
+from forerun.core.models.backbone import is_customised, look_up, multiply
+from forerun.core.models.checkpoint import Checkpoint, weight_dtype
 from forerun.core.models.files import failing_as, with_progress
 from forerun.kernels.interface import Kernels
 

@@ -1,7 +1,6 @@
 """What the runner needs of a model."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,10 +72,3 @@ def multiply(kernels: Kernels, x: Tensor, matrix: Matrix) -> Tensor:
     out = rows.new_empty(len(rows), matrix.outputs)
     kernels.linear(rows, matrix, out)
     return out.view(*x.shape[:-1], matrix.outputs)
-
-
-def weight_dtype(setting: str, stored: Any) -> torch.dtype:
-    """The dtype to keep a weight in. Any that the kernels lack, such as float64, becomes float32."""
-    if setting != "auto":
-        return getattr(torch, setting)
-    return stored if stored in (torch.bfloat16, torch.float16) else torch.float32

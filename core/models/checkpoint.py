@@ -14,6 +14,13 @@ from forerun.core.models.files import Files, failing_as
 from forerun.core.tokenizer import Tokenizer
 
 
+def weight_dtype(setting: str, stored: Any) -> torch.dtype:
+    """The dtype to keep a weight in. Any that the kernels lack, such as float64, becomes float32."""
+    if setting != "auto":
+        return getattr(torch, setting)
+    return stored if stored in (torch.bfloat16, torch.float16) else torch.float32
+
+
 def _as_ids(value: Any) -> list[int]:
     ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(token, int) for token in ids):

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forerun.core.buffers import Inputs
+from forerun.core.buffers import Inputs, Places
 from forerun.core.kv_cache import PagedKV
 from forerun.core.models import decoder
-from forerun.core.models.backbone import Backbone, weight_dtype
-from forerun.core.models.checkpoint import Checkpoint
+from forerun.core.models.backbone import Backbone
+from forerun.core.models.checkpoint import Checkpoint, weight_dtype
 from forerun.core.models.files import failing_as
-from forerun.core.protocol.plugin import Places
 from forerun.core.tokenizer import Tokenizer
 from forerun.kernels.interface import Kernels, Rows
 

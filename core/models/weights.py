@@ -12,8 +12,7 @@ from torch import Tensor
 
 from forerun.core.errors import ModelError
 from forerun.core.hardware import require_memory
-from forerun.core.models.backbone import weight_dtype
-from forerun.core.models.checkpoint import Checkpoint
+from forerun.core.models.checkpoint import Checkpoint, weight_dtype
 from forerun.kernels.interface import Kernels, Matrix, Norm
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"

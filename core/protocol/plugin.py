@@ -3,23 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NewType, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from forerun.core.buffers import Places
 from forerun.core.errors import ConfigError
 from forerun.kernels.interface import KVShape
 
 if TYPE_CHECKING:
     from forerun.core.heads.loader import HeadLoader
-    from forerun.core.lending import Lender
     from forerun.core.models.identity import ModelIdentity
 
 PLUGIN_API_VERSION = 1
-
-Places = NewType("Places", object)  # where a pass's rows lie in a proposer's own KV pages, and which keys each sees
 
 
 class Model(Protocol):
@@ -52,6 +50,17 @@ class Model(Protocol):
         """Run [T] ids, writing their KV. Returns the float32 logits after each of `rows`, or after all."""
 
 
+class _Backend(Protocol):
+    """The engine's side of a `Setup`."""
+
+    def load_model(self, model: Any, revision: str | None, quantization: str | None) -> Model: ...
+    def open_head(
+        self, model: Any, revision: str | None, quantization: str | None, any_weights: bool
+    ) -> "HeadLoader": ...
+    def identify(self) -> "ModelIdentity": ...
+    def taps_for(self, method: str) -> tuple[int, ...]: ...
+
+
 @dataclass(frozen=True)
 class Setup:
     """What a plugin is built from."""
@@ -62,10 +71,10 @@ class Setup:
     max_num_seqs: int  # slots run from 0 up to this
     device: torch.device
     share_history: bool  # what it learns of one request's text may serve others
-    _lender: "Lender | None"
+    _lender: _Backend | None
 
     @property
-    def _engine(self) -> "Lender":
+    def _engine(self) -> _Backend:
         if self._lender is None:
             raise ConfigError(
                 "a plugin cannot load a model or a head outside forerun's engine; choose one that needs none"

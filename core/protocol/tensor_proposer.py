@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from forerun.core.protocol.plugin import Places
+from forerun.core.buffers import Places
 from forerun.core.protocol.proposer import Draft, Proposer
 
 

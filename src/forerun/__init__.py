@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from forerun.core.async_engine import AsyncEngine
     from forerun.core.bare import Accepted, verify
+    from forerun.core.buffers import Places
     from forerun.core.engine import Engine
     from forerun.core.errors import ConfigError, EngineDeadError, FeatureError, ForerunError, ModelError, RequestError
     from forerun.core.heads.config import HeadConfig
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from forerun.core.protocol.acceptor import Acceptor, Verdict, Verification
     from forerun.core.protocol.observer import Likeliest, Observation, Observer, Round, Span
     from forerun.core.protocol.options import DrafterOptions, HeadOptions, TrainerOptions
-    from forerun.core.protocol.plugin import PLUGIN_API_VERSION, CheckSetup, Model, Places, Setup
+    from forerun.core.protocol.plugin import PLUGIN_API_VERSION, CheckSetup, Model, Setup
     from forerun.core.protocol.proposer import (
         Admission,
         Draft,
