@@ -25,7 +25,7 @@ from forerun.kernels.triton import TritonKernels
 from kernel_calls import MODELS, all_calls
 
 GPU = torch.device("cuda", 0)
-TESTS = ["tests/test_kernels.py", "tests/test_gpu_engine.py", "tests/test_heads.py"]
+TESTS = ["tests/kernels/test_kernels.py", "tests/engine/test_gpu_engine.py", "tests/models/test_heads.py"]
 CHOSEN = "triton or test_gpu_engine or captured"
 WARM_UP = 4  # a step is compiled, rehearsed, captured and then replayed
 AIMS = {"a plain step over the floor": 1.35, "a 5-row step over a plain one": 1.1}  # at batch 1

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from forerun.core.buffers import InputBuffers, Segment
-from forerun.core.kv_cache import BlockTable, PagedKV, pages_for
+from forerun.core.attention.buffers import InputBuffers, Segment
+from forerun.core.attention.kv_cache import BlockTable, PagedKV, pages_for
 from forerun.kernels.interface import Kernels, KVShape, Nodes, Noise, Norm, Rotary, Scoring
 
 Calls = Iterator[tuple[str, Callable[[], object]]]

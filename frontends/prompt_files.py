@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from forerun.core.config.spelling import fold, fold_keys
+from forerun.core.config.user_files import json_places, parse_json_file, read_text
 from forerun.core.errors import ConfigError, unknown
-from forerun.core.spelling import fold, fold_keys
-from forerun.core.user_files import json_places, parse_json_file, read_text
 
 _MOST_BYTES = 256 << 20
 _OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".yaml", ".yml", ".toml", ".rtf")

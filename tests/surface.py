@@ -10,9 +10,9 @@ import typer
 from pydantic import BaseModel
 
 import forerun
-from forerun.core import hooks
-from forerun.core.registry import Registry
-from forerun.core.settings import Settings
+from forerun.core.api import hooks
+from forerun.core.config.settings import Settings
+from forerun.core.registry.registry import Registry
 from forerun.frontends import cli
 from forerun.frontends.server import bodies
 from forerun.frontends.server.app import make_app

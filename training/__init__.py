@@ -1,1 +1,1 @@
-"""The feature store, and the training loop that is the same for every method."""
+"""Collecting features from a target model, and training draft heads on them."""

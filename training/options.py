@@ -6,9 +6,9 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
 
+from forerun.core.config.settings import Settings
 from forerun.core.errors import ConfigError, Whole, explain
-from forerun.core.settings import Settings
-from forerun.training.manifest import FeatureDtype
+from forerun.training.store.manifest import FeatureDtype
 
 DEFAULT_MINUTES = 10.0
 TRAINING_SETTINGS = ("model", "revision", "tokenizer", "device")  # the engine's others have no part in training

@@ -1,1 +1,1 @@
-"""Language models behind one protocol: our own decoder, or any other through transformers."""
+"""Target models, and the parts that draft heads are built from."""

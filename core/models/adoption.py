@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from forerun.core.device.hardware import require_memory
 from forerun.core.errors import ModelError
-from forerun.core.hardware import require_memory
-from forerun.core.models.backbone import is_customised, look_up, multiply
-from forerun.core.models.checkpoint import Checkpoint, weight_dtype
-from forerun.core.models.files import failing_as, with_progress
+from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
+from forerun.core.loader.files import failing_as, with_progress
+from forerun.core.models.causal_lm import is_customised, look_up, multiply
 from forerun.kernels.interface import Kernels
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}

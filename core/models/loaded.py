@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forerun.core.buffers import Inputs, Places
-from forerun.core.kv_cache import PagedKV
-from forerun.core.models import decoder
-from forerun.core.models.backbone import Backbone
-from forerun.core.models.checkpoint import Checkpoint, weight_dtype
-from forerun.core.models.files import failing_as
-from forerun.core.tokenizer import Tokenizer
+from forerun.core.attention.buffers import Inputs, Places
+from forerun.core.attention.kv_cache import PagedKV
+from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
+from forerun.core.loader.files import failing_as
+from forerun.core.loader.tokenizer import Tokenizer
+from forerun.core.models import llama
+from forerun.core.models.causal_lm import Backbone
 from forerun.kernels.interface import Kernels, Rows
 
 
@@ -32,10 +32,10 @@ def in_range(kernels: Kernels, indices: Tensor, count: int) -> Tensor:
 
 
 def _load_backbone(checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> Backbone:
-    if decoder.is_supported(checkpoint):
+    if llama.is_supported(checkpoint):
         with failing_as(f"cannot load model {checkpoint.name!r}"):
-            return decoder.Decoder(checkpoint, dtype, kernels, max_context, max_rows)
-    from forerun.core.models.bridge import Bridge  # transformers' modelling code takes seconds to import
+            return llama.Decoder(checkpoint, dtype, kernels, max_context, max_rows)
+    from forerun.core.models.transformers_model import Bridge  # transformers' modelling code takes seconds to import
 
     return Bridge(checkpoint, dtype, kernels, max_context)
 

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from forerun.core.api.proposer import Proposer, Sample
 from forerun.core.errors import ForerunError, describe
-from forerun.core.lineup import Target
-from forerun.core.protocol.proposer import Proposer, Sample
+from forerun.core.registry.plugin_set import Target
 from forerun.core.warm_up.store import Store
 from forerun.core.warm_up.writer import SAMPLE_TOKENS, Writer
 

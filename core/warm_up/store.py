@@ -15,8 +15,8 @@ import platformdirs
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from forerun.core.api.proposer import Sample
 from forerun.core.errors import describe
-from forerun.core.protocol.proposer import Sample
 
 logger = logging.getLogger("forerun")
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from forerun.core.commit import commit
-from forerun.core.intake import Intake
-from forerun.core.params import SamplingParams
-from forerun.core.protocol.observer import Likeliest
-from forerun.core.protocol.proposer import MOST_LIKELIEST, Sample
-from forerun.core.request import Completion
-from forerun.core.runner import Runner
-from forerun.core.scheduler import Scheduler
-from forerun.core.tally import Tally
+from forerun.core.api.observer import Likeliest
+from forerun.core.api.params import SamplingParams
+from forerun.core.api.proposer import MOST_LIKELIEST, Sample
+from forerun.core.scheduler.commit import commit
+from forerun.core.scheduler.counters import Tally
+from forerun.core.scheduler.input_processor import Intake
+from forerun.core.scheduler.request import Completion
+from forerun.core.scheduler.scheduler import Scheduler
 from forerun.core.warm_up.prompts import PROMPTS
+from forerun.core.worker.model_runner import Runner
 
 SAMPLE_TOKENS = 256  # prompt included
 _SECONDS = 55.0

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from forerun.frontends.bench.lanes import Reply
+from forerun.frontends.bench.backends import Reply
 from forerun.frontends.bench.race import Heat, Run
 
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, FilePath, PositiveInt, ValidationError
 
+from forerun.core.config.user_files import parse_json
 from forerun.core.errors import ConfigError, ForerunError, ModelError, RequestError, describe, explain
-from forerun.core.user_files import parse_json
-from forerun.frontends.bench.lanes import Clock, Lane, Load, Reply, Task
+from forerun.frontends.bench.backends import Clock, Lane, Load, Reply, Task
 
 _TIMEOUT = 900  # seconds of silence from a server
 

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from forerun.core.errors import ConfigError, RequestError
-from forerun.frontends.bench.lanes import Clock, Lane, Load, Reply, Task
+from forerun.frontends.bench.backends import Clock, Lane, Load, Reply, Task
 from forerun.frontends.prompt_files import Question
 
 _TURN_SECONDS = 0.5

@@ -9,9 +9,9 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
-from forerun.core.async_engine import async_engine_with
+from forerun.core.config.settings import Settings
+from forerun.core.engine.async_engine import async_engine_with
 from forerun.core.errors import unknown
-from forerun.core.settings import Settings
 from forerun.frontends.server import wire
 from forerun.frontends.server.bodies import ChatBody, CompletionBody, HeadBody
 from forerun.frontends.server.options import ServerOptions

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
 
-from forerun.core.params import SamplingParams
+from forerun.core.api.params import SamplingParams
 
 MOST_CHOICES = 128  # n times the prompts
 _Number: TypeAlias = Annotated[float, Field(strict=True)]

@@ -7,8 +7,8 @@ import sys
 import time
 from typing import Any
 
+from forerun.core.config.settings import Settings
 from forerun.core.errors import ConfigError, describe
-from forerun.core.settings import Settings
 from forerun.frontends.server.options import DRAIN_SECONDS, ServerOptions
 
 _NAME = "forerun"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from forerun.core.outputs import CompletionOutput, RequestOutput, TokenLogprobs
+from forerun.core.api.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 from forerun.frontends.server.bodies import ChatBody, CompletionBody
 from forerun.frontends.server.vocabulary import Vocabulary
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from forerun.core.async_engine import AsyncEngine
+from forerun.core.api.outputs import RequestOutput
+from forerun.core.engine.async_engine import AsyncEngine
 from forerun.core.errors import ConfigError, ForerunError, RequestError
-from forerun.core.outputs import RequestOutput
 from forerun.frontends.server import wire
 from forerun.frontends.server.bodies import ChatBody, CompletionBody, HeadBody
 from forerun.frontends.server.embeds import read_embeds

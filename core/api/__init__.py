@@ -1,0 +1,1 @@
+"""What users and plugins see: parameters, outputs and the plugin protocols."""

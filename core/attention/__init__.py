@@ -1,0 +1,1 @@
+"""The paged KV cache, and the layout of a pass's rows and draft trees."""

@@ -1,0 +1,77 @@
+"""A step's drafts, all checked. They stay on the device, unread, unless the host needs them before verifying."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.core.attention.tree import Tree
+from forerun.core.device.transfer import download, integers, upload, wait
+from forerun.kernels.interface import Nodes
+
+
+def as_nodes(trees: Sequence[Tree]) -> Nodes:
+    """On the host."""
+    width = max(map(len, trees))
+    tokens = integers([tree.tokens + (0,) * (width - len(tree)) for tree in trees])
+    branching = any(tree.branches for tree in trees)
+    parents = integers([tree.parents + (-1,) * (width - len(tree)) for tree in trees]) if branching else None
+    return Nodes(integers([len(tree) for tree in trees]), tokens, parents)
+
+
+def fit(nodes: Nodes, requests: int, width: int) -> Nodes:
+    """The same drafts, padded or cut to [requests, width]."""
+
+    def fitted(table: Tensor) -> Tensor:
+        if table.shape != (requests, width)[: table.ndim]:
+            columns = (0, width - table.shape[1]) if table.ndim == 2 else ()
+            table = functional.pad(table, (*columns, 0, requests - len(table)))
+        return table
+
+    return Nodes(fitted(nodes.lengths), *(None if x is None else fitted(x) for x in (nodes.tokens, nodes.parents)))
+
+
+def on_device(nodes: Nodes, device: torch.device) -> Nodes:
+    tables = (None if x is None else upload(x, device) for x in (nodes.tokens, nodes.parents))
+    return Nodes(upload(nodes.lengths, device), *tables)
+
+
+@dataclass
+class Drafts:
+    chunks: Sequence[int]  # which of the step's chunks they are for
+    sizes: Sequence[int]  # the rows that each takes in the pass: its length, or its limit while that is unknown
+    nodes: Nodes
+    sampled: bool  # their distributions are in the engine's buffer of probs
+    trees: list[Tree] | None = None  # None until they are read
+    faults: Tensor | None = None  # [B] why a draft was emptied on the device, as `untrusted.vet` numbers the reasons
+    confidence: Tensor | None = None  # [B, N] of drafts that are not yet read
+    proposer: str = ""  # likewise
+    _copies: Sequence[Tensor | None] = ()
+
+    def download(self) -> None:
+        if self.trees is None:
+            tables = (self.nodes.lengths, self.nodes.tokens, self.nodes.parents, self.confidence, self.faults)
+            *self._copies, self.faults = (None if x is None else download(x[: len(self.chunks)]) for x in tables)
+
+    def downloaded(self) -> list[Tree]:
+        """Call it after `download` and a wait."""
+        if self.trees is None:
+            lengths, tokens, parents, confidence = ([] if x is None else x.tolist() for x in self._copies)
+            self.trees = [
+                Tree(
+                    tuple(tokens[row][:count]),
+                    tuple(parents[row][:count] if parents else range(-1, count - 1)),
+                    tuple(confidence[row][:count] if confidence else ()),
+                    (self.proposer,) * count,
+                )
+                for row, count in enumerate(lengths)
+            ]
+        return self.trees
+
+    def read_now(self, device: torch.device) -> None:
+        if self.trees is None:
+            self.download()
+            wait(device)
+        self.sizes = [len(tree) for tree in self.downloaded()]

@@ -1,0 +1,164 @@
+"""An engine's settings, from keywords or flags, then the environment, then a config file."""
+
+import difflib
+import logging
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field, PrivateAttr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+
+from forerun.core.config.files import read_config
+from forerun.core.config.spelling import fold, fold_keys, tidy
+from forerun.core.config.user_files import parse_json
+from forerun.core.errors import ConfigError, Whole, explain, unknown
+
+logger = logging.getLogger("forerun")
+
+LogprobsMode: TypeAlias = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+_PREFIX = "FORERUN_"
+API_KEY_VARIABLE = f"{_PREFIX}API_KEY"  # the server's
+_TABLES = ("speculative_config", "observers")
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, extra="forbid", frozen=True)
+
+    model: Any = Field(description="A Hub name or a folder.")
+    revision: str | None = Field(default=None, description="The model's branch, tag or commit on the Hub.")
+    tokenizer: Any = Field(default=None, description="A Hub name or a folder, if not the model's.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto", description="The weights' precision; auto keeps them as stored."
+    )
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="dummy makes random weights from the config alone, for measuring speed."
+    )
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
+    kernels: Literal["auto", "cpu", "triton", "reference"] = Field(default="auto", description="The kernel back end.")
+    max_model_len: Whole | None = Field(default=None, ge=2, description="Most tokens in a prompt plus its completion.")
+    max_num_seqs: Whole = Field(default=64, ge=1, le=65536, description="Most completions running at once.")
+    max_num_batched_tokens: Whole = Field(default=1024, ge=1, description="Most rows in one pass of the model.")
+    kv_cache_tokens: Whole | None = Field(default=None, ge=2, description="Tokens that the KV cache holds.")
+    gpu_memory_utilization: float | None = Field(
+        default=None, gt=0, le=1, description="The share of the device's memory that the engine takes. On a GPU, 0.9."
+    )
+    enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
+    enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of prompts that begin alike.")
+    logprobs_mode: LogprobsMode = Field(default="raw_logprobs", description="What logprobs report.")
+    max_logprobs: Whole = Field(default=20, ge=0, description="Most alternatives that a request may ask for.")
+    trace: Path | None = Field(default=None, description="Write a JSON line for each verification to this file.")
+    speculative_config: Annotated[dict[str, Any], NoDecode] = Field(
+        default_factory=dict, description="The method, the acceptor and their options."
+    )
+    share_history: bool = Field(
+        default=True, description="Let proposers draft for one request from the text of others."
+    )
+    warm_up: bool = Field(
+        default=True, description="Let proposers learn from the model's own text, which takes a minute once a model."
+    )
+    cache_dir: Path | None = Field(default=None, description="Where that text is kept, if not in the user's cache.")
+    observers: Annotated[dict[str, dict[str, Any]], NoDecode] = Field(
+        default_factory=dict, description="The observers to run: each one's name, with its options."
+    )
+
+    _blamed: Callable[[], AbstractContextManager[None]] = PrivateAttr(default=nullcontext)
+
+    def blamed(self) -> AbstractContextManager[None]:
+        """Within it, a `ConfigError` about a key from the config file gains the file's name and the line."""
+        return self._blamed()
+
+    @field_validator("model", "tokenizer")
+    @classmethod
+    def _names_something(cls, value: Any) -> Any:
+        if isinstance(value, int | float | list | dict) or (isinstance(value, str) and not value):
+            raise ValueError("expected a Hub name or a folder")
+        return value
+
+    @field_validator("observers", mode="before")
+    @classmethod
+    def _with_empty_tables(cls, value: Any) -> Any:
+        """In YAML, a name with nothing after it has a null."""
+        return {name: {} if one is None else one for name, one in value.items()} if isinstance(value, dict) else value
+
+    @field_validator("dtype", "device", mode="before")
+    @classmethod
+    def _as_name(cls, value: Any) -> Any:
+        name = str(value).strip().lower().removeprefix("torch.")  # the objects themselves will do
+        return {"half": "float16", "float": "float32"}.get(name, name)
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # `load_settings` layers the sources: pydantic's deep merge would hand one method's options to another.
+        return (init_settings,)
+
+
+def _from_environment() -> dict[str, Any]:
+    known = [*Settings.model_fields, "config", "api_key"]
+    for variable in os.environ:
+        name = variable.upper().removeprefix(_PREFIX).lower()
+        if not variable.upper().startswith(_PREFIX) or name in known:
+            continue
+        if nearest := difflib.get_close_matches(name.split("__")[0], known, 1, cutoff=0.85):
+            raise ConfigError(f"unknown variable {variable}; did you mean {_PREFIX}{nearest[0].upper()}?")
+        logger.warning("the variable %s is not one of forerun's settings", variable)
+    return EnvSettingsSource(Settings)()
+
+
+def _tidy_table(name: str, value: Any, source: str) -> Any:
+    table = parse_json(value, f"{name} in {source}") if isinstance(value, str) else value
+    return fold_keys(table, name) if isinstance(table, Mapping) else table
+
+
+def _adjusts(table: Any, below: Any) -> bool:
+    """A speculative config that chooses another method than the one below it starts afresh."""
+    if not (isinstance(table, dict) and isinstance(below, dict)):
+        return False
+    if (method := table.get("method")) is None or fold(method) == fold(below.get("method") or ""):
+        return True
+    return fold(method) != "none" and below.get("method") is None and below.get("model") is None
+
+
+def _overlay(settings: dict[str, Any], layer: Mapping[str, Any], source: str) -> set[tuple[str, ...]]:
+    """Returns the keys that it has set."""
+    changed = set[tuple[str, ...]]()
+    for name, value in tidy(Settings, fold_keys(layer, "the settings"), "setting").items():
+        if name not in Settings.model_fields:
+            raise ConfigError(unknown("setting", name, Settings.model_fields))
+        if value is None:
+            continue
+        value, below = _tidy_table(name, value, source) if name in _TABLES else value, settings.get(name)
+        if name == "speculative_config" and _adjusts(value, below):
+            settings[name] |= value
+            changed.update((name, key) for key in value)
+        else:
+            settings[name] = value
+            changed.add((name,))
+    return changed
+
+
+def load_settings(config: str | Path | None, keywords: dict[str, Any]) -> Settings:
+    """Combine the sources. None means that a setting is not given."""
+    settings: dict[str, Any] = {}
+    if file := read_config(path) if (path := config or os.environ.get(f"{_PREFIX}CONFIG")) else None:
+        with file.blamed():
+            _overlay(settings, file.table, "the file")
+    overruled = _overlay(settings, _from_environment(), "the environment") | _overlay(
+        settings, keywords, "the arguments"
+    )
+    if "model" not in settings:
+        place = f"config file {file.path} sets no model" if file else "no model is set"
+        raise ConfigError(f"{place}; give one with --model, {_PREFIX}MODEL or `model` in a config file")
+    blamed = partial(file.blamed, overruled) if file else nullcontext
+    with blamed():
+        try:
+            loaded = Settings(**settings)
+        except ValidationError as error:
+            raise ConfigError(explain(error, Settings, "setting")) from None
+    loaded._blamed = blamed
+    return loaded

@@ -1,0 +1,1 @@
+"""The device: its memory, copies to and from it, and CUDA graphs."""

@@ -1,0 +1,131 @@
+"""CUDA graphs: a step's work is padded to one of a few sizes, recorded once for each, and replayed."""
+
+import gc
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from forerun.core.device.host_use import HostUse
+from forerun.core.device.transfer import copy_into, upload
+from forerun.core.errors import describe
+
+logger = logging.getLogger("forerun")
+
+_Result = TypeVar("_Result")
+_capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
+_thread = threading.local()
+
+
+def cold_runs() -> int:
+    """Count the runs on this thread that compiled or captured something. Their time says nothing about later runs."""
+    return getattr(_thread, "cold_runs", 0)
+
+
+def power_of_two(count: int, most: int) -> int:
+    """The bucket for whatever costs next to nothing to pad, such as the number of requests."""
+    return min(1 << (count - 1).bit_length(), most)
+
+
+def padded_rows(count: int, most: int) -> int:
+    """Spare rows are free while the weights' traffic bounds a pass. Beyond that they add at most an eighth."""
+    if count <= 16:
+        return power_of_two(count, most)
+    step = max(16, 1 << (count.bit_length() - 4))
+    return min(-(-count // step) * step, most)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting some dropped engine's graphs during a capture would spoil it."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@dataclass
+class _Bucket:
+    inputs: list[Tensor | None]
+    graph: Any = None
+    result: Any = None
+
+
+class Region:
+    """One function's graphs.
+
+    The function may depend only on its arguments and on buffers that never move, and may not read a device value. Its
+    result is valid until the region next runs. Each bucket keeps a result of its own, so large ones go in buffers.
+    """
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._name, self._device = name, device
+        self._buckets: dict[Hashable, _Bucket] = {}
+        self._records = device.type == "cuda"  # elsewhere the same static buffers are used, but nothing is recorded
+        self._rehearsed = False
+        self._pool: Any = None  # working memory, which the buckets share
+        self._stream: Any = None
+
+    def run(self, function: Callable[..., _Result], static: bool, *inputs: Tensor | None, **constants: Any) -> _Result:
+        """`function(*inputs, **constants)`, with the inputs on the device. Unless `static`, it simply runs."""
+        if not static:
+            return function(*(None if x is None else upload(x, self._device) for x in inputs), **constants)
+        key = (*(None if x is None else x.shape for x in inputs), *constants.items())
+        bucket = self._buckets.get(key)
+        if bucket is None or (self._records and bucket.graph is None):
+            _thread.cold_runs = cold_runs() + 1
+        if bucket is None:
+            # The first use is not recorded. It compiles the kernels, and makes whatever is made only once.
+            bucket = _Bucket([None if x is None else upload(x, self._device).clone() for x in inputs])
+            result = function(*bucket.inputs, **constants)
+            self._buckets[key] = bucket
+            return result
+        for target, source in zip(bucket.inputs, inputs, strict=True):
+            if target is not None and source is not None:
+                copy_into(target, source)
+        call = partial(function, *bucket.inputs, **constants)
+        if self._records and not self._rehearsed:
+            return self._rehearse(call)
+        if bucket.graph is None and self._records:
+            self._capture(bucket, call)
+        if bucket.graph is None:
+            return call()
+        bucket.graph.replay()
+        return bucket.result
+
+    def _give_up(self, reason: str) -> None:
+        self._records = False
+        logger.warning("%s cannot be captured in a CUDA graph, so it runs slower: %s", self._name, reason)
+
+    def _rehearse(self, call: Callable[[], _Result]) -> _Result:
+        with HostUse() as use:
+            result = call()
+        self._rehearsed = True
+        if use.found:
+            self._give_up(f"its call of {use.found} needs the host")
+        return result
+
+    def _capture(self, bucket: _Bucket, call: Callable[[], Any]) -> None:
+        if self._pool is None:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # Not torch.cuda.graph, which would stall the step and empty the allocator's caches each time.
+            with _capturing, _without_collection(), torch.cuda.stream(self._stream):
+                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+                try:
+                    bucket.result = call()
+                finally:
+                    graph.capture_end()
+            bucket.graph = graph
+        except Exception as error:
+            self._give_up(describe(error))

@@ -1,1 +1,0 @@
-"""From the proposers' guesses to the drafts that a step verifies."""

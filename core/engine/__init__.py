@@ -1,0 +1,1 @@
+"""The step loop, its assembly, and the entry points built on it."""

@@ -1,0 +1,183 @@
+"""The engine for asyncio programs. One thread steps it, and does everything else between steps."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import queue
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from forerun.core.api.outputs import EngineStats, RequestOutput
+from forerun.core.api.params import SamplingParams
+from forerun.core.config.settings import Settings
+from forerun.core.engine.engine import Engine, engine_on
+from forerun.core.errors import EngineDeadError, describe
+from forerun.core.scheduler.input_processor import Prompt
+
+logger = logging.getLogger("forerun")
+
+_Result = TypeVar("_Result")
+
+
+class _Mailbox:
+    """It keeps only the newest result, which holds all that came before, so a slow reader costs no memory."""
+
+    def __init__(self) -> None:
+        self.letter: RequestOutput | Exception | None = None
+        self.arrived, self._loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def post(self, letter: RequestOutput | Exception) -> bool:
+        """False if no one can read it any more."""
+        self.letter = letter
+        try:
+            self._loop.call_soon_threadsafe(self.arrived.set)
+        except RuntimeError:  # the loop has closed
+            return False
+        return True
+
+
+class AsyncEngine:
+    """Takes the same arguments as `Engine`, and like it blocks while the model loads. Any event loop may use it."""
+
+    def __init__(
+        self, model: Any = None, *, config: str | Path | None = None, plugins: Iterable[object] = (), **settings: Any
+    ) -> None:
+        self._start(lambda: Engine(model, config=config, plugins=plugins, **settings))
+
+    def _start(self, build: Callable[[], Engine]) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._mailboxes: dict[str, _Mailbox] = {}
+        self._ids, self._lock, self._ended = itertools.count(), threading.Lock(), ""
+        # Built on the thread that steps it: another would keep a second team of OpenMP threads.
+        started = Future[None]()
+        self._thread = threading.Thread(target=self._serve, args=([build], started), name="forerun", daemon=True)
+        self._thread.start()
+        try:
+            started.result()
+        except BaseException:
+            self._jobs.put(None)
+            raise
+
+    def _serve(self, builders: list[Callable[[], Engine]], started: Future[None]) -> None:
+        try:
+            self._engine = engine = builders.pop()()  # not kept, as it holds a model that was passed in memory
+            self.tokenizer, self.max_model_len = engine.tokenizer, engine.max_model_len
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        started.set_result(None)
+        reason = "this engine is closed; make a new one"
+        try:
+            while self._do_jobs(wait=not engine.has_unfinished_requests()):
+                for result in engine.step():
+                    mailbox = (self._mailboxes.pop if result.finished else self._mailboxes.get)(result.request_id)
+                    if mailbox and not mailbox.post(result):
+                        self._abort(result.request_id, mailbox)
+        except BaseException as error:
+            logger.exception("the engine has died")
+            reason = f"the engine has died ({describe(error)}); restart it"
+        self._end(reason)
+
+    def _do_jobs(self, wait: bool) -> bool:
+        """Those that are waiting now, so that a stream of new ones cannot hold up the step. False once closed."""
+        for _ in range(max(self._jobs.qsize(), wait)):
+            if (job := self._jobs.get()) is None:
+                return False
+            call, future = job
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except Exception as error:
+                    future.set_exception(error)
+                except BaseException as error:
+                    future.set_exception(EngineDeadError(f"the engine has died ({describe(error)}); restart it"))
+                    raise
+        return True
+
+    def _end(self, reason: str) -> None:
+        with self._lock:
+            self._ended = reason
+        while not self._jobs.empty():
+            if (job := self._jobs.get()) and job[1].set_running_or_notify_cancel():
+                job[1].set_exception(EngineDeadError(reason))
+        while self._mailboxes:
+            self._mailboxes.popitem()[1].post(EngineDeadError(reason))
+        with contextlib.suppress(Exception):  # a dead engine may not close cleanly
+            self._engine.close()
+
+    def _submit(self, call: Callable[[], _Result]) -> Future[_Result]:
+        with self._lock:
+            self.check_health()
+            self._jobs.put((call, future := Future[_Result]()))
+        return future
+
+    def _abort(self, request_id: str, mailbox: _Mailbox | None) -> None:
+        """Unless the id has since gone to another request."""
+        if mailbox and self._mailboxes.get(request_id) is mailbox and (result := self._engine.abort(request_id)):
+            self._mailboxes.pop(request_id).post(result)
+
+    def check_health(self) -> None:
+        """Raise `EngineDeadError` if it has died or been closed."""
+        if self._ended:
+            raise EngineDeadError(self._ended)
+
+    async def generate(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields the results so far, up to a finished one. Closing or cancelling it aborts the request."""
+        name, mailbox, seen = f"async-{next(self._ids)}" if request_id is None else request_id, _Mailbox(), None
+
+        def add() -> None:
+            self._engine.add_request(name, prompt, sampling_params)
+            self._mailboxes[name] = mailbox
+
+        try:
+            await asyncio.wrap_future(self._submit(add))
+            while not (seen and seen.finished):
+                await mailbox.arrived.wait()
+                mailbox.arrived.clear()
+                if isinstance(letter := mailbox.letter, Exception):
+                    raise letter
+                if letter and letter is not seen:
+                    yield (seen := letter)
+        finally:
+            if not (seen and seen.finished):
+                with contextlib.suppress(EngineDeadError):
+                    self._submit(lambda: self._abort(name, mailbox))
+
+    async def abort(self, request_id: str) -> None:
+        """Its `generate` then yields what it had, finished with "abort"."""
+        await asyncio.wrap_future(self._submit(lambda: self._abort(request_id, self._mailboxes.get(request_id))))
+
+    async def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **template_options: Any) -> Prompt:
+        return await asyncio.wrap_future(self._submit(lambda: self._engine.chat_prompt(messages, **template_options)))
+
+    async def replace_head(self, model: Any, *, revision: str | None = None, method: str | None = None) -> None:
+        await asyncio.wrap_future(
+            self._submit(lambda: self._engine.replace_head(model, revision=revision, method=method))
+        )
+
+    async def stats(self) -> EngineStats:
+        return await asyncio.wrap_future(self._submit(lambda: self._engine.stats))
+
+    def close(self) -> None:
+        """Waits for the step in progress. Unfinished requests get `EngineDeadError`."""
+        self._jobs.put(None)
+        self._thread.join()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+
+def async_engine_with(settings: Settings) -> AsyncEngine:
+    """From settings whose sources have been read already."""
+    engine = AsyncEngine.__new__(AsyncEngine)
+    engine._start(lambda: engine_on(None, settings))
+    return engine

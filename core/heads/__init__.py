@@ -1,1 +1,0 @@
-"""What the core lends to draft heads: strict loading, and layers that run on the tuned kernels."""

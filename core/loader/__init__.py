@@ -1,0 +1,1 @@
+"""Reading checkpoints: configs, tokenizers and weights."""

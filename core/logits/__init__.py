@@ -1,0 +1,1 @@
+"""Each request's logits processors, structured output included."""

@@ -1,0 +1,85 @@
+"""A decoder layer in pieces, so that a head can wire it its own way."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from forerun.core.attention.buffers import Places
+from forerun.core.models.causal_lm import multiply, normalise
+from forerun.core.models.loaded import Placed
+from forerun.kernels.interface import ENTRY, Kernels, KVLayer, KVShape, Matrix, Norm, Rotary, Rows, Scoring
+
+
+@dataclass(frozen=True)
+class HeadLayer:
+    """Made by `HeadLoader.layer`. Each method takes and returns [T, width] rows, one for each of the places."""
+
+    _kernels: Kernels
+    _index: int  # among the proposer's KV layers
+    _shape: KVShape
+    _input_norm: Norm
+    _queries: Matrix
+    _keys_and_values: Matrix
+    _rotary: Callable[[int], Rotary]  # for positions up to a limit
+    _output: Matrix
+    _mlp_norm: Norm
+    _gate_and_up: Matrix
+    _down: Matrix
+    _window: int | None
+    _causal: bool
+    _anchored: bool
+
+    def __call__(self, x: Tensor, places: Places) -> Tensor:
+        """The ordinary pre-norm layer."""
+        return self.feed_forward(x, self.attend(self.input_norm(x), places))
+
+    def input_norm(self, x: Tensor) -> Tensor:
+        return normalise(self._kernels, x, self._input_norm)[1]
+
+    def store(self, x: Tensor, places: Places) -> None:
+        """Cache the keys and values of `x`, and no more."""
+        self._store(x, places, None)
+
+    def attend(self, x: Tensor, places: Places) -> Tensor:
+        """Cache the keys and values of `x`, attend, and project the result."""
+        queries = multiply(self._kernels, x, self._queries).unflatten(1, (-1, self._shape.key_dim))
+        placed, pages = self._store(x, places, queries)
+        window, attended = None if self._anchored else self._window, torch.empty_like(queries)
+        self._kernels.attend(
+            queries, pages, self._visible(placed), Scoring(self._shape.key_dim**-0.5, window), attended
+        )
+        return multiply(self._kernels, attended.flatten(1), self._output)
+
+    def feed_forward(self, residual: Tensor, attended: Tensor) -> Tensor:
+        """Their sum, plus the MLP of its norm."""
+        total, normed = normalise(self._kernels, residual, self._mlp_norm, attended)
+        gates = multiply(self._kernels, normed, self._gate_and_up).flatten(0, -2)
+        activated = gates.new_empty(len(gates), self._down.inputs)
+        self._kernels.gated_silu(gates, activated)
+        return total + multiply(self._kernels, activated, self._down).view_as(total)
+
+    def _store(self, x: Tensor, places: Places, queries: Tensor | None) -> tuple[Placed, KVLayer]:
+        placed: object = places
+        if not isinstance(placed, Placed) or placed.kv.shapes[self._index : self._index + 1] != (self._shape,):
+            raise ValueError("a head's layer needs the places of a TensorProposer with Needs(kv_layers=head.kv_layers)")
+        if x.shape[:-1] != placed.rows.slots.shape:
+            raise ValueError(
+                f"a head's layer needs a row for each of {len(placed.rows.slots)} places, not {list(x.shape)}"
+            )
+        both = multiply(self._kernels, x, self._keys_and_values)
+        keys, values = both.unflatten(1, (2, self._shape.heads, -1)).unbind(1)
+        pages, queries = placed.kv.layers[self._index], keys.clone() if queries is None else queries
+        self._kernels.rotate_and_store(queries, keys, values, self._rotary(placed.reach), pages, placed.rows)
+        return placed, pages
+
+    def _visible(self, placed: Placed) -> Rows:
+        rows = placed.rows if self._causal else dataclasses.replace(placed.rows, seen=placed.rows.ends)
+        if self._anchored and self._window is not None:
+            if not placed.block:
+                raise ValueError("a layer with an anchored window attends only at places from Frontier.place")
+            oldest = (rows.segments[:, ENTRY, None] - self._window).expand(-1, placed.block).flatten()
+            rows = dataclasses.replace(rows, first=rows.first.maximum(oldest).minimum(rows.seen))
+        return rows

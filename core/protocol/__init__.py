@@ -1,1 +1,0 @@
-"""What plugins implement and what they are handed. `forerun` exports all of it."""

@@ -1,0 +1,1 @@
+"""Finding, choosing and starting plugins."""

@@ -1,0 +1,170 @@
+"""Loads the target, and starts the chosen plugins on it."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from forerun.core.api.acceptor import Acceptor
+from forerun.core.api.observer import Observer
+from forerun.core.api.options import HeadOptions
+from forerun.core.api.plugin import Plugin, Setup
+from forerun.core.api.proposer import Needs, Proposer
+from forerun.core.api.tensor_proposer import TensorProposer
+from forerun.core.config.settings import Settings
+from forerun.core.device import hardware
+from forerun.core.errors import ConfigError, describe
+from forerun.core.loader.checkpoint import Checkpoint, load_tokenizer, weight_dtype
+from forerun.core.loader.identity import Identifier
+from forerun.core.models.loaded import LoadedModel
+from forerun.core.models.positions import context_limit
+from forerun.core.registry.registry import Choice, Registry
+from forerun.core.registry.selection import Method, Selection
+from forerun.core.registry.setup_backend import Lender
+from forerun.kernels.interface import Kernels
+
+logger = logging.getLogger("forerun")
+
+
+@dataclass(frozen=True)
+class Target:
+    checkpoint: Checkpoint
+    model: LoadedModel
+    kernels: Kernels
+    used: int  # bytes of the device's memory that loading it took
+    identify: Identifier
+
+
+@dataclass(frozen=True)
+class Member:
+    """A proposer that has started."""
+
+    method: Method
+    name: str
+    proposer: Proposer
+    needs: Needs
+    cleanup: ExitStack  # closes it
+
+    @property
+    def has_head(self) -> bool:
+        return isinstance(self.method.choice.options, HeadOptions)
+
+    @property
+    def most(self) -> int:
+        """Nodes that it is asked for."""
+        return self.method.num_speculative_tokens or self.needs.max_nodes
+
+
+@dataclass(frozen=True)
+class Lineup:
+    acceptor_name: str
+    acceptor: Acceptor
+    members: tuple[Member, ...] = ()
+    observers: dict[str, Observer] = dataclasses.field(default_factory=dict)
+    fixed_nodes: int | None = None  # of every draft; None lets the budget set itself
+    chains: bool = False  # trees are cut to their best path
+
+    @property
+    def trees(self) -> bool:
+        return not self.chains and (len(self.members) > 1 or any(member.needs.trees for member in self.members))
+
+
+def _context(settings: Settings, checkpoint: Checkpoint) -> int:
+    limit, reason = context_limit(checkpoint.text_config)
+    if (settings.max_model_len or 0) > limit:
+        raise ConfigError(f"setting 'max_model_len': {checkpoint.name!r} allows at most {limit} ({reason}); lower it")
+    return settings.max_model_len or limit
+
+
+def load_target(settings: Settings) -> Target:
+    device = hardware.choose_device(settings.device, settings.kernels)
+    kernels_name = hardware.choose_kernels(settings.kernels, device)
+    with hardware.current(device), torch.no_grad():
+        return _load_target(settings, kernels_name, device)
+
+
+def _load_target(settings: Settings, kernels_name: str, device: torch.device) -> Target:
+    before = hardware.used_bytes(device)
+    checkpoint = Checkpoint(settings.model, settings.revision, settings.load_format == "dummy")
+    context = _context(settings, checkpoint)
+    tokenizer = checkpoint.tokenizer() if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
+    kernels = hardware.make_kernels(kernels_name, device, weight_dtype(settings.dtype, checkpoint.stored_dtype))
+    max_rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * context)
+    model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows)
+    if checkpoint.dummy:
+        logger.warning("the weights of %s are random, so its text means nothing", model.name)
+    used = hardware.used_bytes(device) - before
+    return Target(checkpoint, model, kernels, used, Identifier(checkpoint, model.vocabulary))
+
+
+def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
+    lender = Lender(target.model, target.kernels, settings.dtype, target.checkpoint.dummy, target.identify, registry)
+    return Setup(None, target.model, None, settings.max_num_seqs, target.kernels.device, settings.share_history, lender)
+
+
+def check_taps(name: str, taps: Any, model: LoadedModel) -> None:
+    if not isinstance(taps, tuple):
+        raise ConfigError(f"{name}: `taps` must be a tuple of layer numbers, not {taps!r:.80}")
+    for tap in taps:
+        if tap not in range(model.num_layers + 1):
+            raise ConfigError(f"{name} taps hidden state {tap}, but {model.name!r} has only 0 to {model.num_layers}")
+
+
+def _member(method: Method, name: str, proposer: Proposer, model: LoadedModel, cleanup: ExitStack) -> Member:
+    if not isinstance(needs := proposer.needs, Needs):
+        raise ConfigError(f"{name}: `needs` must be a forerun.Needs, not {needs!r:.80}")
+    if needs.kv_layers and not isinstance(proposer, TensorProposer):
+        raise ConfigError(f"{name} needs KV layers, which only a forerun.TensorProposer can use")
+    check_taps(name, needs.taps, model)
+    if (method.max_model_len or 0) > (most := min(model.max_context, needs.max_context or model.max_context)):
+        raise ConfigError(f"speculative_config: 'max_model_len' exceeds the {most} that the models allow; lower it")
+    return Member(method, name, proposer, needs, cleanup)
+
+
+def _check_fit(lineup: Lineup) -> None:
+    acceptor, members = lineup.acceptor, lineup.members
+    if lineup.trees and not acceptor.trees:
+        what = " and ".join(member.name for member in members) + (" together draft" if members[1:] else " drafts")
+        raise ConfigError(
+            f"{what} trees, which {lineup.acceptor_name} cannot judge as it is set; "
+            "change that, or set 'method' to one that drafts chains"
+        )
+    for member in (member for member in members if member.needs.probs and members[1:] and not acceptor.follows_picks):
+        raise ConfigError(
+            f"{member.name} samples its drafts, which {lineup.acceptor_name} cannot judge in a merged tree; "
+            "use it alone, drop its 'draft_sample_method', or drop 'acceptance'"
+        )
+
+
+def close_plugin(plugin: Plugin) -> None:
+    try:
+        plugin.close()
+    except Exception as error:
+        logger.warning("%s failed to close: %s", type(plugin).__name__, describe(error))
+
+
+def start_plugins(
+    setup: Setup, target: Target, selection: Selection, watchers: Sequence[Choice], cleanup: ExitStack
+) -> Lineup:
+    nodes = selection.num_speculative_tokens
+
+    def start(choice: Choice, nodes: int | None, stack: ExitStack = cleanup) -> tuple[str, Any]:
+        plugin = choice.build(dataclasses.replace(setup, num_speculative_tokens=nodes))
+        stack.callback(close_plugin, plugin)
+        return str(choice.registration), plugin
+
+    acceptor_name, acceptor = start(selection.acceptor, nodes)
+    members = []
+    for method in selection.methods:
+        own = cleanup.enter_context(ExitStack())
+        members.append(_member(method, *start(method.choice, method.num_speculative_tokens, own), target.model, own))
+    observers = dict(start(choice, nodes) for choice in watchers)
+    for name, observer in observers.items():
+        check_taps(name, observer.taps, target.model)
+    chains = selection.by_default and not acceptor.trees  # nobody asked for trees, so that is no cause to refuse
+    _check_fit(lineup := Lineup(acceptor_name, acceptor, tuple(members), observers, nodes, chains))
+    return lineup

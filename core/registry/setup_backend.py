@@ -1,0 +1,55 @@
+"""What is behind a `Setup`'s methods. It may last as long as its engine, so it holds no checkpoint."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from forerun.core.errors import ConfigError, unknown
+from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
+from forerun.core.loader.identity import Identifier
+from forerun.core.models.head_loader import HeadLoader
+from forerun.core.models.loaded import LoadedModel
+from forerun.core.models.positions import context_limit
+from forerun.core.registry.registry import Registry
+from forerun.kernels.interface import Kernels
+
+_QUANTIZATIONS = ("auto", "int8", "none")
+
+
+def _kernels_for(kernels: Kernels, quantization: str | None, dtype: torch.dtype | None = None) -> Kernels:
+    if quantization not in (None, *_QUANTIZATIONS):
+        raise ConfigError(unknown("quantization", str(quantization), _QUANTIZATIONS))
+    if quantization == "auto" and dtype and dtype.itemsize == 2:
+        return kernels.in_8_bits() or kernels
+    if quantization != "int8":
+        return kernels
+    if (rounding := kernels.in_8_bits()) is None:
+        raise ConfigError("speculative_config: quantization 'int8' needs the cpu kernels; drop it, or choose those")
+    return rounding
+
+
+@dataclass(frozen=True)
+class Lender:
+    target: LoadedModel
+    kernels: Kernels
+    dtype: str
+    dummy: bool
+    identify: Identifier
+    registry: Registry
+
+    def load_model(self, model: Any, revision: str | None, quantization: str | None) -> LoadedModel:
+        other = Checkpoint(model, revision, self.dummy)
+        own = _kernels_for(self.kernels, quantization, weight_dtype(self.dtype, other.stored_dtype))
+        limit = min(self.target.max_context, context_limit(other.text_config)[0])
+        return LoadedModel(other, other.tokenizer(), self.dtype, own, limit, self.target.max_rows)
+
+    def open_head(self, model: Any, revision: str | None, quantization: str | None, any_weights: bool) -> HeadLoader:
+        own = _kernels_for(self.kernels, quantization)
+        head = HeadLoader(model, revision, _target=self.target, _kernels=own, _dtype=self.dtype, _dummy=self.dummy)
+        if not self.dummy:
+            head._require_target(self.identify, any_weights)
+        return head
+
+    def taps_for(self, method: str) -> tuple[int, ...]:
+        return tuple(self.registry.find("trainer", method, "method to train").plugin.taps(self.target.num_layers))

@@ -1,0 +1,1 @@
+"""A request's state, from input processing through scheduling to commit."""

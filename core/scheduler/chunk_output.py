@@ -1,0 +1,44 @@
+"""What a pass found, chunk by chunk."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from forerun.core.api.observer import Likeliest
+from forerun.core.api.outputs import TokenLogprobs
+from forerun.core.attention.tree import NO_DRAFT, Tree
+from forerun.core.device.transfer import integers, upload
+from forerun.core.scheduler.scheduler import Chunk
+
+
+@dataclass
+class Outcome:
+    """Commit decides how much of it is kept. Its tensors are valid until the next pass."""
+
+    chunk: Chunk
+    first_row: int  # in the pass
+    tapped: dict[int, Tensor]  # the whole pass's
+    draft: Tree = NO_DRAFT
+    path: tuple[int, ...] = ()  # accepted nodes
+    tokens: list[int] = field(default_factory=list)  # theirs, then the target's own
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # for each of `tokens`, if asked for
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    error: str | None = None  # what the completion meets after `tokens`
+    error_is_own: bool = True  # and not the acceptor's
+    logits: Tensor | None = None  # [1 + nodes, V] raw
+    likeliest: Sequence[Likeliest] = ()  # for the same rows, if asked for
+
+
+def committed_states(outcomes: Sequence[Outcome], taps: tuple[int, ...]) -> Sequence[Tensor | None]:
+    """A copy of each outcome's tapped states, at those of its positions that are now committed."""
+    if not (taps and outcomes):
+        return [None] * len(outcomes)
+    kept = []
+    for one in outcomes:
+        rows = [*range(one.chunk.count), *(one.chunk.count + node for node in one.path)]
+        kept.append([one.first_row + row for row in rows[: one.chunk.completion.computed - one.chunk.start]])
+    states = [outcomes[0].tapped[tap] for tap in taps]
+    index = upload(integers([row for rows in kept for row in rows]), states[0].device)
+    return torch.cat([state[index] for state in states], 1).split([len(rows) for rows in kept])

@@ -1,0 +1,56 @@
+"""Running counts of speculation, and of the faults of plugins."""
+
+import logging
+from collections import Counter
+
+from forerun.core.api.outputs import SpeculationStats
+from forerun.core.errors import describe
+
+logger = logging.getLogger("forerun")
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.passes = self.drafts = self.emitted = self.proposer_faults = 0
+        self._drafted: Counter[int] = Counter()
+        self._accepted: Counter[int] = Counter()
+        self._accepted_by: Counter[str] = Counter()
+
+    def add_pass(self, draft_depths: list[int], accepted_from: list[str], emitted: int) -> None:
+        self.passes += 1
+        self.emitted += emitted
+        if draft_depths:
+            self.drafts += 1
+            self._drafted.update(draft_depths)
+            self._accepted.update(range(1, len(accepted_from) + 1))
+            self._accepted_by.update(accepted_from)
+
+    def snapshot(self, lossless: bool) -> SpeculationStats:
+        depths = range(1, len(self._drafted) + 1)
+        return SpeculationStats(
+            target_passes=self.passes,
+            drafts=self.drafts,
+            emitted=self.emitted,
+            drafted=self._drafted.total(),
+            accepted=self._accepted.total(),
+            drafted_per_position=[self._drafted[depth] for depth in depths],
+            accepted_per_position=[self._accepted[depth] for depth in depths],
+            accepted_by=dict(self._accepted_by),
+            proposer_faults=self.proposer_faults,
+            lossless=lossless,
+        )
+
+
+class Faults:
+    """Counts one kind of plugin's faults. It warns once for each kind of fault, as one may recur at every step."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._warned: set[tuple[str, type]] = set()
+
+    def report(self, what: str, error: Exception) -> None:
+        self.count += 1
+        if (what, type(error)) not in self._warned:
+            self._warned.add((what, type(error)))
+            logger.warning("%s: %s", what, describe(error))
+            logger.debug("its traceback:", exc_info=error)

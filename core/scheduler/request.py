@@ -1,0 +1,109 @@
+"""A request and its completions, while they run."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from forerun.core.api.observer import Round, Span
+from forerun.core.api.outputs import CompletionOutput, FinishReason, RequestOutput, TokenLogprobs
+from forerun.core.api.params import SamplingParams
+from forerun.core.logits.processors import Processors
+from forerun.core.scheduler.counters import Tally
+from forerun.core.scheduler.text import Text
+
+NO_SLOT = -1
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    params: SamplingParams
+    prompt: str | None
+    prompt_ids: list[int] | None
+    prompt_embeds: Tensor | None
+    max_tokens: int
+    stop_ids: frozenset[int]
+    lossless: bool
+    prompt_logprobs: list[TokenLogprobs | None] | None
+    completions: list["Completion"] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    error: str | None = None
+    error_is_own: bool = False
+    cache_salt: str | None = None
+    cached_tokens: int | None = None  # of its prompt, when it first started
+
+    @property
+    def embedded(self) -> int:
+        """How many leading positions have no ids."""
+        return 0 if self.prompt_embeds is None else len(self.prompt_embeds)
+
+    @property
+    def prompt_length(self) -> int:
+        return self.embedded + len(self.prompt_ids or ())
+
+    @property
+    def finished(self) -> bool:
+        return all(completion.finish_reason for completion in self.completions)
+
+    def result(self) -> RequestOutput:
+        return RequestOutput(
+            request_id=self.id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_ids and self.prompt_ids.copy(),
+            prompt_logprobs=self.prompt_logprobs and self.prompt_logprobs.copy(),
+            outputs=[completion.result() for completion in self.completions],
+            speculation=self.tally.snapshot(self.lossless),
+            finished=self.finished,
+            error=self.error,
+            error_is_own=self.error_is_own,
+            num_cached_tokens=self.cached_tokens or 0,
+        )
+
+
+@dataclass(eq=False)
+class Completion:
+    """One of a request's `n` sequences: the unit that is scheduled."""
+
+    request: Request
+    choice: int
+    seed: int
+    tokens: list[int]  # committed, prompt included; an embedded position holds 0, which only `span` may hide
+    text: Text
+    processors: Processors
+    slot: int = NO_SLOT
+    computed: int = 0  # positions whose KV is in the cache
+    cached: dict[str, int] = field(default_factory=dict)  # rows that each proposer found in the pages it began with
+    proposers_lost: int = 0  # that no longer follow it
+    drafted_by: list[str | None] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    cumulative_logprob: float = 0.0
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.request.prompt_length
+
+    @property
+    def decoding(self) -> bool:
+        """Only its newest sample has yet to be run."""
+        return self.generated > 0 and self.computed == len(self.tokens) - 1
+
+    def span(self, start: int, hidden: Tensor | None, last_round: Round | None) -> Span:
+        """The computed positions from `start`, as plugins see them."""
+        without_ids = max(0, min(self.request.embedded, self.computed + 1) - start)
+        known = [*[None] * without_ids, *self.tokens[start + without_ids : self.computed + 1]]
+        return Span(self.request.id, self.choice, self.slot, start, tuple(known[:-1]), known[-1], hidden, last_round)
+
+    def result(self) -> CompletionOutput:
+        scored = self.request.params.logprobs is not None
+        return CompletionOutput(
+            index=self.choice,
+            text=self.text.visible(),
+            token_ids=self.tokens[self.request.prompt_length :],
+            logprobs=self.logprobs.copy() if scored else None,
+            cumulative_logprob=self.cumulative_logprob if scored else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+            drafted_by=self.drafted_by.copy(),
+        )

@@ -1,0 +1,1 @@
+"""Drafting: running proposers, merging their drafts, and the budget."""

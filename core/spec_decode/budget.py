@@ -1,0 +1,226 @@
+"""Decides how much each proposer drafts, and how much of that is verified.
+
+Before a step, each proposer gets the width whose drafts have lately saved the most time beyond what they took. Once
+they are made, the step verifies the nodes that give the most expected tokens per second.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from forerun.core.spec_decode.costs import Array, DraftCost, PassCost
+
+STEP_NODES = 256  # the most in one step, for which memory is set aside
+_TRIAL_SHARE = 0.005  # of the time, for trying drafts that the plan leaves out
+_TRIAL_NODES = 2
+_PLAUSIBLE = 0.6  # of the best size's speed: slower sizes are not probed
+_PROBE_CHANCE = 0.1  # nodes that are less likely are not probed
+_GOLDEN_RATIO = 0.618034
+_PROBE_STEPS = 2.0  # the most time that is saved up for probes, in steps
+_PLAN_STEPS = 16  # between plans, while the load stays the same
+_LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
+_JUDGING = 0.02  # of a plain step: what it costs to have any draft at all
+_UNTIMED = 0.015  # of a step: the most that it costs, beyond a proposer's calls, to record and grade its drafts
+_BINS = 16  # of a node's chance
+_REMEMBERED, _HOPES = 150, 3.0  # drafts
+_HORIZON = 200  # the most tokens of a reply that are counted on, to pay for reading its prompt
+_LENIENCE = 0.7  # a proposer's own confidence is not calibrated, so its floors lie below the price
+
+
+class Prospects:
+    """What one proposer's drafts have lately been worth, node by node, what they cost, and the plan for it."""
+
+    def __init__(self, most: int) -> None:
+        self.cost = DraftCost()
+        self.width = 0  # nodes for each request
+        self.floors: tuple[float, ...] = ()
+        self.on_trial = False  # this step drafts more than the plan: for one request if that is 0, or else for all
+        self.on_streak = False  # the last trial beat the odds
+        self.surplus = 0.0  # seconds that it saves each request in a step
+        self._most, self._surprised = most, False
+        self._credit = self._trial_cost = self._saving = 0.0  # seconds: for trials, of one, and to read before one
+        self._expected = self._hits = 0.0
+        # Made-up, hopeful drafts, so that a new proposer is tried at a fair width.
+        hopes = 0.8 ** np.arange(1.0, most + 1)
+        self._asked, self._offered = np.full(most, _HOPES), np.full(most, _HOPES)
+        bins = ((1 - hopes) * _BINS).astype(int).clip(max=_BINS - 1)
+        self._counts = _HOPES * np.eye(_BINS)[bins]  # [nodes, bins], best first
+        self._values = self._counts * hopes[:, None]
+        self._drafts, self._nodes = list[tuple[int, int]](), list[tuple[int, float]]()  # since the last plan
+
+    def record_draft(self, limit: int, size: int, credited: Iterable[tuple[int, float]]) -> None:
+        """`credited` has the index and chance of each node that no cheaper proposer had."""
+        self._drafts.append((limit, size))
+        self._nodes += credited
+
+    def _tally(self) -> None:
+        for limit, size in self._drafts:
+            self._asked[:limit] += 1
+            self._offered[:size] += 1
+        for index, reach in self._nodes:
+            place = index, min(int((1 - reach) * _BINS), _BINS - 1)
+            self._counts[place] += 1
+            self._values[place] += reach
+        self._drafts, self._nodes, fading = [], [], np.minimum(_REMEMBERED / self._asked, 1)
+        for table in (self._asked, self._offered, self._counts.T, self._values.T):
+            table *= fading
+
+    def record_call(self, sizes: Sequence[int], seconds: float) -> None:
+        self.cost.record(sizes, seconds)
+        self._credit -= self._trial_cost if self.on_trial else 0
+
+    def record_outcome(self, chance: float, hit: bool, seconds_saved: float) -> None:
+        """`chance` is what its draft was given of having the next token."""
+        fading = 1 - 1 / _REMEMBERED
+        self._expected, self._hits = self._expected * fading + chance, self._hits * fading + hit
+        if hit and not self.width:  # a trial that beats the odds, or pays for itself, is followed by another
+            self._surprised = chance < 0.5
+            self._credit += seconds_saved
+
+    def affords_trial(self, unread: int) -> bool:
+        """Whether to try it on a request that it is behind with. Reading is then paid for."""
+        reading = max(unread, 0) * self.cost.per_row_read
+        if not self.on_trial or (reading and self._credit < self._trial_cost + reading):
+            self._saving = reading if self.on_trial else self._saving
+            return False
+        self._credit, self._saving = self._credit - reading, 0.0
+        return True
+
+    def plan(self, requests: int, prices: Array, rate: float) -> None:
+        """`prices` are in tokens, for 0, 1, 2 ... more rows, and `rate` is in tokens per second."""
+        self._tally()
+        share = requests / self._asked
+        # By width, and by the last bin that is verified.
+        rows, tokens = ((table * share[:, None]).cumsum(0).cumsum(1) for table in (self._counts, self._values))
+        tokens *= min((self._hits + 1) / (self._expected + 1), 2)  # chances from before calibration caught up
+        gains = (tokens - np.interp(rows, np.arange(len(prices)), prices, right=np.inf)).max(1).clip(min=0)
+        nodes = (self._offered * share).cumsum()
+        seconds = np.append(0, self.cost.seconds(requests, np.minimum(np.arange(1, self._most + 1), nodes), nodes))
+        surplus = np.append(0, gains) / rate - seconds - np.minimum(seconds / 2, _UNTIMED * requests / rate)
+        self.width = int(surplus.argmax())
+        self.surplus = float(surplus[self.width]) / requests
+        if self.width:  # a wider draft earns some of its cost back, so a close call is tried often
+            wider = self.trial_width
+            self._trial_cost = float(
+                max(surplus[self.width] - surplus[wider], (seconds[wider] - seconds[self.width]) / 8)
+            )
+        else:
+            self._trial_cost = float(self.cost.seconds(1, *np.full((2, 1), self.trial_width))[0])
+
+        # A draft's node i adds at least the cheapest mean price of a run of rows from there, and its own drafting.
+        ends = np.arange(min(len(prices), self._most + 1))
+        runs = ends - ends[:-1, None]
+        least = np.where(runs > 0, (prices[ends] - prices[ends[:-1], None]) / np.maximum(runs, 1), np.inf).min(1)
+        shorter, longer = self.cost.seconds(requests, np.array([0.0, 1]), np.array([0.0, requests]))
+        self.floors = tuple((_LENIENCE * least + (longer - shorter) * rate / requests).tolist())
+
+    @property
+    def drafts_to_spare(self) -> bool:
+        return self.on_trial or self.width == self._most
+
+    @property
+    def trial_width(self) -> int:
+        return min(max(2 * self.width, _TRIAL_NODES), self._most)
+
+    def begin_step(self, allowance: float, in_doubt: bool) -> int:
+        """The nodes to ask it for. `allowance` is the seconds that it has gained for trials."""
+        self._credit = min(self._credit + allowance, self._trial_cost + 2 * self._saving)
+        self.on_streak = self._surprised
+        urged = not self.width and (self._surprised or in_doubt)
+        self.on_trial = self.width < self._most and (self._credit >= self._trial_cost or urged)
+        self._surprised = False
+        return self.trial_width if self.on_trial else self.width
+
+
+class Budget:
+    def __init__(self, most: Sequence[int], knee: float) -> None:
+        """`most` has each proposer's greatest draft, and `knee` is as for `PassCost`."""
+        self.prospects = [Prospects(nodes) for nodes in most]
+        self._passes, self._most = PassCost(knee), max(most)
+        self._requests = self._age = 0  # that the plan is for, and its steps so far
+        self._plain_seconds, self._rate, self._added = 1.0, 1.0, [0.0]
+        self._tokens = self._time = 1.0  # lately: for each request in a step, and in plain steps
+        self._reply, self._replies = float(_HORIZON), 0  # the usual length of late, and of how many
+        self._have_read: set[int] = set()
+        self._unspent = 0.0  # seconds of decoding that trials have not yet had their share of
+        self._probe_credit = _PROBE_STEPS
+        self._probe_turn = 0.0
+
+    def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
+        """The nodes that each proposer may draft for each request in this step. One `in_doubt` is at least tried."""
+        # Early steps teach the most, so plans come sooner then.
+        if requests != self._requests or self._age in (1, 2, 3, 4, 6, 8, 12) or not self._age % _PLAN_STEPS:
+            self._plain_seconds, self._requests = self._passes.curve(requests, 0)[0], requests
+            self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
+            self._added = self._row_seconds(requests, requests * self._most)
+            prices = np.array(self._added) * self._rate
+            for one in self.prospects:
+                one.plan(requests, prices, self._rate)
+        allowance, self._unspent = self._unspent * _TRIAL_SHARE / len(self.prospects), 0.0
+        return [one.begin_step(allowance, doubt) for one, doubt in zip(self.prospects, in_doubt, strict=True)]
+
+    def forget(self, source: int, most: int) -> None:
+        self.prospects[source], self._requests = Prospects(most), 0  # which calls for a new plan
+
+    def _row_seconds(self, rows: int, extra: int) -> list[float]:
+        """What 0 to `extra` nodes would add to a pass of `rows`."""
+        # Alone, a request gains much from finding cheap rows. A crowd gains little, so there doubt counts against.
+        added = self._passes.curve(rows, min(extra, STEP_NODES), optimism=1 / self._requests - 0.5)[1]
+        added[1:] += _JUDGING * self._plain_seconds * (1 - 1 / self._requests)  # alone, the curve holds it
+        least = np.arange(len(added)) * (_LEAST_PRICE * self._plain_seconds / self._requests)
+        return (np.maximum.accumulate(added - least) + least).tolist()
+
+    def worth_reading(self, source: int, rows: int, written: int, most: int) -> bool:
+        """Whether a proposer's drafts for the rest of a reply should make up for the rows that it must first read."""
+        # A reply that has outlasted the usual length is likely to go on for as long again.
+        one, left = self.prospects[source], min(most - written, max(self._reply - written, written), _HORIZON)
+        return rows * one.cost.per_row_read <= one.surplus * left / self._tokens
+
+    def is_quick(self, source: int, rows: int) -> bool:
+        """Whether a proposer reads so many rows within the time of a step."""
+        return rows * self.prospects[source].cost.per_row_read <= self._plain_seconds
+
+    def record_reading(self, source: int, rows: int, seconds: float) -> None:
+        # A first reading that takes longer than the target's own has compiled something.
+        if source in self._have_read or seconds <= self._passes.curve(rows, 0)[0]:
+            self.prospects[source].cost.record_reading(rows, seconds)
+        self._have_read.add(source)
+
+    def record_reply(self, tokens: int | None) -> None:
+        """None for one that would have gone on."""
+        self._replies = min(self._replies + 1, 16)
+        self._reply += (min(tokens or _HORIZON, _HORIZON) - self._reply) / self._replies
+
+    def cut(self, reaches: Sequence[float], rows: int, drafting_seconds: float) -> tuple[int, float]:
+        """How many nodes to add to a pass of `rows`, given their chances in descending order; and the seconds saved."""
+        added = self._added if rows == self._requests else self._row_seconds(rows, len(reaches))
+        tokens = list(accumulate(reaches[: len(added) - 1], initial=float(self._requests)))
+        # A prompt's time is left out: beside it, any node would seem to cost next to nothing.
+        speeds = [gain / (self._plain_seconds + drafting_seconds + added[n]) for n, gain in enumerate(tokens)]
+        count = speeds.index(max(speeds))
+        if self._probe_credit > 0 and rows == self._requests and any(one.drafts_to_spare for one in self.prospects):
+            likely = sum(reach > _PROBE_CHANCE for reach in reaches)
+            count = self._probe(speeds[: max(count, likely) + 1], count)
+        return count, (tokens[count] - self._requests) / self._rate - added[count]
+
+    def _probe(self, speeds: Sequence[float], best: int) -> int:
+        """Choose a number of nodes other than the best, because a size that never runs is never timed again."""
+        sizes = [size for size, speed in enumerate(speeds) if speed > _PLAUSIBLE * speeds[best]]
+        if best + 1 < len(speeds):
+            sizes += [best + 1] * len(sizes)  # half of the probes take one step up
+        self._probe_turn = (self._probe_turn + _GOLDEN_RATIO) % 1  # which spreads the probes evenly
+        size = sizes[int(self._probe_turn * len(sizes))]
+        self._probe_credit -= max(1 - speeds[size] / speeds[best], _LEAST_PRICE)
+        return size
+
+    def record(self, rows: int, requests: int, tokens: int | None, seconds: float, drafting_seconds: float) -> None:
+        """A step's `tokens` are None if it held a prompt, and its `seconds` leave out drafting."""
+        self._age += 1
+        self._passes.record(rows, requests, seconds, with_prompt=tokens is None)
+        if tokens is not None and requests == self._requests:
+            added = self._added[min(rows - requests, len(self._added) - 1)]
+            self._tokens += (tokens / requests - self._tokens) / 40
+            self._time += (1 + min((added + drafting_seconds) / self._plain_seconds, 10) - self._time) / 40
+            self._unspent += seconds
+            self._probe_credit = min(self._probe_credit + _TRIAL_SHARE, _PROBE_STEPS)

@@ -1,0 +1,205 @@
+"""Runs a `TensorProposer`: feeds it committed rows, and keeps its drafts on the device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from forerun.core.api.observer import Span
+from forerun.core.api.proposer import Admission
+from forerun.core.api.tensor_proposer import Frontier, Reading, TensorProposer
+from forerun.core.api.untrusted import vet
+from forerun.core.attention.buffers import Embedded, InputBuffers, Places, Segment, lay_out, overlay
+from forerun.core.attention.kv_cache import PagedKV
+from forerun.core.device.graphs import Region, power_of_two
+from forerun.core.device.hardware import zeros
+from forerun.core.device.transfer import integers, upload
+from forerun.core.models.loaded import Placed
+from forerun.core.scheduler.request import Completion
+from forerun.core.scheduler.scheduler import DraftPolicy
+from forerun.core.spec_decode.draft_sampler import Dice, dice_tables
+from forerun.kernels.interface import SIZE, Kernels, Nodes
+
+# The drafts, whether they were sampled, their faults as `untrusted.vet` gives them, and their confidence.
+_Drafted = tuple[Nodes, bool, Tensor, Tensor | None]
+
+
+@dataclass
+class _Unread:
+    """A completion's rows from `start` on. The last always waits for a draft, as `read` gives `draft` its state."""
+
+    slot: int
+    first: int
+    start: int
+    embedded: int  # rows before this one have embeddings for tokens
+    embeds: Tensor | None
+    tokens: list[int] = field(default_factory=list)
+    hidden: Tensor | None = None
+    drafted: bool = False  # a draft has read them; they are kept in case it is asked for again
+
+    def take(self, count: int) -> tuple[Segment, Tensor | None]:
+        embeds, hidden = None, None if self.hidden is None else self.hidden[:count]
+        if (given := min(self.embedded - self.start, count)) > 0:
+            embeds = torch.zeros(given, 1) if self.embeds is None else self.embeds[self.start + 1 :][:given]
+        return Segment(self.slot, self.start, self.tokens[:count], embeds=embeds, first=self.first), hidden
+
+    def drop(self, count: int) -> None:
+        self.start, self.tokens, self.drafted = self.start + count, self.tokens[count:], False
+        self.hidden = None if self.hidden is None or not self.tokens else self.hidden[count:].clone()
+
+
+@dataclass(eq=False)
+class DeviceDrafter:
+    name: str
+    proposer: TensorProposer
+    kernels: Kernels
+    kv: PagedKV
+    policy: DraftPolicy
+    slots: int
+    max_rows: int  # of one reading of prompts
+    hidden_size: int
+    probs: Tensor
+    graphs: bool
+    shares_noise: bool
+    fixed_width: bool  # drafts are meant to be whole, so one graph serves even those that are cut short
+
+    def __post_init__(self) -> None:
+        needs, kernels = self.proposer.needs, self.kernels
+        self._passing = self.policy.nodes + needs.lookahead
+        self._capacity = max(self.max_rows, self.slots * (self._passing + 1))
+        self._buffers = InputBuffers(self._capacity, self._passing if needs.trees else 0, self.kv.blocks, kernels)
+        self._hidden = zeros((self._capacity, len(needs.taps) * self.hidden_size), kernels.dtype, kernels.device)
+        self._region = Region(self.name, kernels.device)
+        self._unread: dict[int, _Unread] = {}
+        self._promising: Callable[[list[list[float]]], bool] | None = None
+
+    def add(self, admission: Admission, cached: int) -> None:
+        """Its first `cached` rows are in its pages already."""
+        first, embedded = (0, admission.embedded - 1) if self.proposer.needs.taps else (admission.embedded, 0)
+        self._unread[admission.slot] = _Unread(
+            admission.slot, first, max(first, cached), embedded, admission.prompt_embeds
+        )
+
+    def rows_read(self, slot: int) -> int:
+        unread = self._unread[slot]
+        return unread.start + len(unread.tokens) * unread.drafted
+
+    def remove(self, slot: int) -> None:
+        del self._unread[slot]
+
+    def observe(self, spans: Sequence[Span]) -> None:
+        behind = []
+        for span in spans:
+            unread = self._unread[span.slot]
+            if unread.drafted:
+                unread.drop(len(unread.tokens))
+            if span.hidden is None:
+                unseen = span.start + len(span.tokens) + 1 - unread.start - len(unread.tokens)
+                unread.tokens += span.new_tokens[-unseen:] if unseen > 0 else ()
+            else:
+                unread.tokens += (token or 0 for token in (*span.tokens[1:], span.next_token))
+                unread.hidden = span.hidden if unread.hidden is None else torch.cat([unread.hidden, span.hidden])
+            # A decode pass's rows wait for the next draft. A prompt is read as it comes, to spread its cost.
+            if span.round is None or len(unread.tokens) > self.policy.nodes + 1 or unread.start < unread.embedded:
+                behind.append(unread)
+        for pieces in self._passes(behind):
+            table, ids, embedded = self._stage(pieces)
+            segments, ids = upload(table, self.kernels.device), upload(ids, self.kernels.device)
+            self.proposer.read(self._reading(segments, ids, ids[:0], embedded))
+
+    def _passes(self, behind: Sequence[_Unread]) -> Iterator[list[tuple[Segment, Tensor | None]]]:
+        pieces, room = [], self.max_rows
+        for unread in behind:
+            while (count := min(len(unread.tokens) - 1, room)) > 0:
+                pieces.append(unread.take(count))
+                unread.drop(count)
+                if not (room := room - count):
+                    yield pieces
+                    pieces, room = [], self.max_rows
+        if pieces:
+            yield pieces
+
+    def _stage(
+        self, pieces: Sequence[tuple[Segment, Tensor | None]], requests: int = 0, rows: int = 0
+    ) -> tuple[Tensor, Tensor, Embedded]:
+        if states := [hidden for _, hidden in pieces if hidden is not None]:
+            torch.cat(states, out=self._hidden[: sum(map(len, states))])
+        return lay_out([segment for segment, _ in pieces], requests, rows)
+
+    def _reading(self, segments: Tensor, ids: Tensor, last: Tensor, embedded: Embedded = ()) -> Reading:
+        hidden = self._hidden[: len(ids)] if self.proposer.needs.taps else None
+        return Reading(
+            ids, hidden, self._places(segments, len(ids), None, 0), last, partial(overlay, embedded=embedded)
+        )
+
+    def _places(self, segments: Tensor, count: int, nodes: Nodes | None, skip: int) -> Places:
+        reach = self.policy.max_context + self.policy.lookahead
+        return Places(
+            Placed(
+                self._buffers.place(segments, count, nodes, skip),
+                self.kv,
+                reach,
+                count // len(segments) if nodes else 0,
+            )
+        )
+
+    def propose(
+        self, completions: Sequence[Completion], limits: Sequence[int], promising: Callable[[list[list[float]]], bool]
+    ) -> _Drafted:
+        """`promising` says whether chains of these confidences are worth another node."""
+        self._promising = None if self.kernels.capturable else promising
+        static, unread = self.graphs and self.proposer.capturable, [self._unread[one.slot] for one in completions]
+        requests = power_of_two(len(unread), self.slots) if static else len(unread)
+        # The rows differ with every verdict, so a coarse bucket saves many graphs.
+        rows = power_of_two(max(sum(len(one.tokens) for one in unread), 8), self._capacity) if static else 0
+        segments, ids, _ = self._stage([one.take(len(one.tokens)) for one in unread], requests, rows)
+        ahead, keys, last = [], [], -1
+        for row, (completion, one, limit) in enumerate(zip(completions, unread, limits, strict=True)):
+            end, last = one.start + len(one.tokens), last + len(one.tokens)
+            ahead.append((row, 1, one.slot, end, 0, one.first))
+            keys.append((one.slot, completion.tokens[-1], limit, last, limit + self.policy.lookahead))
+        ahead += [(row, 1, 0, 0, 0, 0) for row in range(len(ahead), requests)]
+        keys += [(self.slots, 0, 0, 0, 0)] * (requests - len(keys))
+        dice = dice_tables(completions, requests) if self.proposer.needs.probs else (None, None)
+        inputs = (segments, ids, integers(ahead), integers(list(zip(*keys, strict=True))), *dice)
+        width = self.policy.nodes if static and self.fixed_width else max(limits)
+        try:
+            result = self._region.run(self._draft, static, *inputs, width=width)
+        finally:
+            self._promising = None
+        for one in unread:
+            one.drafted = True
+        return result
+
+    def _draft(
+        self, segments: Tensor, ids: Tensor, ahead: Tensor, keys: Tensor, dice: Tensor | None, heat: Tensor, width: int
+    ) -> _Drafted:
+        slots, last_tokens, limits, last, room = keys.unbind()
+
+        def place(start: int, count: int, parents: Tensor | None) -> Places:
+            if not 0 <= start < start + count <= self._passing:
+                raise ValueError(f"place() reaches row {start + count} of {self._passing}; raise Needs.lookahead")
+            table = ahead if count == 1 else torch.cat([ahead[:, : SIZE + 1] * count, ahead[:, SIZE + 1 :]], 1)
+            if parents is not None:
+                if not self.proposer.needs.trees or parents.shape != (len(ahead), start + count):
+                    raise ValueError(f"place() takes {[len(ahead), start + count]} parents, with Needs(trees=True)")
+                earlier = torch.arange(-1, start + count - 1, device=ahead.device)
+                parents = parents.long().clamp(min=-1).minimum(earlier).contiguous()
+            return self._places(table, len(ahead) * count, Nodes(room.clamp(max=start + count), None, parents), start)
+
+        def sample(logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+            if dice is None:
+                raise ValueError("sample() needs Needs(probs=True)")
+            return Dice(dice, heat, self.kernels, self.probs.shape[2], self.shares_noise).sample(logits, depth)
+
+        def promising(confidence: Tensor) -> bool:
+            return self._promising is None or self._promising(confidence.tolist())
+
+        state = self.proposer.read(self._reading(segments, ids, last))
+        draft = self.proposer.draft(
+            Frontier(slots, last_tokens, limits.clone(), width, place, sample, promising), state
+        )
+        nodes, faults = vet(draft, limits, width, self.proposer.needs, self.probs)
+        return nodes, draft.probs is not None, faults, None if draft.confidence is None else draft.confidence.float()

@@ -1,0 +1,1 @@
+"""One pass on the device: the model, the sampler and the verifier."""

@@ -1,0 +1,47 @@
+"""The order and the rows of a step's chunks."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from forerun.core.attention.buffers import Segment
+from forerun.core.attention.draft_batch import Drafts
+from forerun.core.scheduler.scheduler import Chunk
+
+
+class Batch:
+    """Chunks with a draft come first, then the others that yield a token, then those in mid-prompt.
+
+    The logits have the rows that are sampled, in that order, and after them the prompt rows that are scored.
+    """
+
+    def __init__(self, chunks: Sequence[Chunk], drafts: Drafts | None) -> None:
+        sizes = dict(zip(drafts.chunks, drafts.sizes, strict=True)) if drafts else {}
+        others = (index for index in range(len(chunks)) if index not in sizes)
+        self.order = [*sizes, *sorted(others, key=lambda index: not chunks[index].samples)]
+        self.chunks = [chunks[index] for index in self.order]
+        self.sizes = [sizes.get(index, 0) for index in self.order]  # rows for each one's draft
+        self.drafted = len(sizes)
+        self.sampling = [chunk.completion for chunk in self.chunks if chunk.samples]
+        self.decoding = all(chunk.decoding for chunk in chunks)
+        # Where each chunk begins in the pass, and in the logits; then where the last ends.
+        self.starts = [0, *accumulate(chunk.count + size for chunk, size in zip(self.chunks, self.sizes, strict=True))]
+        self.logit_starts = [0, *accumulate(1 + size for size in self.sizes[: len(self.sampling)])]
+
+    def segments(self) -> list[Segment]:
+        segments = []
+        for chunk, size in zip(self.chunks, self.sizes, strict=True):
+            completion, end = chunk.completion, chunk.start + chunk.count
+            embeds = completion.request.prompt_embeds
+            rows = embeds[chunk.start : end] if embeds is not None and chunk.start < len(embeds) else None
+            segments.append(Segment(completion.slot, chunk.start, completion.tokens[chunk.start : end], size, rows))
+        return segments
+
+    def logit_rows(self) -> list[int]:
+        sampled, scored = list[int](), list[int]()
+        for chunk, start, end in zip(self.chunks, self.starts, self.starts[1:], strict=False):
+            sampled += range(start + chunk.count - 1, end) if chunk.samples else ()
+            scored += (start + position - chunk.start for position in chunk.scored)
+        return sampled + scored
+
+    def logits_of(self, index: int) -> slice:
+        return slice(self.logit_starts[index], self.logit_starts[index + 1])

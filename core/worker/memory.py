@@ -1,0 +1,81 @@
+"""Shares the device's memory between a step's working space and the KV cache."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from forerun.core.attention.kv_cache import pages_for
+from forerun.core.config.settings import Settings
+from forerun.core.device import hardware
+from forerun.core.errors import ModelError
+from forerun.kernels.interface import BLOCK
+
+logger = logging.getLogger("forerun")
+
+_GPU_SHARE = 0.9  # of all its memory
+_CPU_SHARE = 0.5  # of the memory that is free once the models are loaded
+_CUDA_RESERVE = 768 << 20  # the graphs themselves, compiled kernels, cuBLAS's workspaces and split attention
+_WIDTHS_PER_ROW = 32  # a layer's activations and the taps, in hidden sizes
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The largest step that the scheduler can make."""
+
+    rows: int
+    logit_rows: int
+    requests: int
+    nodes: int
+    sampled: bool
+    hidden_size: int
+    vocab_size: int
+    itemsize: int  # of an activation
+
+    def working_bytes(self, device: torch.device) -> int:
+        padded = self.requests * (self.nodes + 1) if self.nodes else 0
+        # In vocabulary-sized rows of float32. Lasting: the raw and processed logits, and the drafts' distributions.
+        lasting = 2 * self.logit_rows + padded * self.sampled
+        # Passing: the output layer's result or the rows gathered for logprobs, and what an acceptor is shown. A sampled
+        # draft's distributions are also built, checked and compared.
+        passing = 2 * self.logit_rows + padded * (5 if self.sampled else 1)
+        activations = max(self.rows, padded) * self.hidden_size * self.itemsize * _WIDTHS_PER_ROW
+        if device.type != "cuda":
+            return (lasting + passing) * self.vocab_size * 4 + activations
+        # Graphs keep passing memory of their own, beside that of the passes that are not captured, and the output layer
+        # keeps 16-bit results for each power of two rows.
+        return (lasting + 2 * passing + 2 * self.logit_rows) * self.vocab_size * 4 + 2 * activations + _CUDA_RESERVE
+
+
+def size_cache(
+    settings: Settings, device: torch.device, used: int, demand: Demand, context: int, slack: int, token_bytes: int
+) -> tuple[int, int]:
+    """The tokens that the cache holds, and the context that is left. `used` is what loading the models took."""
+    share = settings.gpu_memory_utilization or (_GPU_SHARE if device.type == "cuda" else None)
+    room, way_out = hardware.free_bytes(device), ""
+    if share is not None:
+        allowed, working = min(int(share * hardware.total_bytes(device)), used + room), demand.working_bytes(device)
+        room, way_out = allowed - used - working, ", or raise gpu_memory_utilization"
+        if room < token_bytes * BLOCK:
+            raise ModelError(
+                f"the KV cache does not fit: of the {allowed / 1e9:.1f} GB that gpu_memory_utilization={share} leaves, "
+                f"the weights take {used / 1e9:.1f} GB and a step {working / 1e9:.1f} GB; "
+                "raise it, or lower max_num_seqs, max_num_batched_tokens or num_speculative_tokens"
+            )
+
+    def require(tokens: int, what: str, setting: str) -> None:
+        hardware.require_memory(tokens * token_bytes, device, what, f"lower {setting}{way_out}", room)
+
+    if given := settings.kv_cache_tokens:
+        require(given, f"a KV cache of {given} tokens", "kv_cache_tokens")
+        return given, context
+    affordable = int(room * (_CPU_SHARE if share is None else 1)) // token_bytes // BLOCK * BLOCK
+    if settings.max_model_len or affordable < BLOCK:
+        require(context, f"the KV cache for a context of {context} tokens", "max_model_len")
+        affordable = max(affordable, context)
+    elif affordable < context:
+        logger.warning(
+            "memory limits the context to %d of the model's %d tokens; set max_model_len", affordable, context
+        )
+    tokens = min(affordable, settings.max_num_seqs * pages_for(context + slack) * BLOCK)
+    return tokens, min(context, tokens)

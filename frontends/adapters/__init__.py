@@ -1,0 +1,1 @@
+"""Adapters that run forerun inside transformers and vLLM."""

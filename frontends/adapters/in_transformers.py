@@ -1,0 +1,172 @@
+"""`model.generate(..., custom_generate=forerun.custom_generate)`."""
+
+import copy
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from forerun.core.api.params import SamplingParams
+from forerun.core.engine.engine import Engine
+from forerun.core.errors import ConfigError, RequestError
+from forerun.core.loader.checkpoint import Checkpoint
+
+_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_CACHES = ("cache", "past_key_values")  # its name depends on the version
+_HANDLED = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache_position", *_CACHES}
+# Of transformers' own processors, those that keep state between calls, or that look at a row's place in the batch.
+_STATEFUL = ("UnbatchedClassifierFreeGuidance", "ClassifierFreeGuidance", "SynthIDTextWatermark")
+_BY_ROW = ("EncoderRepetitionPenalty", "EncoderNoRepeatNGram", "PrefixConstrained")
+
+
+@dataclass
+class _Kept:
+    """A model's engine, which is used again for as long as neither the weights nor the settings change."""
+
+    lock: Any = field(default_factory=threading.Lock)
+    key: Any = None
+    engine: Engine | None = None
+
+
+_engines: WeakKeyDictionary[Any, _Kept] = WeakKeyDictionary()
+
+
+def _engine(model: Any, kept: _Kept, settings: dict[str, Any]) -> Engine:
+    # A write through `.data` changes no version, so the weights are also sampled.
+    versions = [(one.data_ptr(), 0 if one.is_inference() else one._version) for one in model.parameters()]
+    hooks = [(id(one), *one._forward_hooks, *one._forward_pre_hooks) for one in model.modules()]
+    key = (versions, hooks, Checkpoint(model, None).fingerprint(), repr(settings))
+    if kept.engine is None or kept.key != key:
+        if kept.engine:
+            kept.engine.close()
+        kept.engine = None
+        kept.engine, kept.key = Engine(model, **settings), key
+    return kept.engine
+
+
+def _refuse(what: str) -> ConfigError:
+    return ConfigError(f"forerun.custom_generate cannot honour {what}; drop it, or drop custom_generate")
+
+
+def _check(model: Any, config: Any, processors: Sequence[Any], rows: int, given: Mapping[str, Any]) -> None:
+    if (mode := config.get_generation_mode(given.get("assistant_model")).value) not in ("greedy_search", "sample"):
+        raise _refuse(mode.replace("_", " "))
+    for name in (name for name in _OUTPUTS if config.return_dict_in_generate and getattr(config, name, None)):
+        raise _refuse(name)
+    if "quantized" in str(config.cache_implementation):
+        raise _refuse("a quantised cache")
+    if model.training:
+        raise ConfigError("forerun.custom_generate applies no dropout; call model.eval() first")
+    for name in (type(processor).__name__ for processor in processors):
+        if name.startswith(_STATEFUL) or (rows > 1 and name.startswith(_BY_ROW)):
+            raise _refuse(name if name.startswith(_STATEFUL) else f"{name} in a batch")
+
+
+def _prompts(input_ids: Tensor, model_kwargs: dict[str, Any]) -> list[dict[str, Any]]:
+    given = {name: value for name, value in model_kwargs.items() if value is not None}
+    embeds = given.pop("inputs_embeds", None)
+    for name in given.keys() - _HANDLED:
+        raise _refuse(repr(name))
+    for cache in (given[name] for name in _CACHES if name in given):
+        if getattr(cache, "_is_user_defined", False) or cache.get_seq_length():
+            raise _refuse("a cache or past_key_values of yours")
+    rows = input_ids if embeds is None else embeds
+    mask = given.get("attention_mask", torch.ones(rows.shape[:2])).to(rows.device).bool()
+    if not mask[:, -1].all():
+        raise RequestError("the batch is padded on the right; set the tokenizer's padding_side to 'left'")
+    positions = given.get("position_ids")
+    if positions is not None and not torch.equal(positions.expand_as(mask)[mask], (mask.cumsum(1) - 1)[mask]):
+        raise _refuse("'position_ids'")
+    if embeds is not None:
+        return [{"prompt_embeds": row[kept]} for row, kept in zip(rows, mask, strict=True)]
+    return [{"prompt_token_ids": row[kept].tolist()} for row, kept in zip(rows, mask, strict=True)]
+
+
+def _as_function(shared: Any, input_ids: Tensor, row: int) -> Callable[[list[int], Tensor], Tensor]:
+    """The processors see a row with its padding, as under plain `generate`."""
+    processors, prompt = copy.copy(shared), input_ids[row]
+    for index, processor in enumerate(shared):
+        if isinstance(padding := getattr(processor, "prompt_ignore_length", None), Tensor):  # one for each row
+            processors[index] = copy.copy(processor)
+            processors[index].prompt_ignore_length = padding[row : row + 1]
+
+    def process(output: list[int], logits: Tensor) -> Tensor:
+        return processors(torch.cat([prompt, prompt.new_tensor(output)])[None].to(logits.device), logits[None])[0]
+
+    return process
+
+
+def custom_generate(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    forerun_settings: Mapping[str, Any] | None = None,
+    **model_kwargs: Any,
+) -> Any:
+    """transformers calls it. `forerun_settings`, which `generate` passes on, are the keywords of an `Engine`."""
+    # `generate` does not pass these on to a function of ours, and a streamer that is never fed would wait for ever.
+    frame, config = inspect.currentframe(), generation_config
+    outer = frame.f_back.f_locals if frame and frame.f_back else {}
+    streamer, given = outer.get("streamer"), {"assistant_model": outer.get("assistant_model")}
+    del frame, outer
+    _check(model, config, logits_processor, len(input_ids), given)
+    prompts, most = _prompts(input_ids, model_kwargs), config.max_length - input_ids.shape[1]
+    settings = {"device": str(model.device), "warm_up": False, **(forerun_settings or {})}
+    kept = _engines.setdefault(model, _Kept())
+    with kept.lock:
+        engine = _engine(model, kept, settings)
+        try:
+            for row, prompt in enumerate(prompts):
+                # The processors hold the temperature and the cuts. The seed follows torch.manual_seed.
+                params = SamplingParams(
+                    temperature=float(bool(config.do_sample)),
+                    seed=int(torch.randint(2**62, ())) if config.do_sample else None,
+                    max_tokens=most,
+                    ignore_eos=True,
+                    logits_processors=[_as_function(logits_processor, input_ids, row)] if logits_processor else [],
+                )
+                engine.add_request(str(row), prompt, params)
+            sequences = _decode(engine, input_ids, stopping_criteria, config._pad_token_tensor, streamer, most)
+        finally:
+            for row in range(len(prompts)):
+                engine.abort(str(row))
+            if streamer:
+                streamer.end()
+    if not config.return_dict_in_generate:
+        return sequences
+    from transformers.generation import GenerateDecoderOnlyOutput
+
+    return GenerateDecoderOnlyOutput(sequences=sequences)
+
+
+def _decode(engine: Engine, sequences: Tensor, criteria: Any, pad: Tensor | None, streamer: Any, most: int) -> Tensor:
+    """Adds a column whenever every open row has a token for it, so the criteria see what they would have seen."""
+    written: list[list[int]] = [[] for _ in sequences]
+    going = [True] * len(sequences)
+    # Without an end token, transformers pads nothing, and a row that has stopped writes on beside the others.
+    filler = int(pad) if pad is not None and any(hasattr(one, "eos_token_id") for one in criteria) else None
+    for column in range(most):
+        writing = [open_ or filler is None for open_ in going]
+        while any(writes and len(tokens) <= column for writes, tokens in zip(writing, written, strict=True)):
+            for result in engine.step():
+                if result.error:
+                    raise RequestError(f"row {result.request_id}: {result.error}")
+                written[int(result.request_id)] = result.outputs[0].token_ids
+        new = [tokens[column] if writes else filler for writes, tokens in zip(writing, written, strict=True)]
+        sequences = torch.cat([sequences, sequences.new_tensor(new)[:, None]], 1)
+        if streamer:
+            streamer.put(sequences[:, -1].cpu())
+        for row in criteria(sequences, None).nonzero().flatten().tolist():
+            going[row] = False
+            if filler is not None:
+                engine.abort(str(row))
+        if not any(going):
+            break
+    return sequences

@@ -1,0 +1,48 @@
+"""The `forerun` command. Only the command that is called is imported, so that `--help` answers at once."""
+
+import importlib
+import io
+import logging
+import sys
+from collections.abc import Collection
+
+import typer
+
+import forerun
+
+# Each one's module, which has a function of its name, and its summary.
+COMMANDS = {
+    "generate": ("generate", "Stream the model's reply to a prompt, then print the speed on standard error."),
+    "serve": ("serve", "Serve OpenAI's chat and completions API."),
+    "bench": ("bench", "Time methods and other engines side by side, against plain decoding."),
+    "tune": ("tune", "Try the installed methods on your prompts, and write the fastest as a config file."),
+    "plugins": ("plugin_list", "List the installed proposers, acceptors, observers and trainers, with their options."),
+    "check": ("check", "Test a plugin on a tiny model, and exit with 1 if it breaks a rule."),
+    "collect": ("training", "Store the model's replies with their hidden states, to train a head on."),
+    "train": ("training", "Train a draft head on collected features."),
+}
+
+
+def make_app(wanted: Collection[str]) -> typer.Typer:
+    """Any other command is only listed."""
+    summary = "Speculative decoding that never changes the answer."
+    app = typer.Typer(help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    for name, (module, summary) in COMMANDS.items():
+        command = getattr(importlib.import_module(f"{__name__}.{module}"), name) if name in wanted else None
+        app.command(name, help=summary)(command or (lambda: None))
+    return app
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("forerun").addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal cannot show
+    try:
+        make_app([word for word in sys.argv[1:] if word in COMMANDS][:1])(prog_name="forerun")
+    except Exception as error:
+        if not isinstance(error, forerun.ForerunError | OSError):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,98 @@
+"""`forerun bench`."""
+
+import json
+import platform
+from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forerun.core.errors import ConfigError
+from forerun.frontends.bench import display, peers
+from forerun.frontends.bench.backends import Lane, OwnLane
+from forerun.frontends.bench.figures import summarise
+from forerun.frontends.bench.race import make_tasks, race
+from forerun.frontends.cli import bench_arguments as takes
+from forerun.frontends.cli.flags import ConfigFile
+
+_PEERS = "Other engines"
+
+
+def _machine(target: Any) -> dict[str, Any]:
+    import torch
+
+    device = target.kernels.device
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+        "threads": torch.get_num_threads(),
+        **{package: metadata.version(package) for package in ("forerun", "torch")},
+    }
+
+
+@takes.race_flags
+def bench(
+    method: takes.Methods = None,
+    concurrency: takes.Concurrencies = None,
+    temperature: takes.Temperatures = None,
+    max_tokens: takes.MaxTokens = 128,
+    prompts: takes.Prompts = None,
+    ids: takes.Ids = None,
+    category: takes.Categories = None,
+    limit: takes.Limit = None,
+    raw: takes.Raw = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    output: Annotated[Path | None, typer.Option("--output", "--out", help="Also write the JSON to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the figures in this PNG, SVG or PDF file.")] = None,
+    transformers: Annotated[
+        bool, typer.Option("--transformers", help="Also time transformers' generate().", rich_help_panel=_PEERS)
+    ] = False,
+    llama_cpp: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GGUF|JSON", help="Also time llama-cpp-python. Repeatable.", rich_help_panel=_PEERS),
+    ] = None,
+    url: Annotated[
+        list[str] | None,
+        typer.Option(help="Also time an OpenAI-compatible server. Repeatable.", rich_help_panel=_PEERS),
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(help="For that server.", rich_help_panel=_PEERS)] = None,
+    config: ConfigFile = None,
+    **flags: Any,
+) -> None:
+    settings = takes.read_settings(config, flags)
+    loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
+    questions = takes.choose_questions(prompts, ids, category, limit, loads, restarts=not url)
+    takes.require_output(output, "--output", [".json"], [prompts, config])
+    takes.require_output(plot, "--plot", display.PLOT_FORMATS)
+    if api_key and not url:
+        raise ConfigError("--api-key has no effect without --url; drop it")
+    configs = takes.read_methods(method or [takes.DEFAULT] * (not takes.names_a_method(settings)), settings)
+    gguf = [peers.LlamaCppOptions.parse(text) for text in llama_cpp or ()]
+    servers = [peers.ServerLane(address, api_key, str(settings.model)) for address in dict.fromkeys(url or ())]
+
+    from forerun.core.registry.plugin_set import load_target  # it imports torch, which --help must not wait for
+
+    target = load_target(settings)
+    tasks = make_tasks(questions, target.model, raw, max_tokens)
+    for server in servers:
+        server.tokenizer = target.model.tokenizer
+    lanes: list[Lane] = [OwnLane(name, target, settings, table) for name, table in configs.items()]
+    lanes += [peers.LlamaCppLane(options, target) for options in gguf]
+    lanes += [peers.TransformersLane(target, settings.revision, settings.dtype)] if transformers else []
+    with ExitStack() as cleanup:
+        for lane in lanes:
+            cleanup.callback(lane.close)
+        heats = summarise(race([*lanes, *servers], tasks, loads))
+
+    given = settings.model_dump(mode="json", exclude_unset=True, exclude={"model", "speculative_config"})
+    about = {"model": target.model.name, "settings": given, "machine": _machine(target)}
+    report = json.dumps(about | {"loads": heats}, indent=2)
+    if as_json:
+        print(report)
+    else:
+        display.print_tables(heats)
+    if output:
+        output.write_text(report + "\n", "utf-8")
+    if plot:
+        display.save_plot(target.model.name, heats, plot)

@@ -1,0 +1,71 @@
+"""A JSON Schema of config files, with the options of whichever plugins are installed."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from forerun.core.config.settings import Settings
+from forerun.core.registry.registry import Registration, Registry
+from forerun.core.registry.selection import NO_METHOD, SWITCHES
+
+_Schema = dict[str, Any]
+_COUNT = {"type": ["integer", "null"], "minimum": 1}
+_LIMITS = {
+    "num_speculative_tokens": _COUNT | {"description": "Nodes in every draft. Left out, the budget sets itself."},
+    "max_model_len": _COUNT | {"description": "Longer requests go on without drafts."},
+}
+
+
+def _table(properties: _Schema) -> _Schema:
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def _any_of(schemas: list[_Schema]) -> _Schema:
+    distinct = [schema for index, schema in enumerate(schemas) if schema not in schemas[:index]]
+    return distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+
+
+def _properties(model: type[BaseModel], owner: str, definitions: _Schema) -> _Schema:
+    """What it refers to goes into `definitions`, under its owner's name."""
+    try:
+        schema = model.model_json_schema(ref_template=f"#/$defs/{owner}.{{model}}")
+    except Exception:  # it has a type that JSON cannot describe
+        return {field.alias or name: {} for name, field in model.model_fields.items()}
+    definitions |= {f"{owner}.{name}": one for name, one in schema.get("$defs", {}).items()}
+    return {
+        name: {key: one[key] for key in one if key != "title"} for name, one in schema.get("properties", {}).items()
+    }
+
+
+def _options(plugins: list[Registration], definitions: _Schema) -> _Schema:
+    """Several may share a key, and vLLM's configs write null for any that is not set."""
+    forms: dict[str, list[_Schema]] = {}
+    for one in plugins:
+        spelt = [(key, {"const": value}) for key, value in one.spellings]
+        for name, schema in [*_properties(one.plugin.Options, f"{one.kind}.{one.name}", definitions).items(), *spelt]:
+            forms.setdefault(name, []).append(schema)
+    return {name: _any_of([*schemas, {"type": "null"}]) for name, schemas in sorted(forms.items())}
+
+
+def config_schema(registry: Registry) -> _Schema:
+    proposers, acceptors, observers = (
+        [one for _, one in sorted(registry.registered[kind].items())] for kind in ("proposer", "acceptor", "observer")
+    )
+    definitions, names = _Schema(), [one.name for one in proposers]
+    definitions["proposer"] = _table(_options(proposers, definitions) | _LIMITS | {"method": {"enum": names}})
+    listed = {"type": "array", "minItems": 1, "items": {"anyOf": [{"enum": names}, {"$ref": "#/$defs/proposer"}]}}
+    choices = {
+        "method": {
+            "description": "A proposer, or a list to combine.",
+            "anyOf": [{"enum": [*names, NO_METHOD, None]}, listed],
+        },
+        "acceptance": {"description": "The acceptor.", "enum": [*(one.name for one in acceptors), None]},
+    }
+    switches = {name: {"enum": [False, None]} for name in SWITCHES}
+    options = _options(proposers + acceptors, definitions)
+    options |= {name: _any_of([options[name], off]) if name in options else off for name, off in switches.items()}
+    settings = _properties(Settings, "settings", definitions)
+    settings["speculative_config"] |= _table(options | _LIMITS | choices)
+    settings["observers"] |= _table({one.name: _table(_options([one], definitions)) for one in observers})
+    heading = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "forerun's config file"}
+    return heading | _table({"$schema": {"type": "string"}} | settings) | {"$defs": definitions}

@@ -1,0 +1,109 @@
+"""`forerun tune`."""
+
+import os
+import statistics
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forerun.core.config.files import SUFFIXES, read_config, write_config
+from forerun.core.config.settings import Settings
+from forerun.core.config.spelling import fold
+from forerun.core.errors import ConfigError, ForerunError
+from forerun.frontends.bench import display
+from forerun.frontends.bench.backends import OwnLane
+from forerun.frontends.bench.figures import summarise
+from forerun.frontends.bench.race import make_tasks, race
+from forerun.frontends.cli import bench_arguments as takes
+from forerun.frontends.cli.flags import ConfigFile, given
+
+_STAND_IN = "filler"  # it drafts nothing real
+
+
+def _lasting(model: str) -> str:
+    """A name that means the same from any working folder."""
+    return os.path.abspath(model) if os.path.isdir(model) else model
+
+
+def _candidates(drafters: Sequence[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Those that the user's drafters make, and those of the installed proposers that need no option."""
+    from forerun.core.registry.registry import Registry
+
+    installed = list(Registry().registered["proposer"].values())
+    defaults: list[Any] = [one.name for one in installed if one.default]
+    ready = [
+        one for one in installed if not any(field.is_required() for field in one.plugin.Options.model_fields.values())
+    ]
+    names = [one.name for one in ready if one.name != _STAND_IN]
+    lists = [defaults, *([name, *defaults] for name in names if name not in defaults)]
+    loaded = [config for name in drafters for config in ({"model": name}, {"method": [{"model": name}, *defaults]})]
+    return loaded, [*({"method": members} for members in lists if members[1:]), *({"method": name} for name in names)]
+
+
+def _scores(heats: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """Each lossless candidate's speed-up with its prompts' time included, as a geometric mean over the loads."""
+    by_engine = zip(*(heat["engines"] for heat in heats), strict=True)
+    return {
+        rows[0]["engine"]: statistics.geometric_mean(row["overall_speedup"] for row in rows)
+        for rows in by_engine
+        if all(row["lossless"] for row in rows)
+    }
+
+
+@takes.race_flags
+def tune(
+    out: Annotated[Path, typer.Option(help="The TOML, YAML or JSON config file to write.")] = Path("forerun.toml"),
+    force: Annotated[bool, typer.Option("--force", help="Replace that file if it exists.")] = False,
+    drafter: Annotated[
+        list[str] | None, typer.Option(help="A draft model or head to try, alone and with the default. Repeatable.")
+    ] = None,
+    method: takes.Methods = None,
+    concurrency: takes.Concurrencies = None,
+    temperature: takes.Temperatures = None,
+    max_tokens: takes.MaxTokens = 128,
+    prompts: takes.Prompts = None,
+    ids: takes.Ids = None,
+    category: takes.Categories = None,
+    limit: takes.Limit = None,
+    raw: takes.Raw = False,
+    config: ConfigFile = None,
+    **flags: Any,
+) -> None:
+    settings = takes.read_settings(config, flags)
+    loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
+    questions = takes.choose_questions(prompts, ids, category, limit, loads, restarts=True)
+    takes.require_output(out, "--out", SUFFIXES, [prompts])
+    if out.exists() and not force:
+        raise ConfigError(f"{out} exists; name another file with --out, or replace it with --force")
+    loaded, installed = _candidates([_lasting(name) for name in drafter or ()])
+    asked = [*takes.read_methods(method or (), settings).values(), *takes.adjusted(loaded, settings)]
+    configs = takes.by_name([*asked, *takes.adjusted(installed, settings)])
+
+    from forerun.core.registry.plugin_set import load_target  # it imports torch, which --help must not wait for
+
+    target, lanes = load_target(settings), []
+    tasks = make_tasks(questions, target.model, raw, max_tokens)
+    with ExitStack() as cleanup:
+        for name, table in configs.items():
+            cleanup.callback((lane := OwnLane(name, target, settings, table)).close)
+            try:
+                lane.restart(loads[0], 0)
+                lanes.append(lane)
+            except ForerunError as error:
+                if table in asked:
+                    raise
+                print(f"note: {name} is passed over: {error}", file=sys.stderr)
+        heats = summarise(race(lanes, tasks, loads))
+
+    display.print_tables(heats)
+    best, speedup = max(_scores(heats).items(), key=lambda pair: pair[1])
+    # Variables belong to this machine, so only the model is taken from them.
+    named = {"model", *given(flags, Settings), *map(fold, read_config(config).table if config else ())}
+    kept = settings.model_dump(mode="json", include=named, exclude_none=True)
+    kept |= {key: _lasting(kept[key]) for key in ("model", "tokenizer") if key in kept}
+    write_config(out, kept | {"speculative_config": configs[best]})
+    print(f"Fastest: {best}, at {speedup:.2f} times plain decoding overall. Use it with --config {out}")

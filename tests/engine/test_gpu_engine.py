@@ -1,0 +1,275 @@
+"""The engine on CUDA: on the GPU if there is one, and otherwise on a simulated one under Triton's interpreter."""
+
+import contextlib
+import json
+import math
+import re
+import sys
+from collections import defaultdict
+
+import pytest
+import torch
+
+import forerun
+from forerun import LLM, ConfigError, Engine, SamplingParams
+from forerun.core.device.graphs import Region, padded_rows, power_of_two
+from forerun.core.device.host_use import HostUse
+from support import PLAIN, PROMPT, Branching, baseline, build, drain, greedy, ids, oracle, plugin, read_trace, run, tiny
+
+pytest.importorskip("triton")
+from simulated_gpu import Tape
+
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_tokens": 128}
+on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it needs Triton's interpreter")
+
+
+def small(family="qwen3", seed=0, **overrides):
+    """One KV head and few layers, as the interpreter takes milliseconds for each program."""
+    return tiny(family, seed, **{"num_key_value_heads": 1, "num_hidden_layers": 1} | overrides)
+
+
+def similar():
+    model = build("qwen3", num_key_value_heads=1, num_hidden_layers=1)
+    model.model.layers[0].mlp.down_proj.weight.data *= 0.3
+    return model
+
+
+def sampled(seed, max_tokens=12, **params):
+    return SamplingParams(seed=seed, max_tokens=max_tokens, **params)
+
+
+def drafting(name):
+    model = {"model": similar(), "num_speculative_tokens": 3}
+    sampling = model | {"draft_sample_method": "probabilistic"}
+    synthetic = {"acceptance": "synthetic", "synthetic_acceptance_rates": [0.8, 0.4], "num_speculative_tokens": 2}
+    return {
+        "plain": PLAIN,
+        "ngram": {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 4},
+        "draft model": model,
+        "rejection": sampling | {"rejection_sample_method": "standard"},
+        "blocks": sampling | {"rejection_sample_method": "block"},
+        "synthetic": synthetic | {"method": "filler"},
+        "trees": {"method": "branching", "model": similar(), "num_speculative_tokens": 5},
+    }[name]
+
+
+def mixed_run(model, config, tmp_path, **settings):
+    """Requests that start and end at different times, one of them beside a prompt in mid-prefill."""
+    prompts = [ids(), {"prompt_embeds": model.get_input_embeddings().weight[PROMPT[:4]]}, ids(PROMPT[::-1] * 2)]
+    cuts = {"top_k": 20, "top_p": 0.9, "min_p": 0.01, "temperature": 0.8}
+    params = [
+        greedy(26 if config != PLAIN else 12, seed=0, logprobs=2, prompt_logprobs=1),
+        sampled(1, logprobs=0),
+        sampled(2, 4, presence_penalty=1, **cuts),
+    ]
+    settings = SMALL | {"trace": tmp_path / "trace", "plugins": [plugin(branching=Branching)]} | settings
+    with LLM(model, speculative_config=config, **settings) as llm:
+        results = llm.generate(prompts, params)
+        assert llm.engine.stats.speculation.proposer_faults == 0
+    rows = [row for one in results for row in (*(one.outputs[0].logprobs or ()), *(one.prompt_logprobs or ())) if row]
+    logprobs = [entry.logprob for row in rows for entry in row.values()]
+    drafts = sorted(read_trace(tmp_path / "trace"), key=lambda line: line["request"])
+    return [one.outputs[0].token_ids for one in results], [list(row) for row in rows], drafts, logprobs
+
+
+def assert_same_run(model, config, tmp_path, **settings):
+    *expected, logprobs = mixed_run(model, config, tmp_path, device="cpu", kernels="reference")
+    assert mixed_run(model, config, tmp_path, **settings) == (*expected, pytest.approx(logprobs, abs=2e-3))
+    assert any(line["accepted"] for line in expected[2]) == (config != PLAIN)
+
+
+@pytest.mark.parametrize("method", ["plain", "ngram", "draft model", "rejection", "blocks", "synthetic", "trees"])
+def test_replayed_graphs_give_the_references_tokens_logprobs_and_drafts(gpu, method, tmp_path, monkeypatch, caplog):
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    assert_same_run(small(), drafting(method), tmp_path, device="cuda")
+    assert len(replays) > len(set(replays)) > 0 and not caplog.text
+
+
+def test_a_team_under_the_budget_gives_the_references_tokens(gpu, caplog):
+    config, params = {"method": [{"model": similar()}, "suffix", "recycle"]}, [greedy(14), sampled(1, 6)]
+    with LLM(small(), device="cuda", speculative_config=config, **SMALL) as llm:
+        results = llm.generate([ids(), ids([3, 1])], params)
+    expected = LLM(small(), speculative_config=PLAIN).generate([ids(), ids([3, 1])], params)
+    assert [one.outputs for one in results] == [one.outputs for one in expected]
+    assert results[0].speculation.drafted > 0 and not caplog.text
+
+
+def test_enforce_eager_uses_no_graph_and_the_callers_default_device_changes_nothing(gpu, tmp_path, monkeypatch):
+    model, config = small(), drafting("trees")
+    monkeypatch.delattr(torch.cuda, "CUDAGraph")
+    expected = run(model, greedy(6), device="cpu").outputs
+    with torch.device("cuda"):
+        settings = {"speculative_config": config, "plugins": [plugin(branching=Branching)], **SMALL}
+        assert run(model, greedy(6), device="cuda", enforce_eager=True, **settings).outputs == expected
+
+
+@pytest.mark.parametrize("kernels", ["triton", "reference"])
+def test_a_bridged_model_runs_on_the_gpu(gpu, kernels, tmp_path):
+    model = small("gemma2", sliding_window=6, attn_logit_softcapping=0.5)
+    assert_same_run(model, {"model": model, "num_speculative_tokens": 2}, tmp_path, device="cuda", kernels=kernels)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, *[torch.bfloat16] * torch.cuda.is_available()])
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+def test_in_sixteen_bits_a_token_can_differ_only_at_a_near_tie(gpu, family, dtype):
+    model = build(family, num_key_value_heads=1, num_hidden_layers=1).to(dtype)
+    output = run(model, greedy(10, logprobs=0), device="cuda", speculative_config={"model": model}, **SMALL).outputs[0]
+    with torch.no_grad():
+        logits = model.float()(torch.tensor([PROMPT + output.token_ids])).logits[0, len(PROMPT) - 1 :]
+    tolerance = 0.02 if dtype == torch.float16 else 0.2
+    for token, row, expected in zip(output.token_ids, output.logprobs, logits.log_softmax(1), strict=False):
+        assert expected.max() - expected[token] < tolerance > abs(row[token].logprob - expected[token])
+
+
+def test_the_host_waits_once_in_a_step_or_twice_if_a_processor_needs_the_draft(gpu, monkeypatch):
+    event, waits = torch.cuda.Event, []
+    monkeypatch.setattr(torch.cuda, "Event", lambda: waits.append(1) or event())
+    engine = Engine(small(), device="cuda", speculative_config=drafting("blocks") | {"model": small(seed=1)}, **SMALL)
+    engine.add_request("a", ids(), sampled(0, 100, top_k=9, logprobs=2))
+    for _ in range(4):
+        engine.step()
+    before, _ = gpu and gpu.waits, waits.clear()
+    with contextlib.ExitStack() as stack:
+        if gpu is None:
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        for _ in range(3):
+            engine.step()
+    assert len(waits) == 3 and (gpu is None or gpu.waits - before == 3)
+    engine.add_request("b", ids(), greedy(logit_bias={3: 1}))
+    engine.step()
+    waits.clear()
+    engine.step()
+    assert len(waits) == 2
+
+
+def test_bad_drafts_and_verdicts_are_contained_before_the_host_has_seen_them(gpu):
+    answer = baseline(small(), PROMPT, 6)[0]
+
+    class Faulty(Branching):
+        def draft(self, frontier, state):
+            draft = super().draft(frontier, state)
+            return forerun.Draft(draft.tokens + 10**9 * (frontier.slots == 1)[:, None], draft.lengths, draft.parents)
+
+    class Wild(forerun.Acceptor):
+        trees = capturable = True
+
+        def accept(self, verification):
+            verdict, wild = verification.follow_picks(), 10**12 * ~verification.greedy
+            return forerun.Verdict(verdict.lengths + wild, verdict.next_tokens - wild, verdict.path - wild[:, None])
+
+    config = drafting("trees") | {"acceptance": "wild"}
+    llm = LLM(small(), device="cuda", speculative_config=config, plugins=[plugin(branching=Faulty, wild=Wild)], **SMALL)
+    good, undrafted, failed = llm.generate([ids()] * 3, [greedy(6), greedy(6), sampled(0, logprobs=1)])
+    assert good.outputs[0].token_ids == undrafted.outputs[0].token_ids == answer and "acceptor 'wild'" in failed.error
+    assert (
+        good.speculation.proposer_faults == 0 == undrafted.speculation.drafted < undrafted.speculation.proposer_faults
+    )
+
+
+def test_a_drafted_token_that_gives_nan_harms_no_one(gpu):
+    model = build("qwen3", num_key_value_heads=1, num_hidden_layers=1)
+    model.lm_head.weight.data[0] = 0
+    answer = baseline(model, PROMPT, 8)[0]
+    cursed = next(token for token in range(1, 64) if token not in PROMPT + answer)
+    model.model.embed_tokens.weight.data[[0, cursed]] = math.nan  # padding has the id 0
+    drafts = [cursed if index % 3 == 2 else token for index, token in enumerate(answer)]
+    assert run(model, greedy(8), device="cuda", **SMALL, **oracle(drafts, 5, trees=True)).outputs[0].token_ids == answer
+
+
+def test_a_plugin_that_cannot_be_captured_runs_eagerly_after_one_warning(gpu, caplog):
+    class Peeking(forerun.TensorProposer):
+        def draft(self, frontier, state):
+            return forerun.Draft(frontier.last_tokens[:, None].repeat(1, int(frontier.limits.max())), frontier.limits)
+
+    settings = {
+        "speculative_config": {"method": "peek", "num_speculative_tokens": 4},
+        "plugins": [plugin(peek=Peeking)],
+        **SMALL,
+    }
+    result = run(small(), greedy(9), device="cuda", **settings)
+    assert result.outputs[0].token_ids == baseline(small(), PROMPT, 9)[0] and result.speculation.proposer_faults == 0
+    assert caplog.text.count("proposer 'peek' cannot be captured") == 1 and "__int__ needs the host" in caplog.text
+
+
+@on_a_cpu
+@pytest.mark.parametrize("method", ["blocks", "trees", "synthetic"])
+def test_a_captured_region_reads_nothing_and_repeats_its_operations_on_the_same_buffers(method, monkeypatch):
+    """The padded path on a plain CPU, with every use of a region watched, rather than replayed."""
+    tapes, run_region = defaultdict(list), Region.run
+
+    def watch(region, function, static, *inputs, **constants):
+        def watched(*buffers, **_):
+            shapes = [None if x is None else x.shape for x in buffers]
+            tapes[function.__name__, str((shapes, constants))].append(tape := Tape())
+            with tape.recording():
+                return function(*buffers, **constants)
+
+        return run_region(region, watched if static else function, static, *inputs, **constants)
+
+    settings = {"speculative_config": drafting(method), "plugins": [plugin(branching=Branching)], **SMALL}
+    params = [greedy(14, seed=0), sampled(3, 14, temperature=0.7), greedy(14, speculation=False)]
+    expected = LLM(small(), kernels="reference", **settings).generate([ids([4, 2])] * 3, params)
+    monkeypatch.setattr(Region, "run", watch)
+    assert LLM(small(), kernels="triton", **settings).generate([ids([4, 2])] * 3, params) == expected
+    repeated = {name for (name, _), uses in tapes.items() if len(uses) > 1}
+    assert repeated == {"_pass", "_pick", "_accept", *["_draft"] * (method != "synthetic")}
+    for first, *later in tapes.values():
+        assert first.steps and all(tape.signature() == first.signature() for tape in later)
+
+
+@on_a_cpu
+@pytest.mark.parametrize(
+    "mistake",
+    [lambda x: x.tolist(), lambda x: int(x[0]), lambda x: x[x > 0], torch.nonzero, lambda _: torch.tensor([1])],
+)
+def test_the_watcher_catches_each_kind_of_mistake(mistake):
+    with pytest.raises(RuntimeError, match="reads a value"), Tape().recording():
+        mistake(torch.ones(3))
+    with HostUse() as use:
+        mistake(torch.ones(3))
+    assert use.found
+
+
+def test_padding_writes_only_to_the_scratch_page(gpu):
+    engine = Engine(small(), device="cuda", **SMALL, **oracle([1] * 9, 2, right=0))
+    pages = engine._parts.runner.kv.pages.data.fill_(7)
+    for name in "abc":  # 9 rows are padded to 16, and 3 requests to 4
+        engine.add_request(name, ids([1, 2]), greedy(5))
+    drain(engine)
+    assert (pages != 7).any(1).tolist() == [True] * 4 + [False] * 5
+    keys = engine._parts.runner.kv.layers[0].keys
+    assert (keys[1:4] != 7).any(2)[:, 0].tolist() == [[True] * 6 + [False] * 10] * 3
+
+
+def test_buckets_are_few_and_waste_little():
+    assert {power_of_two(count, 48) for count in range(1, 49)} == {1, 2, 4, 8, 16, 32, 48}
+    buckets = {count: padded_rows(count, 1000) for count in range(1, 1001)}
+    assert len(set(buckets.values())) < 45
+    assert all(count <= rows <= min(max(count + 15, count * 1.125), 1000) for count, rows in buckets.items())
+
+
+def test_without_triton_the_gpu_falls_back_to_the_reference_unless_triton_was_asked_for(gpu, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert run(small(), greedy(3), device="cuda", **SMALL).finished and "slow reference kernels" in caplog.text
+    with pytest.raises(ConfigError, match="Triton is not installed"):
+        Engine(small(), device="cuda", kernels="triton")
+
+
+def test_triton_on_a_cpu_is_refused_without_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ConfigError, match="TRITON_INTERPRET=1"):
+        Engine(small(), device="cpu", kernels="triton")
+
+
+@on_a_cpu
+def test_the_script_for_a_gpu_machine_runs(gpu, capsys):
+    import gpu as script
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16, "vocab_size": 50}
+    shape = json.dumps(sizes | {"num_attention_heads": 1, "num_key_value_heads": 1})
+    flags = "--no-tests --dtype float16 --batches 2 --rows 3 --context 4 --steps 1 --override"
+    assert script.main([*flags.split(), shape]) == 0
+    printed = capsys.readouterr().out
+    assert re.findall(r"^\| 2 \| (\d) \|", printed, re.MULTILINE) == ["1", "3"] and "| block ratio test |" in printed

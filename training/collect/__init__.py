@@ -1,0 +1,1 @@
+"""Filling a feature store with a model's replies."""
