@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forerun.core.attention.buffers import InputBuffers, Segment
 from forerun.core.attention.kv_cache import BlockTable, PagedKV, pages_for
-from forerun.kernels.interface import Kernels, KVShape, Nodes, Noise, Norm, Rotary, Scoring
+from forerun.kernels.interface import DraftTensors, Kernels, KVShape, Noise, Norm, Rotary, Scoring
 
 Calls = Iterator[tuple[str, Callable[[], object]]]
 
@@ -23,9 +23,9 @@ MODELS = {
 CHAIN, TREE = 4, 16
 
 
-def _draft(requests: int, width: int, device: torch.device, tree: bool) -> Nodes:
+def _draft(requests: int, width: int, device: torch.device, tree: bool) -> DraftTensors:
     order = torch.arange(width, device=device).repeat(requests, 1)
-    return Nodes(order.new_full((requests,), width), order, order // 2 - 1 if tree else None)
+    return DraftTensors(order.new_full((requests,), width), order, order // 2 - 1 if tree else None)
 
 
 def layer_calls(kernels: Kernels, model: dict[str, Any], context: int, crowd: int) -> Calls:
@@ -34,9 +34,9 @@ def layer_calls(kernels: Kernels, model: dict[str, Any], context: int, crowd: in
 
     hidden, inner, _, heads, kv_heads = (model[name] for name in SIZES)
     x, norm, dim = random(1 + CHAIN, hidden), Norm(random(hidden), 1e-6), model["head_dim"]
-    yield "norm, 5 rows", partial(kernels.add_norm, x, None, norm, x.clone(), x.clone())
-    yield "residual and norm, 5 rows", partial(kernels.add_norm, x, x, norm, x.clone(), x.clone())
-    yield "gated activation, 5 rows", partial(kernels.gated_silu, random(len(x), 2 * inner), random(len(x), inner))
+    yield "norm, 5 rows", partial(kernels.add_rms_norm, x, None, norm, x.clone(), x.clone())
+    yield "residual and norm, 5 rows", partial(kernels.add_rms_norm, x, x, norm, x.clone(), x.clone())
+    yield "gated activation, 5 rows", partial(kernels.silu_and_mul, random(len(x), 2 * inner), random(len(x), inner))
 
     entries = context + 1 + TREE
     blocks = BlockTable(crowd * pages_for(entries), crowd, entries, kernels.device)
@@ -62,10 +62,10 @@ def layer_calls(kernels: Kernels, model: dict[str, Any], context: int, crowd: in
         queries, keys, values = random(len(inputs.ids), heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], 1)
         yield f"prepare, {name}", partial(kernels.prepare, rows, nodes, 0, inputs.ids)
         yield f"rotate and store, {name}", partial(kernels.rotate_and_store, queries, keys, values, rotary, layer, rows)
-        yield f"attend, {name}", partial(kernels.attend, queries, layer, rows, scoring, random(*queries.shape))
+        yield f"attend, {name}", partial(kernels.paged_attention, queries, layer, rows, scoring, random(*queries.shape))
     path = _draft(crowd, 3, kernels.device, tree=False)
     moves = (cache.pages, rows.segments, path.tokens * 2 + 1, path.lengths)
-    yield f"move {crowd} paths of 3, one layer", partial(kernels.move, *moves)
+    yield f"move {crowd} paths of 3, one layer", partial(kernels.copy_accepted_kv, *moves)
 
 
 def sampling_calls(kernels: Kernels, model: dict[str, Any]) -> Calls:
@@ -73,12 +73,12 @@ def sampling_calls(kernels: Kernels, model: dict[str, Any]) -> Calls:
     logits, ones = torch.randn(len(rows), model["vocab_size"], device=kernels.device), torch.ones_like(rows).float()
     noise, one_noise = Noise(rows, rows, rows), Noise(*[rows[:1]] * 3)
     cut, cuts = logits.clone(), (ones, ones * 0, rows + 20, ones * 0.95)
-    yield "copy, top-k and top-p, 5 rows", lambda: kernels.truncate(cut.copy_(logits), *cuts)
-    yield "Gumbel pick, 5 rows", partial(kernels.pick, logits, rows < 0, noise)
+    yield "copy, top-k and top-p, 5 rows", lambda: kernels.filter_logits(cut.copy_(logits), *cuts)
+    yield "Gumbel pick, 5 rows", partial(kernels.sample, logits, rows < 0, noise)
     yield "logprob and rank, 5 rows", partial(kernels.score, logits, rows)
     chain, tree = _draft(1, CHAIN, kernels.device, tree=False), _draft(1, TREE, kernels.device, tree=True)
-    yield "greedy acceptance, a chain", partial(kernels.follow, chain, rows[None])
-    yield "greedy acceptance, a tree", partial(kernels.follow, tree, rows.new_zeros(1, 1 + TREE))
+    yield "greedy acceptance, a chain", partial(kernels.verify_tree, chain, rows[None])
+    yield "greedy acceptance, a tree", partial(kernels.verify_tree, tree, rows.new_zeros(1, 1 + TREE))
     yield "synthetic acceptance", partial(kernels.draw_lengths, chain.lengths, ones[1:] / 2, one_noise)
     ratios = partial(kernels.ratio_test, chain, logits[None, 1:].softmax(2), logits, rows[None], one_noise)
     yield "ratio test", partial(ratios, False)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 BLOCK = 16  # cache entries in a page
 
-# The columns of `Rows.segments`. A segment is one request's SIZE rows from ROW on: first COUNT committed positions from
+# The columns of `AttentionMetadata.segments`.
+# A segment is one request's SIZE rows from ROW on: first COUNT committed positions from
 # ENTRY on, then nodes that hang from the last of them, then padding. FIRST is the entry that counts as position 0.
 ROW, SIZE, SLOT, ENTRY, COUNT, FIRST = range(6)
 COLUMNS = 6
@@ -49,7 +50,7 @@ class Pages:
 
 
 @dataclass(frozen=True)
-class Nodes:
+class DraftTensors:
     """A draft for each request. Entries past `lengths` are padding: any token, and any parent from -1 to N - 1."""
 
     lengths: Tensor  # [B], contiguous
@@ -58,7 +59,7 @@ class Nodes:
 
 
 @dataclass(frozen=True)
-class Rows:
+class AttentionMetadata:
     """Where each row of a pass writes its key, and which keys it sees.
 
     An *entry* is an index into a request's cache. It equals the position, except for the nodes of a tree. A row sees
@@ -162,7 +163,7 @@ class Kernels(ABC):
         """Copy `weight` [outputs, inputs] to the device, keeping its dtype."""
 
     @abstractmethod
-    def prepare(self, rows: Rows, nodes: Nodes | None, skip: int, ids: Tensor | None) -> None:
+    def prepare(self, rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> None:
         """Fill in `rows` from their segments. Each segment's nodes begin with its draft's node `skip`.
 
         `ids` [T] holds the committed tokens, and gets the nodes' tokens, and 0 for padding.
@@ -177,16 +178,22 @@ class Kernels(ABC):
         """out = x @ weight.T + bias."""
 
     @abstractmethod
-    def add_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
+    def add_rms_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
         """total = x + delta, and out = norm(total). `total` may be `x`."""
 
     @abstractmethod
-    def gated_silu(self, x: Tensor, out: Tensor) -> None:
+    def silu_and_mul(self, x: Tensor, out: Tensor) -> None:
         """out = silu(first half of x) * second half."""
 
     @abstractmethod
     def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: Rows
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        rotary: Rotary | None,
+        layer: KVLayer,
+        rows: AttentionMetadata,
     ) -> None:
         """Rotate the queries in place, and cache the rotated keys and the values, which may be overwritten.
 
@@ -194,15 +201,17 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attend(self, queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: Tensor) -> None:
+    def paged_attention(
+        self, queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor
+    ) -> None:
         """Paged grouped-query attention from [T, heads, key_dim] to [T, heads, value_dim]. Padding gets zeros."""
 
     @abstractmethod
-    def truncate(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    def filter_logits(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         """Apply each row's temperature, min-p, top-k (0 keeps all) and top-p in place. Ties at a cut are kept."""
 
     @abstractmethod
-    def pick(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         """Each row's argmax, after Gumbel noise unless it is greedy; and whether the row is a distribution at all.
 
         A row with NaN, with +inf, or with only -inf is not; its token is 0.
@@ -213,7 +222,7 @@ class Kernels(ABC):
         """Each row's log-sum-exp, and the number of its logits that are at least its token's."""
 
     @abstractmethod
-    def follow(self, nodes: Nodes, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def verify_tree(self, nodes: DraftTensors, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The longest path of each draft along which every node equals the pick [B, N + 1] before it.
 
         Returns the path's nodes [B, N], padded with 0, its length [B], and the pick that follows it [B].
@@ -221,7 +230,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def ratio_test(
-        self, nodes: Nodes, probs: Tensor, logits: Tensor, rows: Tensor, noise: Noise, block: bool
+        self, nodes: DraftTensors, probs: Tensor, logits: Tensor, rows: Tensor, noise: Noise, block: bool
     ) -> tuple[Tensor, Tensor]:
         """Speculative sampling of chains drawn from q, `probs` [B, N, V], against p, the softmax of `logits[rows]`.
 
@@ -235,5 +244,5 @@ class Kernels(ABC):
         """[B] lengths up to `lengths`, each more than i with probability `rates[i]`. The rates must not increase."""
 
     @abstractmethod
-    def move(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
+    def copy_accepted_kv(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
         """In every layer, copy the entries of each path's nodes [B, N] to follow their segment's committed ones."""

@@ -7,15 +7,15 @@ from torch.nn import functional
 from forerun.kernels.interface import (
     BLOCK,
     SIZE,
+    AttentionMetadata,
+    DraftTensors,
     Kernels,
     KVLayer,
     Matrix,
-    Nodes,
     Noise,
     Norm,
     Pages,
     Rotary,
-    Rows,
     Scoring,
 )
 from forerun.kernels.noise import gumbel, uniform
@@ -34,7 +34,7 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
 
-def _visible(rows: Rows, chosen: Tensor, window: int | None) -> Tensor:
+def _visible(rows: AttentionMetadata, chosen: Tensor, window: int | None) -> Tensor:
     """[chosen rows, entries]: the keys that each of one request's rows sees."""
     seen, tree = rows.seen[chosen, None], rows.tree[chosen]
     entries = torch.arange(int(seen.max()) + tree.shape[1], device=seen.device)
@@ -65,7 +65,7 @@ class ReferenceKernels(Kernels):
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Matrix(weight.to(self.device, copy=True), bias, weight.shape[0], weight.shape[1])
 
-    def prepare(self, rows: Rows, nodes: Nodes | None, skip: int, ids: Tensor | None) -> None:
+    def prepare(self, rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> None:
         owners = torch.repeat_interleave(rows.segments[:, SIZE])
         begin, _, slot, entry, count, first = rows.segments[owners].T
         index = torch.arange(len(owners), device=owners.device)
@@ -97,16 +97,22 @@ class ReferenceKernels(Kernels):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         out.copy_(functional.linear(x, matrix.data.to(x.dtype), matrix.bias))
 
-    def add_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
+    def add_rms_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
         total.copy_(x if delta is None else x + delta)
         out.copy_(_normalise(total, norm))
 
-    def gated_silu(self, x: Tensor, out: Tensor) -> None:
+    def silu_and_mul(self, x: Tensor, out: Tensor) -> None:
         gate, up = x.chunk(2, -1)
         out.copy_(functional.silu(gate) * up)
 
     def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: Rows
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        rotary: Rotary | None,
+        layer: KVLayer,
+        rows: AttentionMetadata,
     ) -> None:
         if rotary is not None:
             angles = rotary.table[rows.positions]
@@ -116,7 +122,9 @@ class ReferenceKernels(Kernels):
         layer.keys[pages, :, :, offsets] = keys
         layer.values[pages, :, offsets, : values.shape[-1]] = values
 
-    def attend(self, queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: Tensor) -> None:
+    def paged_attention(
+        self, queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor
+    ) -> None:
         group = queries.shape[1] // layer.keys.shape[1]
         out.zero_()
         for slot in rows.slots[rows.seen > 0].unique().tolist():
@@ -137,7 +145,7 @@ class ReferenceKernels(Kernels):
             weights = scores.softmax(-1)[..., : len(entries)]
             out[chosen] = torch.einsum("hte,ehd->thd", weights, values.nan_to_num(0, 0, 0)).to(out.dtype)
 
-    def truncate(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    def filter_logits(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         logits /= temperature[:, None]
         ranked = logits.sort(-1, descending=True).values
         kth = torch.where(top_k > 0, top_k, logits.shape[1]).clamp(max=logits.shape[1]) - 1
@@ -147,7 +155,7 @@ class ReferenceKernels(Kernels):
         floor = torch.where(top_p[:, None] < 1, torch.maximum(floor, ranked.gather(1, last)), floor)
         logits.masked_fill_(logits < floor, -torch.inf)
 
-    def pick(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         valid = logits.amax(-1).isfinite()
         noisy = torch.where(greedy[:, None], logits, logits + gumbel(noise, logits.shape[1]))
         return noisy.argmax(-1) * valid, valid
@@ -155,7 +163,7 @@ class ReferenceKernels(Kernels):
     def score(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         return logits.logsumexp(-1), (logits >= logits.gather(1, tokens[:, None])).sum(-1)
 
-    def follow(self, nodes: Nodes, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def verify_tree(self, nodes: DraftTensors, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         order = torch.arange(picks.shape[1] - 1, device=picks.device)
         parents = (order - 1).expand(len(picks), -1) if nodes.parents is None else nodes.parents
         matches = (picks.gather(1, parents + 1) == nodes.tokens) & (order < nodes.lengths[:, None])
@@ -172,7 +180,7 @@ class ReferenceKernels(Kernels):
         return path[:, 1:], depths.gather(1, end)[:, 0], picks.gather(1, end)[:, 0]
 
     def ratio_test(
-        self, nodes: Nodes, probs: Tensor, logits: Tensor, rows: Tensor, noise: Noise, block: bool
+        self, nodes: DraftTensors, probs: Tensor, logits: Tensor, rows: Tensor, noise: Noise, block: bool
     ) -> tuple[Tensor, Tensor]:
         assert nodes.tokens is not None
         valid = torch.arange(probs.shape[1], device=rows.device) < nodes.lengths[:, None]
@@ -189,7 +197,7 @@ class ReferenceKernels(Kernels):
     def draw_lengths(self, lengths: Tensor, rates: Tensor, noise: Noise) -> Tensor:
         return (uniform(noise, 1) < rates).sum(1).minimum(lengths)
 
-    def move(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
+    def copy_accepted_kv(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
         depths = torch.arange(path.shape[1], device=path.device)
         request, depth = ((depths < lengths[:, None]) & (path != depths)).nonzero().T
         _, _, slot, entry, count, _ = segments[request].T

@@ -10,7 +10,7 @@ from torch import Tensor
 from forerun.core.api.plugin import Checkable
 from forerun.core.api.proposer import Draft
 from forerun.core.api.randomness import Stream, substream
-from forerun.kernels.interface import Kernels, Nodes, Noise
+from forerun.kernels.interface import DraftTensors, Kernels, Noise
 from forerun.kernels.noise import uniform
 
 
@@ -33,7 +33,7 @@ class Verification:
     draft: Draft  # its padding is token 0
     picks: Tensor  # [B, N + 1] the token that plain decoding would emit after each row
     greedy: Tensor  # [B] bool: the request is at temperature 0
-    _nodes: Nodes
+    _nodes: DraftTensors
     _logits: Tensor
     _rows: Tensor
     _noise: Callable[[int], Noise]
@@ -54,11 +54,11 @@ class Verification:
         if logits.ndim != 2 or len(logits) != len(self.greedy):
             raise ValueError(f"sample() takes one row of logits for each request, not {list(logits.shape)}")
         logits = logits.to(self.picks.device, torch.float32).contiguous()
-        return self._kernels.pick(logits, torch.zeros_like(self.greedy), noise)[0]
+        return self._kernels.sample(logits, torch.zeros_like(self.greedy), noise)[0]
 
     def follow_picks(self) -> Verdict:
         """Accept for as long as the draft, chain or tree, equals the target's picks."""
-        path, lengths, next_tokens = self._kernels.follow(self._nodes, self.picks)
+        path, lengths, next_tokens = self._kernels.verify_tree(self._nodes, self.picks)
         return Verdict(lengths, next_tokens, path)
 
     def ratio_test(self, block: bool = False) -> tuple[Tensor, Tensor]:

@@ -71,15 +71,15 @@ class Setup:
     max_num_seqs: int  # slots run from 0 up to this
     device: torch.device
     share_history: bool  # what it learns of one request's text may serve others
-    _lender: _Backend | None
+    _backend: _Backend | None
 
     @property
     def _engine(self) -> _Backend:
-        if self._lender is None:
+        if self._backend is None:
             raise ConfigError(
                 "a plugin cannot load a model or a head outside forerun's engine; choose one that needs none"
             )
-        return self._lender
+        return self._backend
 
     def load_model(self, model: Any, revision: str | None = None, quantization: str | None = None) -> Model:
         """Load another with the engine's kernels and dtype. The arguments are as in `DrafterOptions`."""

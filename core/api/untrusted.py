@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forerun.core.api.proposer import Draft, Needs
 from forerun.core.attention.tree import Tree
-from forerun.kernels.interface import Nodes
+from forerun.kernels.interface import DraftTensors
 
 # What `vet` finds, from 1 on.
 REASONS = (
@@ -80,7 +80,7 @@ def read_draft(
     return drafts
 
 
-def vet(draft: Any, limits: Tensor, width: int, needs: Needs, probs: Tensor) -> tuple[Nodes, Tensor]:
+def vet(draft: Any, limits: Tensor, width: int, needs: Needs, probs: Tensor) -> tuple[DraftTensors, Tensor]:
     """The same checks on the device. Returns the drafts, the bad ones emptied, and the number of each one's reason.
 
     Their distributions are copied to `probs`.
@@ -104,4 +104,4 @@ def vet(draft: Any, limits: Tensor, width: int, needs: Needs, probs: Tensor) -> 
         faults = faults.masked_fill((flawed & used).any(1), reason + 1)
     used &= (faults == 0)[:, None]
     parents = None if parents is None else parents.masked_fill(~used, -1).contiguous()
-    return Nodes(used.sum(1), (known * used).contiguous(), parents), faults
+    return DraftTensors(used.sum(1), (known * used).contiguous(), parents), faults

@@ -11,7 +11,7 @@ from forerun.core.attention.draft_batch import on_device
 from forerun.core.attention.kv_cache import BlockTable
 from forerun.core.device.hardware import zeros
 from forerun.core.device.transfer import integers, upload
-from forerun.kernels.interface import SIZE, Kernels, Nodes, Rows
+from forerun.kernels.interface import SIZE, AttentionMetadata, DraftTensors, Kernels
 
 Places = NewType("Places", object)  # where a pass's rows lie in a proposer's own KV pages, and which keys each sees
 Embedded = tuple[tuple[int, Tensor], ...]  # the runs of rows that are given as embeddings: where each begins, and it
@@ -32,7 +32,7 @@ class Segment:
 @dataclass(frozen=True)
 class Inputs:
     ids: Tensor  # [T] always inside the vocabulary
-    rows: Rows
+    rows: AttentionMetadata
     embedded: Embedded = ()
 
 
@@ -42,7 +42,7 @@ def overlay(embeddings: Tensor, embedded: Embedded) -> None:
 
 
 def lay_out(segments: Sequence[Segment], requests: int = 0, rows: int = 0) -> tuple[Tensor, Tensor, Embedded]:
-    """`Rows.segments` and the committed ids, on the host, padded to at least `requests` and `rows`."""
+    """`AttentionMetadata.segments` and the committed ids, on the host, padded to at least `requests` and `rows`."""
     table, ids, embedded = [], list[int](), []
     for one in segments:
         table.append([len(ids), len(one.tokens) + one.nodes, one.slot, one.start, len(one.tokens), one.first])
@@ -64,15 +64,17 @@ class InputBuffers:
         self._tree = zeros((max_rows, tree_width), torch.bool, kernels.device)
 
     def place(
-        self, segments: Tensor, count: int, nodes: Nodes | None, skip: int = 0, ids: Tensor | None = None
-    ) -> Rows:
+        self, segments: Tensor, count: int, nodes: DraftTensors | None, skip: int = 0, ids: Tensor | None = None
+    ) -> AttentionMetadata:
         assert count <= len(self._tree), "the pass is larger than its buffers"
         slots, positions, entries, first, seen, ends = self._columns[:, :count].unbind()
-        rows = Rows(segments, slots, positions, entries, first, seen, ends, self._tree[:count], self._table)
+        rows = AttentionMetadata(
+            segments, slots, positions, entries, first, seen, ends, self._tree[:count], self._table
+        )
         self._kernels.prepare(rows, nodes, skip, ids)
         return rows
 
-    def fill(self, segments: Sequence[Segment], nodes: Nodes | None = None) -> Inputs:
+    def fill(self, segments: Sequence[Segment], nodes: DraftTensors | None = None) -> Inputs:
         table, ids, embedded = lay_out(segments)
         table, ids = upload(table, self._kernels.device), upload(ids, self._kernels.device)
         return Inputs(ids, self.place(table, len(ids), nodes and on_device(nodes, ids.device), ids=ids), embedded)

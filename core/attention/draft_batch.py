@@ -9,19 +9,19 @@ from torch.nn import functional
 
 from forerun.core.attention.tree import Tree
 from forerun.core.device.transfer import download, integers, upload, wait
-from forerun.kernels.interface import Nodes
+from forerun.kernels.interface import DraftTensors
 
 
-def as_nodes(trees: Sequence[Tree]) -> Nodes:
+def as_nodes(trees: Sequence[Tree]) -> DraftTensors:
     """On the host."""
     width = max(map(len, trees))
     tokens = integers([tree.tokens + (0,) * (width - len(tree)) for tree in trees])
     branching = any(tree.branches for tree in trees)
     parents = integers([tree.parents + (-1,) * (width - len(tree)) for tree in trees]) if branching else None
-    return Nodes(integers([len(tree) for tree in trees]), tokens, parents)
+    return DraftTensors(integers([len(tree) for tree in trees]), tokens, parents)
 
 
-def fit(nodes: Nodes, requests: int, width: int) -> Nodes:
+def fit(nodes: DraftTensors, requests: int, width: int) -> DraftTensors:
     """The same drafts, padded or cut to [requests, width]."""
 
     def fitted(table: Tensor) -> Tensor:
@@ -30,19 +30,21 @@ def fit(nodes: Nodes, requests: int, width: int) -> Nodes:
             table = functional.pad(table, (*columns, 0, requests - len(table)))
         return table
 
-    return Nodes(fitted(nodes.lengths), *(None if x is None else fitted(x) for x in (nodes.tokens, nodes.parents)))
+    return DraftTensors(
+        fitted(nodes.lengths), *(None if x is None else fitted(x) for x in (nodes.tokens, nodes.parents))
+    )
 
 
-def on_device(nodes: Nodes, device: torch.device) -> Nodes:
+def on_device(nodes: DraftTensors, device: torch.device) -> DraftTensors:
     tables = (None if x is None else upload(x, device) for x in (nodes.tokens, nodes.parents))
-    return Nodes(upload(nodes.lengths, device), *tables)
+    return DraftTensors(upload(nodes.lengths, device), *tables)
 
 
 @dataclass
-class Drafts:
+class DraftBatch:
     chunks: Sequence[int]  # which of the step's chunks they are for
     sizes: Sequence[int]  # the rows that each takes in the pass: its length, or its limit while that is unknown
-    nodes: Nodes
+    nodes: DraftTensors
     sampled: bool  # their distributions are in the engine's buffer of probs
     trees: list[Tree] | None = None  # None until they are read
     faults: Tensor | None = None  # [B] why a draft was emptied on the device, as `untrusted.vet` numbers the reasons

@@ -60,7 +60,7 @@ class _Bucket:
     result: Any = None
 
 
-class Region:
+class CudaGraphRunner:
     """One function's graphs.
 
     The function may depend only on its arguments and on buffers that never move, and may not read a device value. Its

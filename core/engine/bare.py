@@ -26,7 +26,7 @@ from forerun.core.registry.registry import Registry
 from forerun.core.registry.selection import select_acceptor
 from forerun.core.worker.logprobs import Scorer
 from forerun.core.worker.sampler import NO_DISTRIBUTION, cut_of
-from forerun.core.worker.verifier import check_ruling, checked_verdict
+from forerun.core.worker.verifier import accepted_path, checked_verdict
 from forerun.kernels.interface import Noise
 
 _HONOURED = {"temperature", "top_k", "top_p", "min_p", "seed", "logprobs"}
@@ -106,10 +106,12 @@ def verify(
         depths = integers([[0, *tree.depths, *[0] * (rows - 1 - len(tree))] for tree in trees]).to(device)
         cuts = [cut_of(one, vocab_size) for one in each for _ in range(rows)]
         temperature, min_p, top_p = floats([cut[:3] for cut in cuts]).to(device).T.contiguous()
-        kernels.truncate(cut := raw.clone(), temperature, min_p, integers([cut[3] for cut in cuts]).to(device), top_p)
+        kernels.filter_logits(
+            cut := raw.clone(), temperature, min_p, integers([cut[3] for cut in cuts]).to(device), top_p
+        )
         streams = torch.full((len(raw),), int(Stream.TARGET), device=device)
         noise = Noise(seeds.repeat_interleave(rows), (last[:, None] + depths + 1).flatten(), streams)
-        picks, valid = kernels.pick(cut, greedy.repeat_interleave(rows), noise)
+        picks, valid = kernels.sample(cut, greedy.repeat_interleave(rows), noise)
 
         nodes = on_device(fit(as_nodes(trees), count, width), device)
         assert nodes.tokens is not None
@@ -128,7 +130,7 @@ def verify(
             if tree:
                 order = range(len(tree)) if verdict.path is None else verdict.path[index].tolist()
                 token = int(verdict.next_tokens[index])
-                path = check_ruling(tree, order, int(verdict.lengths[index]), token, vocab_size)
+                path = accepted_path(tree, order, int(verdict.lengths[index]), token, vocab_size)
             sources = integers([index * rows + 1 + node for node in (-1, *path)]).to(device)
             if not valid[sources].all():
                 raise RequestError(f"request {index}: {NO_DISTRIBUTION}")

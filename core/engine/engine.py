@@ -17,7 +17,7 @@ from forerun.core.device import hardware
 from forerun.core.engine.assembly import Parts, assemble
 from forerun.core.errors import ConfigError, ForerunError, RequestError
 from forerun.core.registry.plugin_set import Target
-from forerun.core.scheduler.chunk_output import Outcome
+from forerun.core.scheduler.chunk_output import ChunkOutput
 from forerun.core.scheduler.commit import commit, finish
 from forerun.core.scheduler.input_processor import Prompt
 from forerun.core.scheduler.request import NO_SLOT, Request
@@ -89,7 +89,7 @@ class Engine:
         with self._lock:
             if not isinstance(request_id, str) or request_id in self._requests:
                 raise RequestError(f"request id {request_id!r} must be a string that no unfinished request has")
-            request = self._parts.intake.make_request(
+            request = self._parts.input_processor.make_request(
                 request_id, prompt, SamplingParams() if params is None else params
             )
             self._requests[request_id] = request
@@ -97,31 +97,31 @@ class Engine:
 
     def _checked_ids(self, ids: Any) -> list[int]:
         """Refuses a prompt as `add_request` would, without queueing it."""
-        request = self._parts.intake.make_request("", {"prompt_token_ids": ids}, SamplingParams(max_tokens=1))
+        request = self._parts.input_processor.make_request("", {"prompt_token_ids": ids}, SamplingParams(max_tokens=1))
         return request.prompt_ids or []
 
     def step(self) -> list[RequestOutput]:
         """Run one pass of the model. Returns the results so far of the requests that gained tokens or finished."""
         with self._between_steps(), _own_torch_state(), hardware.current(self._parts.runner.kernels.device):
-            parts, team, watch = self._parts, self._parts.team, _Stopwatch(self._phases)
-            if not (chunks := parts.scheduler.schedule(team.plan(parts.scheduler.running) if team else 0)):
+            parts, speculator, watch = self._parts, self._parts.speculator, _Stopwatch(self._phases)
+            if not (chunks := parts.scheduler.schedule(speculator.plan(parts.scheduler.running) if speculator else 0)):
                 return []
             watch.lap("schedule")
-            drafts = team.propose(chunks) if team else None
+            drafts = speculator.propose(chunks) if speculator else None
             drafting = watch.lap("draft")
-            outcomes = parts.runner.verify(chunks, drafts, team.likeliest if team else 0)
+            outputs = parts.runner.verify(chunks, drafts, speculator.likeliest if speculator else 0)
             seconds = watch.lap("verify" if all(chunk.decoding for chunk in chunks) else "prefill")
-            passes = [(outcome, commit(outcome, parts.total)) for outcome in outcomes]
+            passes = [(output, commit(output, parts.total)) for output in outputs]
             parts.observing.show(passes)
             seconds += watch.lap("commit")
-            if team:
-                team.record(passes, drafts)
-                team.time(outcomes, seconds, drafting)
+            if speculator:
+                speculator.record(passes, drafts)
+                speculator.time(outputs, seconds, drafting)
                 watch.lap("draft")
-            if parts.prefixes:
+            if parts.prefix_cache:
                 for chunk in chunks:
-                    parts.prefixes.offer(chunk.completion)
-            results = self._settle(outcomes)
+                    parts.prefix_cache.offer(chunk.completion)
+            results = self._settle(outputs)
             watch.lap("commit")
             return results
 
@@ -144,8 +144,8 @@ class Engine:
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
 
-    def _settle(self, outcomes: Sequence[Outcome]) -> list[RequestOutput]:
-        advanced = [outcome.chunk.completion for outcome in outcomes if outcome.chunk.samples]
+    def _settle(self, outputs: Sequence[ChunkOutput]) -> list[RequestOutput]:
+        advanced = [output.chunk.completion for output in outputs if output.chunk.samples]
         for completion in advanced:
             if completion.finish_reason:
                 self._parts.scheduler.remove(completion)
@@ -171,27 +171,27 @@ class Engine:
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **template_options: Any) -> Prompt:
         """The prompt that the model's chat template makes of a conversation."""
         with self._lock:
-            tokenizer = self._parts.intake.tokenizer("a chat")
+            tokenizer = self._parts.input_processor.tokenizer("a chat")
             text = tokenizer.render_chat(messages, template_options)
             return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, False, self.max_model_len)}
 
     @property
     def tokenizer(self) -> Any:
         """The model's transformers tokenizer, or None."""
-        tokenizer = self._parts.intake.model.tokenizer
+        tokenizer = self._parts.input_processor.model.tokenizer
         return tokenizer.wrapped if tokenizer else None
 
     @property
     def max_model_len(self) -> int:
-        return self._parts.intake.max_model_len
+        return self._parts.input_processor.max_model_len
 
     @property
     def stats(self) -> EngineStats:
         with self._lock:
             parts, blocks = self._parts, self._parts.runner.kv.blocks
             return EngineStats(
-                speculation=parts.total.snapshot(parts.intake.lossless),
-                acceptor_faults=parts.runner.judge.faults.count,
+                speculation=parts.total.snapshot(parts.input_processor.lossless),
+                acceptor_faults=parts.runner.verifier.faults.count,
                 observer_faults=parts.observing.faults.count,
                 preemptions=parts.scheduler.preemptions,
                 running=len(parts.scheduler.running),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 from forerun.core.api.observer import Observation, Observer, Round
-from forerun.core.scheduler.chunk_output import Outcome, committed_states
+from forerun.core.scheduler.chunk_output import ChunkOutput, committed_states
 from forerun.core.scheduler.counters import Faults
 from forerun.core.scheduler.request import Completion, Request
 
@@ -23,20 +23,20 @@ class Observing:
                 self.faults.report(f"{name} failed, and is dropped", error)
                 del self._observers[name]
 
-    def show(self, passes: Sequence[tuple[Outcome, Round | None]]) -> None:
+    def show(self, passes: Sequence[tuple[ChunkOutput, Round | None]]) -> None:
         if not self._observers:
             return
         news = []
-        for outcome, last_round in passes:
-            completion = outcome.chunk.completion
+        for output, last_round in passes:
+            completion = output.chunk.completion
             if (mark := self._marks.get(completion, 0)) < completion.computed:
-                news.append((outcome, mark, last_round))
+                news.append((output, mark, last_round))
                 self._marks[completion] = completion.computed
 
         def observe(observer: Observer) -> None:
-            spans, states = [], committed_states([outcome for outcome, _, _ in news], observer.taps)
-            for (outcome, mark, last_round), hidden in zip(news, states, strict=True):
-                completion, start = outcome.chunk.completion, outcome.chunk.start
+            spans, states = [], committed_states([output for output, _, _ in news], observer.taps)
+            for (output, mark, last_round), hidden in zip(news, states, strict=True):
+                completion, start = output.chunk.completion, output.chunk.start
                 spans.append(completion.span(mark, None if hidden is None else hidden[mark - start :], last_round))
             observer.observe(Observation(tuple(spans)))
 

@@ -9,10 +9,10 @@ from forerun.core.api.proposer import Needs, Proposer
 from forerun.core.attention.kv_cache import BlockTable
 from forerun.core.config.spelling import fold
 from forerun.core.errors import ConfigError, ModelError, unknown
-from forerun.core.registry.plugin_set import Member, close_plugin
+from forerun.core.registry.plugin_set import LoadedProposer, close_plugin
 from forerun.core.scheduler.request import Completion
-from forerun.core.spec_decode.proposer_runner import Source
-from forerun.core.spec_decode.speculator import Team
+from forerun.core.spec_decode.proposer_runner import ProposerRunner
+from forerun.core.spec_decode.speculator import Speculator
 
 _MEANINGS = {
     "taps": "tapped layers",
@@ -39,11 +39,16 @@ class Heads:
     """The proposers whose options are `HeadOptions`."""
 
     def __init__(
-        self, members: Sequence[Member], sources: Sequence[Source], setup: Setup, team: Team, blocks: BlockTable
+        self,
+        members: Sequence[LoadedProposer],
+        sources: Sequence[ProposerRunner],
+        setup: Setup,
+        speculator: Speculator,
+        blocks: BlockTable,
     ) -> None:
         pairs = zip(members, sources, strict=True)
         self._running = {fold(source.label): (member, source) for member, source in pairs if member.has_head}
-        self._setup, self._team, self._blocks = setup, team, blocks
+        self._setup, self._team, self._blocks = setup, speculator, blocks
 
     def replace(self, model: Any, revision: str | None, method: str | None, running: Sequence[Completion]) -> None:
         """Whatever can fail comes first, and changes nothing."""

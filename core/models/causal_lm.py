@@ -10,7 +10,7 @@ from forerun.core.attention.kv_cache import PagedKV
 from forerun.kernels.interface import Kernels, KVShape, Matrix, Norm
 
 
-class Backbone(ABC):
+class CausalLM(ABC):
     kv_layers: tuple[KVShape, ...]
     vocab_size: int
     hidden_size: int  # of the input embeddings
@@ -57,10 +57,10 @@ def look_up(kernels: Kernels, matrix: Matrix, ids: Tensor) -> Tensor:
 
 
 def normalise(kernels: Kernels, x: Tensor, norm: Norm, delta: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`kernels.add_norm` on any layout of `x`, into new tensors: the sum, and its norm."""
+    """`kernels.add_rms_norm` on any layout of `x`, into new tensors: the sum, and its norm."""
     rows = _as_rows(kernels, x, len(norm.weight))
     total, out = torch.empty_like(rows), torch.empty_like(rows)
-    kernels.add_norm(
+    kernels.add_rms_norm(
         rows, None if delta is None else _as_rows(kernels, delta.expand_as(x), x.shape[-1]), norm, total, out
     )
     return total.view(x.shape), out.view(x.shape)

@@ -10,7 +10,7 @@ from torch import Tensor
 from forerun.core.attention.buffers import Places
 from forerun.core.models.causal_lm import multiply, normalise
 from forerun.core.models.loaded import Placed
-from forerun.kernels.interface import ENTRY, Kernels, KVLayer, KVShape, Matrix, Norm, Rotary, Rows, Scoring
+from forerun.kernels.interface import ENTRY, AttentionMetadata, Kernels, KVLayer, KVShape, Matrix, Norm, Rotary, Scoring
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class HeadLayer:
         queries = multiply(self._kernels, x, self._queries).unflatten(1, (-1, self._shape.key_dim))
         placed, pages = self._store(x, places, queries)
         window, attended = None if self._anchored else self._window, torch.empty_like(queries)
-        self._kernels.attend(
+        self._kernels.paged_attention(
             queries, pages, self._visible(placed), Scoring(self._shape.key_dim**-0.5, window), attended
         )
         return multiply(self._kernels, attended.flatten(1), self._output)
@@ -58,7 +58,7 @@ class HeadLayer:
         total, normed = normalise(self._kernels, residual, self._mlp_norm, attended)
         gates = multiply(self._kernels, normed, self._gate_and_up).flatten(0, -2)
         activated = gates.new_empty(len(gates), self._down.inputs)
-        self._kernels.gated_silu(gates, activated)
+        self._kernels.silu_and_mul(gates, activated)
         return total + multiply(self._kernels, activated, self._down).view_as(total)
 
     def _store(self, x: Tensor, places: Places, queries: Tensor | None) -> tuple[Placed, KVLayer]:
@@ -75,7 +75,7 @@ class HeadLayer:
         self._kernels.rotate_and_store(queries, keys, values, self._rotary(placed.reach), pages, placed.rows)
         return placed, pages
 
-    def _visible(self, placed: Placed) -> Rows:
+    def _visible(self, placed: Placed) -> AttentionMetadata:
         rows = placed.rows if self._causal else dataclasses.replace(placed.rows, seen=placed.rows.ends)
         if self._anchored and self._window is not None:
             if not placed.block:

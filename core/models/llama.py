@@ -12,9 +12,9 @@ from forerun.core.device.hardware import zeros
 from forerun.core.loader.checkpoint import Checkpoint
 from forerun.core.loader.files import with_progress
 from forerun.core.loader.weights import EMBEDDING, HEAD, Weights, head_dim
-from forerun.core.models.causal_lm import Backbone, is_customised, look_up, multiply, normalise
+from forerun.core.models.causal_lm import CausalLM, is_customised, look_up, multiply, normalise
 from forerun.core.models.positions import rotary_table
-from forerun.kernels.interface import Kernels, KVShape, Matrix, Norm, Rotary, Rows, Scoring
+from forerun.kernels.interface import AttentionMetadata, Kernels, KVShape, Matrix, Norm, Rotary, Scoring
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _RECORDINGS = 64  # passes of different sizes that are kept ready to replay
@@ -66,7 +66,7 @@ def _load_layer(weights: Weights, config: Any, index: int, table: Tensor) -> _La
     )
 
 
-class Decoder(Backbone):
+class LlamaModel(CausalLM):
     capturable = True
 
     def __init__(self, checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> None:
@@ -137,7 +137,7 @@ class Decoder(Backbone):
             del recordings[next(iter(recordings))]
         replay()
 
-    def _run(self, rows: Rows, kv: PagedKV, tapped: dict[int, Tensor]) -> None:
+    def _run(self, rows: AttentionMetadata, kv: PagedKV, tapped: dict[int, Tensor]) -> None:
         kernels, count = self._kernels, len(rows.slots)
         residual, normed, delta = (self._buffer(name, count) for name in ("residual", "normed", "delta"))
         qkv, attended, gate_up, activated = (
@@ -147,16 +147,16 @@ class Decoder(Backbone):
         attended_by_head = attended.view(queries.shape)
         for index, (layer, pages) in enumerate(zip(self._layers, kv.layers, strict=True)):
             entering = tapped.get(index, residual)
-            kernels.add_norm(residual, delta if index else None, layer.attention_norm, entering, normed)
+            kernels.add_rms_norm(residual, delta if index else None, layer.attention_norm, entering, normed)
             kernels.linear(normed, layer.qkv, qkv)
             kernels.rotate_and_store(queries, keys, values, layer.rotary, pages, rows)
-            kernels.attend(queries, pages, rows, layer.scoring, attended_by_head)
+            kernels.paged_attention(queries, pages, rows, layer.scoring, attended_by_head)
             kernels.linear(attended, layer.output, delta)
-            kernels.add_norm(entering, delta, layer.mlp_norm, residual, normed)
+            kernels.add_rms_norm(entering, delta, layer.mlp_norm, residual, normed)
             kernels.linear(normed, layer.gate_up, gate_up)
-            kernels.gated_silu(gate_up, activated)
+            kernels.silu_and_mul(gate_up, activated)
             kernels.linear(activated, layer.down, delta)
-        kernels.add_norm(residual, delta, self._norm, tapped.get(self.num_layers, residual), normed)
+        kernels.add_rms_norm(residual, delta, self._norm, tapped.get(self.num_layers, residual), normed)
 
     def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
         return look_up(self._kernels, self._embedding, ids)

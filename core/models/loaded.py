@@ -12,15 +12,15 @@ from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.files import failing_as
 from forerun.core.loader.tokenizer import Tokenizer
 from forerun.core.models import llama
-from forerun.core.models.causal_lm import Backbone
-from forerun.kernels.interface import Kernels, Rows
+from forerun.core.models.causal_lm import CausalLM
+from forerun.kernels.interface import AttentionMetadata, Kernels
 
 
 @dataclass(frozen=True)
 class Placed:
     """What `forerun.Places` stands for."""
 
-    rows: Rows
+    rows: AttentionMetadata
     kv: PagedKV
     reach: int  # every position is below it
     block: int = 0  # passing rows for each request; 0 if the rows are committed
@@ -31,13 +31,15 @@ def in_range(kernels: Kernels, indices: Tensor, count: int) -> Tensor:
     return indices.to(kernels.device, torch.int64).clamp(0, count - 1).flatten().contiguous()
 
 
-def _load_backbone(checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> Backbone:
+def _load_backbone(checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> CausalLM:
     if llama.is_supported(checkpoint):
         with failing_as(f"cannot load model {checkpoint.name!r}"):
-            return llama.Decoder(checkpoint, dtype, kernels, max_context, max_rows)
-    from forerun.core.models.transformers_model import Bridge  # transformers' modelling code takes seconds to import
+            return llama.LlamaModel(checkpoint, dtype, kernels, max_context, max_rows)
+    from forerun.core.models.transformers_model import (
+        TransformersModel,  # transformers' modelling code takes seconds to import
+    )
 
-    return Bridge(checkpoint, dtype, kernels, max_context)
+    return TransformersModel(checkpoint, dtype, kernels, max_context)
 
 
 class LoadedModel:
@@ -52,10 +54,10 @@ class LoadedModel:
         max_context: int,
         max_rows: int,
     ) -> None:
-        self.backbone = backbone = _load_backbone(checkpoint, dtype, kernels, max_context, max_rows)
-        self.name, self.max_context, self.kv_layers = checkpoint.name, max_context, backbone.kv_layers
-        self.vocab_size, self.hidden_size = backbone.vocab_size, backbone.hidden_size
-        self.num_layers, self.capturable = backbone.num_layers, backbone.capturable
+        self.causal_lm = causal_lm = _load_backbone(checkpoint, dtype, kernels, max_context, max_rows)
+        self.name, self.max_context, self.kv_layers = checkpoint.name, max_context, causal_lm.kv_layers
+        self.vocab_size, self.hidden_size = causal_lm.vocab_size, causal_lm.hidden_size
+        self.num_layers, self.capturable = causal_lm.num_layers, causal_lm.capturable
         self.tokenizer, self.max_rows, self._kernels = tokenizer, max_rows, kernels
         self.weight_dtype = weight_dtype(dtype, checkpoint.stored_dtype)
         ends = [*checkpoint.eos_token_ids(), tokenizer.wrapped.eos_token_id if tokenizer else None]
@@ -67,14 +69,14 @@ class LoadedModel:
         return {index: text for text, index in self.tokenizer.wrapped.get_vocab().items()}
 
     def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
-        rows = self.backbone.embed(in_range(self._kernels, ids, self.vocab_size), raw)
+        rows = self.causal_lm.embed(in_range(self._kernels, ids, self.vocab_size), raw)
         return rows.view(*ids.shape, self.hidden_size)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        return self.backbone.final_norm(hidden)
+        return self.causal_lm.final_norm(hidden)
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self.backbone.head(hidden)
+        return self.causal_lm.head(hidden)
 
     def run(self, places: Places, ids: Tensor, rows: Tensor | None = None) -> Tensor:
         placed: object = places
@@ -87,7 +89,7 @@ class LoadedModel:
         rows = None if rows is None else in_range(self._kernels, rows, count)
         shape = (count if rows is None else len(rows), self.vocab_size)
         logits = torch.empty(shape, dtype=torch.float32, device=self._kernels.device)
-        self.backbone.forward(
+        self.causal_lm.forward(
             Inputs(in_range(self._kernels, ids, self.vocab_size), placed.rows), placed.kv, rows, logits
         )
         return logits

@@ -17,7 +17,7 @@ from forerun.core.attention.tree import NO_DRAFT, Tree
 from forerun.core.errors import ForerunError, ModelError, describe
 from forerun.core.loader.checkpoint import Checkpoint
 from forerun.core.models.adoption import adopt, unsupported
-from forerun.core.models.causal_lm import Backbone
+from forerun.core.models.causal_lm import CausalLM
 from forerun.kernels.interface import BLOCK, Kernels, KVShape, Scoring
 
 _PAGED, _SURVEY = "forerun", "forerun_survey"
@@ -68,11 +68,11 @@ class _Pass:
         self.calls += 1
         out = queries.new_empty(*queries.shape[:2], values.shape[-1])
         kernels.rotate_and_store(queries, keys, values, None, layer, rows)
-        kernels.attend(queries, layer, rows, scoring, out)
+        kernels.paged_attention(queries, layer, rows, scoring, out)
         return out[None]
 
 
-class Bridge(Backbone):
+class TransformersModel(CausalLM):
     def __init__(self, checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int) -> None:
         self._model, self._kernels = adopt(checkpoint, dtype, kernels), kernels
         self._windows: list[int | None] = []

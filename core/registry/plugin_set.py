@@ -24,7 +24,7 @@ from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.positions import context_limit
 from forerun.core.registry.registry import Choice, Registry
 from forerun.core.registry.selection import Method, Selection
-from forerun.core.registry.setup_backend import Lender
+from forerun.core.registry.setup_backend import SetupBackend
 from forerun.kernels.interface import Kernels
 
 logger = logging.getLogger("forerun")
@@ -40,7 +40,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Member:
+class LoadedProposer:
     """A proposer that has started."""
 
     method: Method
@@ -60,10 +60,10 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Lineup:
+class PluginSet:
     acceptor_name: str
     acceptor: Acceptor
-    members: tuple[Member, ...] = ()
+    members: tuple[LoadedProposer, ...] = ()
     observers: dict[str, Observer] = dataclasses.field(default_factory=dict)
     fixed_nodes: int | None = None  # of every draft; None lets the budget set itself
     chains: bool = False  # trees are cut to their best path
@@ -102,7 +102,9 @@ def _load_target(settings: Settings, kernels_name: str, device: torch.device) ->
 
 
 def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
-    lender = Lender(target.model, target.kernels, settings.dtype, target.checkpoint.dummy, target.identify, registry)
+    lender = SetupBackend(
+        target.model, target.kernels, settings.dtype, target.checkpoint.dummy, target.identify, registry
+    )
     return Setup(None, target.model, None, settings.max_num_seqs, target.kernels.device, settings.share_history, lender)
 
 
@@ -114,7 +116,7 @@ def check_taps(name: str, taps: Any, model: LoadedModel) -> None:
             raise ConfigError(f"{name} taps hidden state {tap}, but {model.name!r} has only 0 to {model.num_layers}")
 
 
-def _member(method: Method, name: str, proposer: Proposer, model: LoadedModel, cleanup: ExitStack) -> Member:
+def _member(method: Method, name: str, proposer: Proposer, model: LoadedModel, cleanup: ExitStack) -> LoadedProposer:
     if not isinstance(needs := proposer.needs, Needs):
         raise ConfigError(f"{name}: `needs` must be a forerun.Needs, not {needs!r:.80}")
     if needs.kv_layers and not isinstance(proposer, TensorProposer):
@@ -122,20 +124,20 @@ def _member(method: Method, name: str, proposer: Proposer, model: LoadedModel, c
     check_taps(name, needs.taps, model)
     if (method.max_model_len or 0) > (most := min(model.max_context, needs.max_context or model.max_context)):
         raise ConfigError(f"speculative_config: 'max_model_len' exceeds the {most} that the models allow; lower it")
-    return Member(method, name, proposer, needs, cleanup)
+    return LoadedProposer(method, name, proposer, needs, cleanup)
 
 
-def _check_fit(lineup: Lineup) -> None:
-    acceptor, members = lineup.acceptor, lineup.members
-    if lineup.trees and not acceptor.trees:
+def _check_fit(plugin_set: PluginSet) -> None:
+    acceptor, members = plugin_set.acceptor, plugin_set.members
+    if plugin_set.trees and not acceptor.trees:
         what = " and ".join(member.name for member in members) + (" together draft" if members[1:] else " drafts")
         raise ConfigError(
-            f"{what} trees, which {lineup.acceptor_name} cannot judge as it is set; "
+            f"{what} trees, which {plugin_set.acceptor_name} cannot judge as it is set; "
             "change that, or set 'method' to one that drafts chains"
         )
     for member in (member for member in members if member.needs.probs and members[1:] and not acceptor.follows_picks):
         raise ConfigError(
-            f"{member.name} samples its drafts, which {lineup.acceptor_name} cannot judge in a merged tree; "
+            f"{member.name} samples its drafts, which {plugin_set.acceptor_name} cannot judge in a merged tree; "
             "use it alone, drop its 'draft_sample_method', or drop 'acceptance'"
         )
 
@@ -149,7 +151,7 @@ def close_plugin(plugin: Plugin) -> None:
 
 def start_plugins(
     setup: Setup, target: Target, selection: Selection, watchers: Sequence[Choice], cleanup: ExitStack
-) -> Lineup:
+) -> PluginSet:
     nodes = selection.num_speculative_tokens
 
     def start(choice: Choice, nodes: int | None, stack: ExitStack = cleanup) -> tuple[str, Any]:
@@ -166,5 +168,5 @@ def start_plugins(
     for name, observer in observers.items():
         check_taps(name, observer.taps, target.model)
     chains = selection.by_default and not acceptor.trees  # nobody asked for trees, so that is no cause to refuse
-    _check_fit(lineup := Lineup(acceptor_name, acceptor, tuple(members), observers, nodes, chains))
-    return lineup
+    _check_fit(plugin_set := PluginSet(acceptor_name, acceptor, tuple(members), observers, nodes, chains))
+    return plugin_set

@@ -30,7 +30,7 @@ def _kernels_for(kernels: Kernels, quantization: str | None, dtype: torch.dtype 
 
 
 @dataclass(frozen=True)
-class Lender:
+class SetupBackend:
     target: LoadedModel
     kernels: Kernels
     dtype: str

@@ -14,7 +14,7 @@ from forerun.core.scheduler.scheduler import Chunk
 
 
 @dataclass
-class Outcome:
+class ChunkOutput:
     """Commit decides how much of it is kept. Its tensors are valid until the next pass."""
 
     chunk: Chunk
@@ -31,14 +31,14 @@ class Outcome:
     likeliest: Sequence[Likeliest] = ()  # for the same rows, if asked for
 
 
-def committed_states(outcomes: Sequence[Outcome], taps: tuple[int, ...]) -> Sequence[Tensor | None]:
+def committed_states(outputs: Sequence[ChunkOutput], taps: tuple[int, ...]) -> Sequence[Tensor | None]:
     """A copy of each outcome's tapped states, at those of its positions that are now committed."""
-    if not (taps and outcomes):
-        return [None] * len(outcomes)
+    if not (taps and outputs):
+        return [None] * len(outputs)
     kept = []
-    for one in outcomes:
+    for one in outputs:
         rows = [*range(one.chunk.count), *(one.chunk.count + node for node in one.path)]
         kept.append([one.first_row + row for row in rows[: one.chunk.completion.computed - one.chunk.start]])
-    states = [outcomes[0].tapped[tap] for tap in taps]
+    states = [outputs[0].tapped[tap] for tap in taps]
     index = upload(integers([row for rows in kept for row in rows]), states[0].device)
     return torch.cat([state[index] for state in states], 1).split([len(rows) for rows in kept])

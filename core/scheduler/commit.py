@@ -3,8 +3,8 @@
 from forerun.core.api.observer import Round
 from forerun.core.api.outputs import FinishReason, TokenLogprobs
 from forerun.core.logits.processors import processor_failure
-from forerun.core.scheduler.chunk_output import Outcome
-from forerun.core.scheduler.counters import Tally
+from forerun.core.scheduler.chunk_output import ChunkOutput
+from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.request import Completion
 
 
@@ -30,14 +30,14 @@ def _take(completion: Completion, token: int, logprobs: TokenLogprobs | None) ->
         finish(completion, "length")
 
 
-def commit(outcome: Outcome, total: Tally) -> Round | None:
+def commit(output: ChunkOutput, total: SpecDecodeCounters) -> Round | None:
     """Returns the record of a decode pass. A failure is left in the request's `error`."""
-    chunk, completion, request = outcome.chunk, outcome.chunk.completion, outcome.chunk.completion.request
+    chunk, completion, request = output.chunk, output.chunk.completion, output.chunk.completion.request
     if request.prompt_logprobs is not None:
-        request.prompt_logprobs += outcome.prompt_logprobs
-    before, error = len(completion.tokens), outcome.error
-    for index, token in enumerate(outcome.tokens):
-        _take(completion, token, outcome.logprobs[index] if outcome.logprobs else None)
+        request.prompt_logprobs += output.prompt_logprobs
+    before, error = len(completion.tokens), output.error
+    for index, token in enumerate(output.tokens):
+        _take(completion, token, output.logprobs[index] if output.logprobs else None)
         if completion.finish_reason:
             break
         try:
@@ -46,14 +46,14 @@ def commit(outcome: Outcome, total: Tally) -> Round | None:
             error = processor_failure(failure)
             break
     if error and not (completion.finish_reason or request.error):
-        request.error, request.error_is_own = error, outcome.error_is_own
+        request.error, request.error_is_own = error, output.error_is_own
     completion.computed = len(completion.tokens) - 1 if chunk.samples else chunk.start + chunk.count
     emitted = len(completion.tokens) - before
-    path = outcome.path[:emitted]
-    proposers = [outcome.draft.proposers[node] for node in path]
+    path = output.path[:emitted]
+    proposers = [output.draft.proposers[node] for node in path]
     completion.drafted_by += [*proposers, *[None] * (emitted - len(path))]
     if not (chunk.decoding and emitted):
         return None
-    for tally in (request.tally, total):
-        tally.add_pass(outcome.draft.depths, proposers, emitted)
-    return Round(chunk.start, outcome.draft.tokens, outcome.draft.parents, path, None)
+    for counters in (request.counters, total):
+        counters.add_pass(output.draft.depths, proposers, emitted)
+    return Round(chunk.start, output.draft.tokens, output.draft.parents, path, None)

@@ -9,7 +9,7 @@ from forerun.core.errors import describe
 logger = logging.getLogger("forerun")
 
 
-class Tally:
+class SpecDecodeCounters:
     def __init__(self) -> None:
         self.passes = self.drafts = self.emitted = self.proposer_faults = 0
         self._drafted: Counter[int] = Counter()

@@ -28,7 +28,7 @@ _SALT = "cache_salt"
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputProcessor:
     model: LoadedModel
     kernels: Kernels
     max_model_len: int
@@ -112,7 +112,7 @@ class Intake:
 
     def _check_embeds(self, embeds: Any) -> Tensor:
         width = self.model.hidden_size
-        if not self.model.backbone.takes_embeddings:
+        if not self.model.causal_lm.takes_embeddings:
             raise RequestError(f"{self.model.name!r} reads token ids beyond its embedding table; pass prompt_token_ids")
         if not isinstance(embeds, Tensor) or not embeds.is_floating_point():
             found = embeds.dtype if isinstance(embeds, Tensor) else type(embeds).__name__

@@ -34,7 +34,7 @@ class _Chain:
     offered: Sequence[int] = ()  # pages so far: the target's, then each source's
 
 
-class Prefixes:
+class PrefixCache:
     def __init__(self, blocks: BlockTable, sources: Sequence[Drafter]) -> None:
         self._blocks, self._sources = blocks, sources
         # A head's row is made from the token that follows it, so a page then depends on one token more.

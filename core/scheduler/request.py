@@ -8,7 +8,7 @@ from forerun.core.api.observer import Round, Span
 from forerun.core.api.outputs import CompletionOutput, FinishReason, RequestOutput, TokenLogprobs
 from forerun.core.api.params import SamplingParams
 from forerun.core.logits.processors import Processors
-from forerun.core.scheduler.counters import Tally
+from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.text import Text
 
 NO_SLOT = -1
@@ -26,7 +26,7 @@ class Request:
     lossless: bool
     prompt_logprobs: list[TokenLogprobs | None] | None
     completions: list["Completion"] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
+    counters: SpecDecodeCounters = field(default_factory=SpecDecodeCounters)
     error: str | None = None
     error_is_own: bool = False
     cache_salt: str | None = None
@@ -52,7 +52,7 @@ class Request:
             prompt_token_ids=self.prompt_ids and self.prompt_ids.copy(),
             prompt_logprobs=self.prompt_logprobs and self.prompt_logprobs.copy(),
             outputs=[completion.result() for completion in self.completions],
-            speculation=self.tally.snapshot(self.lossless),
+            speculation=self.counters.snapshot(self.lossless),
             finished=self.finished,
             error=self.error,
             error_is_own=self.error_is_own,

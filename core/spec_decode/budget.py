@@ -28,7 +28,7 @@ _HORIZON = 200  # the most tokens of a reply that are counted on, to pay for rea
 _LENIENCE = 0.7  # a proposer's own confidence is not calibrated, so its floors lie below the price
 
 
-class Prospects:
+class ProposerStats:
     """What one proposer's drafts have lately been worth, node by node, what they cost, and the plan for it."""
 
     def __init__(self, most: int) -> None:
@@ -136,7 +136,7 @@ class Prospects:
 class Budget:
     def __init__(self, most: Sequence[int], knee: float) -> None:
         """`most` has each proposer's greatest draft, and `knee` is as for `PassCost`."""
-        self.prospects = [Prospects(nodes) for nodes in most]
+        self.stats = [ProposerStats(nodes) for nodes in most]
         self._passes, self._most = PassCost(knee), max(most)
         self._requests = self._age = 0  # that the plan is for, and its steps so far
         self._plain_seconds, self._rate, self._added = 1.0, 1.0, [0.0]
@@ -155,13 +155,13 @@ class Budget:
             self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
             self._added = self._row_seconds(requests, requests * self._most)
             prices = np.array(self._added) * self._rate
-            for one in self.prospects:
+            for one in self.stats:
                 one.plan(requests, prices, self._rate)
-        allowance, self._unspent = self._unspent * _TRIAL_SHARE / len(self.prospects), 0.0
-        return [one.begin_step(allowance, doubt) for one, doubt in zip(self.prospects, in_doubt, strict=True)]
+        allowance, self._unspent = self._unspent * _TRIAL_SHARE / len(self.stats), 0.0
+        return [one.begin_step(allowance, doubt) for one, doubt in zip(self.stats, in_doubt, strict=True)]
 
     def forget(self, source: int, most: int) -> None:
-        self.prospects[source], self._requests = Prospects(most), 0  # which calls for a new plan
+        self.stats[source], self._requests = ProposerStats(most), 0  # which calls for a new plan
 
     def _row_seconds(self, rows: int, extra: int) -> list[float]:
         """What 0 to `extra` nodes would add to a pass of `rows`."""
@@ -174,17 +174,17 @@ class Budget:
     def worth_reading(self, source: int, rows: int, written: int, most: int) -> bool:
         """Whether a proposer's drafts for the rest of a reply should make up for the rows that it must first read."""
         # A reply that has outlasted the usual length is likely to go on for as long again.
-        one, left = self.prospects[source], min(most - written, max(self._reply - written, written), _HORIZON)
+        one, left = self.stats[source], min(most - written, max(self._reply - written, written), _HORIZON)
         return rows * one.cost.per_row_read <= one.surplus * left / self._tokens
 
     def is_quick(self, source: int, rows: int) -> bool:
         """Whether a proposer reads so many rows within the time of a step."""
-        return rows * self.prospects[source].cost.per_row_read <= self._plain_seconds
+        return rows * self.stats[source].cost.per_row_read <= self._plain_seconds
 
     def record_reading(self, source: int, rows: int, seconds: float) -> None:
         # A first reading that takes longer than the target's own has compiled something.
         if source in self._have_read or seconds <= self._passes.curve(rows, 0)[0]:
-            self.prospects[source].cost.record_reading(rows, seconds)
+            self.stats[source].cost.record_reading(rows, seconds)
         self._have_read.add(source)
 
     def record_reply(self, tokens: int | None) -> None:
@@ -199,7 +199,7 @@ class Budget:
         # A prompt's time is left out: beside it, any node would seem to cost next to nothing.
         speeds = [gain / (self._plain_seconds + drafting_seconds + added[n]) for n, gain in enumerate(tokens)]
         count = speeds.index(max(speeds))
-        if self._probe_credit > 0 and rows == self._requests and any(one.drafts_to_spare for one in self.prospects):
+        if self._probe_credit > 0 and rows == self._requests and any(one.drafts_to_spare for one in self.stats):
             likely = sum(reach > _PROBE_CHANCE for reach in reaches)
             count = self._probe(speeds[: max(count, likely) + 1], count)
         return count, (tokens[count] - self._requests) / self._rate - added[count]

@@ -13,17 +13,17 @@ from forerun.core.api.tensor_proposer import Frontier, Reading, TensorProposer
 from forerun.core.api.untrusted import vet
 from forerun.core.attention.buffers import Embedded, InputBuffers, Places, Segment, lay_out, overlay
 from forerun.core.attention.kv_cache import PagedKV
-from forerun.core.device.graphs import Region, power_of_two
+from forerun.core.device.graphs import CudaGraphRunner, power_of_two
 from forerun.core.device.hardware import zeros
 from forerun.core.device.transfer import integers, upload
 from forerun.core.models.loaded import Placed
 from forerun.core.scheduler.request import Completion
 from forerun.core.scheduler.scheduler import DraftPolicy
-from forerun.core.spec_decode.draft_sampler import Dice, dice_tables
-from forerun.kernels.interface import SIZE, Kernels, Nodes
+from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
+from forerun.kernels.interface import SIZE, DraftTensors, Kernels
 
 # The drafts, whether they were sampled, their faults as `untrusted.vet` gives them, and their confidence.
-_Drafted = tuple[Nodes, bool, Tensor, Tensor | None]
+_Drafted = tuple[DraftTensors, bool, Tensor, Tensor | None]
 
 
 @dataclass
@@ -71,7 +71,7 @@ class DeviceDrafter:
         self._capacity = max(self.max_rows, self.slots * (self._passing + 1))
         self._buffers = InputBuffers(self._capacity, self._passing if needs.trees else 0, self.kv.blocks, kernels)
         self._hidden = zeros((self._capacity, len(needs.taps) * self.hidden_size), kernels.dtype, kernels.device)
-        self._region = Region(self.name, kernels.device)
+        self._graph_runner = CudaGraphRunner(self.name, kernels.device)
         self._unread: dict[int, _Unread] = {}
         self._promising: Callable[[list[list[float]]], bool] | None = None
 
@@ -134,7 +134,7 @@ class DeviceDrafter:
             ids, hidden, self._places(segments, len(ids), None, 0), last, partial(overlay, embedded=embedded)
         )
 
-    def _places(self, segments: Tensor, count: int, nodes: Nodes | None, skip: int) -> Places:
+    def _places(self, segments: Tensor, count: int, nodes: DraftTensors | None, skip: int) -> Places:
         reach = self.policy.max_context + self.policy.lookahead
         return Places(
             Placed(
@@ -162,11 +162,11 @@ class DeviceDrafter:
             keys.append((one.slot, completion.tokens[-1], limit, last, limit + self.policy.lookahead))
         ahead += [(row, 1, 0, 0, 0, 0) for row in range(len(ahead), requests)]
         keys += [(self.slots, 0, 0, 0, 0)] * (requests - len(keys))
-        dice = dice_tables(completions, requests) if self.proposer.needs.probs else (None, None)
-        inputs = (segments, ids, integers(ahead), integers(list(zip(*keys, strict=True))), *dice)
+        sampler = sampling_tables(completions, requests) if self.proposer.needs.probs else (None, None)
+        inputs = (segments, ids, integers(ahead), integers(list(zip(*keys, strict=True))), *sampler)
         width = self.policy.nodes if static and self.fixed_width else max(limits)
         try:
-            result = self._region.run(self._draft, static, *inputs, width=width)
+            result = self._graph_runner.run(self._draft, static, *inputs, width=width)
         finally:
             self._promising = None
         for one in unread:
@@ -174,7 +174,14 @@ class DeviceDrafter:
         return result
 
     def _draft(
-        self, segments: Tensor, ids: Tensor, ahead: Tensor, keys: Tensor, dice: Tensor | None, heat: Tensor, width: int
+        self,
+        segments: Tensor,
+        ids: Tensor,
+        ahead: Tensor,
+        keys: Tensor,
+        sampler: Tensor | None,
+        temperature: Tensor,
+        width: int,
     ) -> _Drafted:
         slots, last_tokens, limits, last, room = keys.unbind()
 
@@ -187,12 +194,16 @@ class DeviceDrafter:
                     raise ValueError(f"place() takes {[len(ahead), start + count]} parents, with Needs(trees=True)")
                 earlier = torch.arange(-1, start + count - 1, device=ahead.device)
                 parents = parents.long().clamp(min=-1).minimum(earlier).contiguous()
-            return self._places(table, len(ahead) * count, Nodes(room.clamp(max=start + count), None, parents), start)
+            return self._places(
+                table, len(ahead) * count, DraftTensors(room.clamp(max=start + count), None, parents), start
+            )
 
         def sample(logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-            if dice is None:
+            if sampler is None:
                 raise ValueError("sample() needs Needs(probs=True)")
-            return Dice(dice, heat, self.kernels, self.probs.shape[2], self.shares_noise).sample(logits, depth)
+            return DraftSampler(sampler, temperature, self.kernels, self.probs.shape[2], self.shares_noise).sample(
+                logits, depth
+            )
 
         def promising(confidence: Tensor) -> bool:
             return self._promising is None or self._promising(confidence.tolist())

@@ -15,15 +15,15 @@ from forerun.core.api.observer import Observation, Round
 from forerun.core.api.proposer import Admission, Proposal, Proposer
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.api.untrusted import REASONS, read_draft
-from forerun.core.attention.draft_batch import Drafts, as_nodes
+from forerun.core.attention.draft_batch import DraftBatch, as_nodes
 from forerun.core.attention.tree import NO_DRAFT, Tree
 from forerun.core.device.transfer import integers, upload
-from forerun.core.scheduler.chunk_output import Outcome, committed_states
-from forerun.core.scheduler.counters import Faults, Tally
+from forerun.core.scheduler.chunk_output import ChunkOutput, committed_states
+from forerun.core.scheduler.counters import Faults, SpecDecodeCounters
 from forerun.core.scheduler.request import Completion
 from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
-from forerun.core.spec_decode.draft_sampler import Dice, dice_tables
+from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
 from forerun.kernels.interface import Kernels
 
 logger = logging.getLogger("forerun")
@@ -35,7 +35,7 @@ _Asked = Mapping[int, tuple[Completion, int]]  # by chunk: whom to draft for, an
 
 
 @dataclass
-class Order:
+class DraftRequest:
     """What a step wants of one proposer."""
 
     readers: Sequence[Completion]  # to be caught up with
@@ -55,17 +55,17 @@ class _Backlog:
 
 
 @dataclass(eq=False)
-class Source:
+class ProposerRunner:
     label: str  # as results name it
     name: str  # as messages do
     proposer: Proposer
     kernels: Kernels
     on_device: DeviceDrafter | None  # if it is a `TensorProposer`
-    probs: Tensor  # [slots, nodes, V] for sampled drafts, in the order of the step's `Drafts`
+    probs: Tensor  # [slots, nodes, V] for sampled drafts, in the order of the step's `DraftBatch`
     most: int  # nodes in a draft
     max_context: int
     shares_noise: bool
-    total: Tally
+    total: SpecDecodeCounters
     advises: bool  # poor acceptance would be the proposer's fault
     limit_notice: str | None  # until it has been given
     _drafts: int = 0
@@ -101,7 +101,7 @@ class Source:
         """Its rows that the proposer has yet to see, the rest of its prompt included."""
         return len(completion.tokens) - 1 - self._seen(completion)
 
-    def propose(self, order: Order) -> Drafts | None:
+    def propose(self, order: DraftRequest) -> DraftBatch | None:
         """Call `catch_up` first."""
         order.asked = {
             index: (completion, min(limit, self.max_context - len(completion.tokens)))
@@ -115,7 +115,7 @@ class Source:
             order.floors = ()
         return self._draft_on_device(self.on_device, order) if self.on_device else self._draft_on_host(order)
 
-    def propose_and_read(self, order: Order) -> tuple[dict[int, Tree], Drafts | None]:
+    def propose_and_read(self, order: DraftRequest) -> tuple[dict[int, Tree], DraftBatch | None]:
         """`propose`, with a tree on the host for each chunk that is left in the order."""
         drafts, trees = self.propose(order), dict.fromkeys(order.asked, NO_DRAFT)
         if drafts:
@@ -126,25 +126,27 @@ class Source:
                 trees[index] = Tree(tree.tokens, tree.parents) if blind else tree
         return trees, drafts
 
-    def report_faults(self, drafts: Drafts | None, by_chunk: Sequence[Completion] | Mapping[int, Completion]) -> None:
+    def report_faults(
+        self, drafts: DraftBatch | None, by_chunk: Sequence[Completion] | Mapping[int, Completion]
+    ) -> None:
         """Those that were found on the device, once the drafts have been read."""
         if drafts and drafts.faults is not None:
             for index, reason in zip(drafts.chunks, drafts.faults.tolist(), strict=True):
                 if reason:
                     self._fault("draft", ValueError(REASONS[reason - 1]), [by_chunk[index]])
 
-    def record(self, passes: Sequence[tuple[Outcome, Round | None]]) -> None:
+    def record(self, passes: Sequence[tuple[ChunkOutput, Round | None]]) -> None:
         """Keep what the proposer needs of a committed pass."""
         needs = self.proposer.needs
-        followed = [(outcome, last_round) for outcome, last_round in passes if self._keeps_up(outcome.chunk)]
-        states = committed_states([outcome for outcome, _ in followed], needs.taps)
-        for (outcome, last_round), hidden in zip(followed, states, strict=True):
-            backlog = self._backlogs[outcome.chunk.completion]
+        followed = [(output, last_round) for output, last_round in passes if self._keeps_up(output.chunk)]
+        states = committed_states([output for output, _ in followed], needs.taps)
+        for (output, last_round), hidden in zip(followed, states, strict=True):
+            backlog = self._backlogs[output.chunk.completion]
             if hidden is not None:  # rows that wait must not keep the whole batch's alive
                 backlog.hidden.append(hidden.clone() if backlog.hidden else hidden)
             if last_round and (needs.logits or needs.likeliest):
-                logits = outcome.logits.clone() if needs.logits and outcome.logits is not None else None
-                likeliest = tuple(row[: needs.likeliest] for row in outcome.likeliest if needs.likeliest) or None
+                logits = output.logits.clone() if needs.logits and output.logits is not None else None
+                likeliest = tuple(row[: needs.likeliest] for row in output.likeliest if needs.likeliest) or None
                 last_round = dataclasses.replace(last_round, logits=logits, likeliest=likeliest)
             backlog.last_round = last_round
 
@@ -223,7 +225,7 @@ class Source:
     def _fault(self, method: str, error: Exception, completions: Sequence[Completion]) -> None:
         self._faults.report(f"{self.name} failed in {method}(), which costs only its drafts", error)
         for completion in completions:
-            completion.request.tally.proposer_faults += 1
+            completion.request.counters.proposer_faults += 1
             self.total.proposer_faults += 1
 
     def catch_up(self, completions: Sequence[Completion]) -> int:
@@ -246,7 +248,7 @@ class Source:
                 self._give_up(completion)
         return rows
 
-    def _draft_on_device(self, drafter: DeviceDrafter, order: Order) -> Drafts | None:
+    def _draft_on_device(self, drafter: DeviceDrafter, order: DraftRequest) -> DraftBatch | None:
         completions, limits = zip(*order.asked.values(), strict=True)
 
         def promising(chains: Sequence[Sequence[float]]) -> bool:
@@ -260,13 +262,13 @@ class Source:
         except Exception as error:
             self._fault("draft", error, completions)
             return None
-        drafts = Drafts(list(order.asked), limits, nodes, sampled, None, faults, confidence, self.label)
+        drafts = DraftBatch(list(order.asked), limits, nodes, sampled, None, faults, confidence, self.label)
         # Where reading is free, it spares the rows that a short draft leaves empty. Processors need the tokens.
         if not self.kernels.capturable or any(completion.processors.active for completion in completions):
             drafts.read_now(self.kernels.device)
         return drafts
 
-    def _draft_on_host(self, order: Order) -> Drafts | None:
+    def _draft_on_host(self, order: DraftRequest) -> DraftBatch | None:
         answered = zip(order.asked, self._ask(list(order.asked.values()), order), strict=True)
         if not (answers := {index: answer for index, answer in answered if answer[0]}):
             return None
@@ -275,9 +277,9 @@ class Source:
             for row, (tree, probs) in enumerate(answers.values()):
                 q = functional.one_hot(integers(tree.tokens), self.probs.shape[2]) if probs is None else probs
                 self.probs[row, : len(tree)] = q
-        return Drafts(list(answers), [len(tree) for tree in trees], as_nodes(trees), sampled, trees)
+        return DraftBatch(list(answers), [len(tree) for tree in trees], as_nodes(trees), sampled, trees)
 
-    def _ask(self, asked: Sequence[tuple[Completion, int]], order: Order) -> list[tuple[Tree, Tensor | None]]:
+    def _ask(self, asked: Sequence[tuple[Completion, int]], order: DraftRequest) -> list[tuple[Tree, Tensor | None]]:
         completions, limits = zip(*asked, strict=True)
         proposal = Proposal(
             slots=tuple(completion.slot for completion in completions),
@@ -300,5 +302,9 @@ class Source:
     def _sample(
         self, batch: Sequence[Completion], logits: Tensor, depth: int, rows: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
-        keys, heat = (upload(table, self.kernels.device) for table in dice_tables([batch[row] for row in rows]))
-        return Dice(keys, heat, self.kernels, self.probs.shape[2], self.shares_noise).sample(logits, depth)
+        keys, temperature = (
+            upload(table, self.kernels.device) for table in sampling_tables([batch[row] for row in rows])
+        )
+        return DraftSampler(keys, temperature, self.kernels, self.probs.shape[2], self.shares_noise).sample(
+            logits, depth
+        )

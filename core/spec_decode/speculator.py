@@ -9,21 +9,21 @@ from collections.abc import Sequence
 from functools import partial
 
 from forerun.core.api.observer import Round
-from forerun.core.attention.draft_batch import Drafts, as_nodes
+from forerun.core.attention.draft_batch import DraftBatch, as_nodes
 from forerun.core.attention.tree import NO_DRAFT, Tree
 from forerun.core.device.graphs import cold_runs
-from forerun.core.scheduler.chunk_output import Outcome
+from forerun.core.scheduler.chunk_output import ChunkOutput
 from forerun.core.scheduler.request import Completion
 from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.spec_decode.budget import STEP_NODES, Budget
 from forerun.core.spec_decode.merging import Calibration, Candidates
-from forerun.core.spec_decode.proposer_runner import Order, Source
+from forerun.core.spec_decode.proposer_runner import DraftRequest, ProposerRunner
 
 _LONG_READING = 24  # rows for each request: more than any one pass commits
 
 
-class Team:
-    def __init__(self, sources: Sequence[Source], budget: Budget | None, chains: bool) -> None:
+class Speculator:
+    def __init__(self, sources: Sequence[ProposerRunner], budget: Budget | None, chains: bool) -> None:
         """Without a budget, every draft is as long as its limit allows. With `chains`, none branches."""
         self._chains = chains
         self.likeliest = max(source.proposer.needs.likeliest for source in sources)  # to report in this step
@@ -51,13 +51,13 @@ class Team:
         self.likeliest = max((source.proposer.needs.likeliest for source in active), default=0)
         return min(sum(self._widths), STEP_NODES // requests)
 
-    def propose(self, chunks: Sequence[Chunk]) -> Drafts | None:
+    def propose(self, chunks: Sequence[Chunk]) -> DraftBatch | None:
         if self._only:
             order = self._order(0, chunks)
             self._only.catch_up(order.readers)
             return self._only.propose(order)
         self._offers, self._saved, spent = {}, 0.0, {}
-        sampled: Drafts | None = None
+        sampled: DraftBatch | None = None
         for number, source in enumerate(self._sources):
             order, start = self._order(number, chunks), time.perf_counter()
             order.branching = not self._chains
@@ -79,14 +79,14 @@ class Team:
         # Sampled drafts keep their places, which are those of their distributions.
         kept = list(sampled.chunks) if sampled else [index for index, tree in trees.items() if tree]
         chosen = [trees[index] for index in kept]
-        drafts = Drafts(kept, [*map(len, chosen)], as_nodes(chosen), bool(sampled), chosen) if any(chosen) else None
+        drafts = DraftBatch(kept, [*map(len, chosen)], as_nodes(chosen), bool(sampled), chosen) if any(chosen) else None
         if self._budget and cold_runs() == self._cold_runs:
             self._account(self._budget, spent, (time.perf_counter() - start) / len(spent))
         return drafts
 
-    def _order(self, number: int, chunks: Sequence[Chunk]) -> Order:
+    def _order(self, number: int, chunks: Sequence[Chunk]) -> DraftRequest:
         source, budget, width = self._sources[number], self._budget, self._widths[number]
-        prospects = budget.prospects[number] if budget else None
+        stats = budget.stats[number] if budget else None
         readers, asked, idle = [], {}, []
         for index, chunk in enumerate(chunks):
             completion = chunk.completion
@@ -94,25 +94,25 @@ class Team:
                 continue
             # Observing waits while no draft is wanted, but a prompt's features would pile up.
             forced = chunk.whole or (not chunk.decoding and bool(source.proposer.needs.taps))
-            if budget and prospects and not forced:
+            if budget and stats and not forced:
                 lengths = completion.generated, completion.request.max_tokens
                 unread = source.unread(completion) - _LONG_READING
-                if not (prospects.width and (unread <= 0 or budget.worth_reading(number, unread, *lengths))):
+                if not (stats.width and (unread <= 0 or budget.worth_reading(number, unread, *lengths))):
                     idle += [(unread, index)] * chunk.decoding
                     continue
             readers.append(completion)
             if chunk.decoding:
                 asked[index] = (completion, min(chunk.draft_limit, source.most if chunk.whole else width))
-        if not (budget and prospects and width) or any(chunk.whole for chunk in chunks):
-            return Order(readers, asked)
+        if not (budget and stats and width) or any(chunk.whole for chunk in chunks):
+            return DraftRequest(readers, asked)
         if idle and not asked:
             # Trials go round, to whichever has gone unread for longest; a streak stays with its request.
-            quick = [] if prospects.on_streak else [entry for entry in idle if budget.is_quick(number, entry[0])]
+            quick = [] if stats.on_streak else [entry for entry in idle if budget.is_quick(number, entry[0])]
             unread, index = max(quick, default=min(idle))
-            if prospects.affords_trial(unread):
+            if stats.affords_trial(unread):
                 completion, limit = chunks[index].completion, min(chunks[index].draft_limit, width)
-                return Order([*readers, completion], {index: (completion, limit)})
-        return Order(readers, asked, prospects.floors, partial(self._reach, number))
+                return DraftRequest([*readers, completion], {index: (completion, limit)})
+        return DraftRequest(readers, asked, stats.floors, partial(self._reach, number))
 
     def _reach(self, source: int, completion: Completion, confidence: Sequence[float]) -> float:
         return self._candidates_of(completion).chain_reach(source, confidence)
@@ -143,12 +143,12 @@ class Team:
             for index, nodes in chosen.items()
         }
 
-    def _account(self, budget: Budget, spent: dict[int, tuple[Order, float]], merging_seconds: float) -> None:
+    def _account(self, budget: Budget, spent: dict[int, tuple[DraftRequest, float]], merging_seconds: float) -> None:
         """Tell the budget what each proposer cost and offered. A node is credited to the cheapest that had it."""
         for number, (order, seconds) in spent.items():
             self._seconds[number] += (seconds / len(order.asked) - self._seconds[number]) / 16
         for number, (order, seconds) in spent.items():
-            prospects, sizes = budget.prospects[number], []
+            stats, sizes = budget.stats[number], []
             cheaper = {other for other in spent if self._seconds[other] < self._seconds[number] / 2}
             for index, (completion, limit) in order.asked.items():
                 sizes.append(len(self._offers[index][number]))
@@ -159,45 +159,45 @@ class Team:
                     for vote in node.votes
                     if vote.source == number
                 ]
-                prospects.record_draft(limit, sizes[-1], credited)
-            prospects.record_call(sizes, seconds + merging_seconds)
+                stats.record_draft(limit, sizes[-1], credited)
+            stats.record_call(sizes, seconds + merging_seconds)
 
-    def record(self, passes: Sequence[tuple[Outcome, Round | None]], drafts: Drafts | None) -> None:
+    def record(self, passes: Sequence[tuple[ChunkOutput, Round | None]], drafts: DraftBatch | None) -> None:
         """Keep what the proposers need of a committed pass, and learn from it."""
         if self._only:
-            self._only.report_faults(drafts, [outcome.chunk.completion for outcome, _ in passes])
+            self._only.report_faults(drafts, [output.chunk.completion for output, _ in passes])
             for _, last_round in passes:
                 if last_round and last_round.draft:
                     self._only.count_draft(hit=bool(last_round.path))
         else:
-            for index, (outcome, last_round) in enumerate(passes):
-                if last_round and (candidates := self._candidates.get(outcome.chunk.completion)):
-                    self._grade(candidates, self._offers.get(index, {}), outcome)
+            for index, (output, last_round) in enumerate(passes):
+                if last_round and (candidates := self._candidates.get(output.chunk.completion)):
+                    self._grade(candidates, self._offers.get(index, {}), output)
         for source in self._sources:
             source.record(passes)
 
-    def _grade(self, candidates: Candidates, offers: dict[int, Tree], outcome: Outcome) -> None:
-        sampled = self._sampled and not outcome.chunk.completion.request.params.greedy
+    def _grade(self, candidates: Candidates, offers: dict[int, Tree], output: ChunkOutput) -> None:
+        sampled = self._sampled and not output.chunk.completion.request.params.greedy
         for number in (number for number, tree in offers.items() if tree):
             chances = candidates.first_tokens(number)
-            self._sources[number].count_draft(hit := outcome.tokens[0] in chances)
-            if self._budget and (outcome.draft or not sampled):
+            self._sources[number].count_draft(hit := output.tokens[0] in chances)
+            if self._budget and (output.draft or not sampled):
                 saved = self._saved if len(offers) == len(self._offers) == 1 else 0
-                self._budget.prospects[number].record_outcome(sum(chances.values()), hit, saved)
+                self._budget.stats[number].record_outcome(sum(chances.values()), hit, saved)
         # A sampled token is accepted more often than it matches by chance, so there only verified nodes are graded.
-        candidates.grade(outcome.tokens[: len(outcome.draft)] if sampled else outcome.tokens)
+        candidates.grade(output.tokens[: len(output.draft)] if sampled else output.tokens)
         if sampled:
             candidates.forget()
 
-    def time(self, outcomes: Sequence[Outcome], seconds: float, drafting_seconds: float) -> None:
+    def time(self, outputs: Sequence[ChunkOutput], seconds: float, drafting_seconds: float) -> None:
         """A step has ended. Its `seconds` leave out drafting."""
         if self._budget and cold_runs() == self._cold_runs:
-            rows = sum(outcome.chunk.count + len(outcome.draft) for outcome in outcomes)
-            decoding = all(outcome.chunk.decoding for outcome in outcomes)
-            tokens = sum(len(outcome.tokens) for outcome in outcomes) if decoding else None
-            self._budget.record(rows, len(outcomes), tokens, seconds, drafting_seconds if self._offers else 0)
+            rows = sum(output.chunk.count + len(output.draft) for output in outputs)
+            decoding = all(output.chunk.decoding for output in outputs)
+            tokens = sum(len(output.tokens) for output in outputs) if decoding else None
+            self._budget.record(rows, len(outputs), tokens, seconds, drafting_seconds if self._offers else 0)
 
-    def forget(self, source: Source) -> None:
+    def forget(self, source: ProposerRunner) -> None:
         """What has been learnt of its drafts no longer holds."""
         for calibration in self._calibrations.values():
             calibration.forget(self._sources.index(source))

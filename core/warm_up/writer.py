@@ -11,12 +11,12 @@ from forerun.core.api.observer import Likeliest
 from forerun.core.api.params import SamplingParams
 from forerun.core.api.proposer import MOST_LIKELIEST, Sample
 from forerun.core.scheduler.commit import commit
-from forerun.core.scheduler.counters import Tally
-from forerun.core.scheduler.input_processor import Intake
+from forerun.core.scheduler.counters import SpecDecodeCounters
+from forerun.core.scheduler.input_processor import InputProcessor
 from forerun.core.scheduler.request import Completion
 from forerun.core.scheduler.scheduler import Scheduler
 from forerun.core.warm_up.prompts import PROMPTS
-from forerun.core.worker.model_runner import Runner
+from forerun.core.worker.model_runner import ModelRunner
 
 SAMPLE_TOKENS = 256  # prompt included
 _SECONDS = 55.0
@@ -26,12 +26,12 @@ _QUIET_SECONDS = 2  # before the bar appears
 
 @dataclass(frozen=True)
 class Writer:
-    intake: Intake
+    input_processor: InputProcessor
     scheduler: Scheduler
-    runner: Runner
+    runner: ModelRunner
 
     def _completions(self, length: int) -> Iterator[Completion]:
-        tokenizer = self.intake.tokenizer("the warm-up")
+        tokenizer = self.input_processor.tokenizer("the warm-up")
         for seed, text in enumerate(itertools.cycle(PROMPTS)):
             if tokenizer.wrapped.chat_template:
                 ids = tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": text}], {}), False)
@@ -39,12 +39,12 @@ class Writer:
                 ids = tokenizer.encode(text + "\n", True)
             ids = ids[-max(length // 3, 1) :]  # some templates begin with a page of instructions
             params = SamplingParams(temperature=0.7, seed=seed, max_tokens=length - len(ids))
-            yield self.intake.make_request(str(seed), {"prompt_token_ids": ids}, params).completions[0]
+            yield self.input_processor.make_request(str(seed), {"prompt_token_ids": ids}, params).completions[0]
 
     def write(self, length: int) -> list[Sample]:
         """Samples of up to `length` tokens."""
         scheduler, fresh, written = self.scheduler, self._completions(length), dict[Completion, list[Likeliest]]()
-        wanted = min(self.intake.model.vocab_size, _MOST_TOKENS)  # a small vocabulary has little to learn
+        wanted = min(self.input_processor.model.vocab_size, _MOST_TOKENS)  # a small vocabulary has little to learn
         start, tokens, elapsed, longest = time.monotonic(), 0, 0.0, 0.0
         label = "Warming up, once for this model (--no-warm-up skips it)"
         bar = tqdm(desc=label, total=1.0, bar_format="{l_bar}{bar}| {elapsed}", delay=_QUIET_SECONDS, mininterval=1)
@@ -53,11 +53,11 @@ class Writer:
                 # One prompt at a time keeps each step short, so that even a slow model stops in time.
                 if not scheduler.waiting:
                     scheduler.waiting.append(next(fresh))
-                for outcome in self.runner.verify(scheduler.schedule(), None, MOST_LIKELIEST):
-                    completion = outcome.chunk.completion
-                    commit(outcome, Tally())
-                    written.setdefault(completion, []).extend(outcome.likeliest[: len(outcome.tokens)])
-                    tokens += outcome.chunk.samples
+                for output in self.runner.verify(scheduler.schedule(), None, MOST_LIKELIEST):
+                    completion = output.chunk.completion
+                    commit(output, SpecDecodeCounters())
+                    written.setdefault(completion, []).extend(output.likeliest[: len(output.tokens)])
+                    tokens += output.chunk.samples
                     if completion.finish_reason or completion.request.error:
                         scheduler.remove(completion)
                 before, elapsed = elapsed, time.monotonic() - start

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from forerun.core.attention.buffers import Segment
-from forerun.core.attention.draft_batch import Drafts
+from forerun.core.attention.draft_batch import DraftBatch
 from forerun.core.scheduler.scheduler import Chunk
 
 
-class Batch:
+class InputBatch:
     """Chunks with a draft come first, then the others that yield a token, then those in mid-prompt.
 
     The logits have the rows that are sampled, in that order, and after them the prompt rows that are scored.
     """
 
-    def __init__(self, chunks: Sequence[Chunk], drafts: Drafts | None) -> None:
+    def __init__(self, chunks: Sequence[Chunk], drafts: DraftBatch | None) -> None:
         sizes = dict(zip(drafts.chunks, drafts.sizes, strict=True)) if drafts else {}
         others = (index for index in range(len(chunks)) if index not in sizes)
         self.order = [*sizes, *sorted(others, key=lambda index: not chunks[index].samples)]

@@ -11,7 +11,7 @@ from forerun.core.api.outputs import Logprob, TokenLogprobs
 from forerun.core.config.settings import LogprobsMode
 from forerun.core.device.transfer import download, integers, upload, wait
 from forerun.core.loader.tokenizer import Tokenizer
-from forerun.core.worker.input_batch import Batch
+from forerun.core.worker.input_batch import InputBatch
 from forerun.kernels.interface import Kernels
 
 Scores = Callable[[int], list[TokenLogprobs]]  # the first so many rows; call it once the device is done
@@ -27,8 +27,8 @@ class Scorer:
     def reads_processed(self) -> bool:
         return self.mode.startswith("processed")
 
-    def score_outputs(self, batch: Batch, logits: Tensor, tokens: Tensor, rows: Tensor) -> dict[int, Scores]:
-        """For each completion that asks, by its place in the batch. `tokens` and `rows` are from `Judge.emitted`."""
+    def score_outputs(self, batch: InputBatch, logits: Tensor, tokens: Tensor, rows: Tensor) -> dict[int, Scores]:
+        """For each completion that asks, by its place in the batch. `tokens` and `rows` are from `Verifier.emitted`."""
         # The order of tied tokens can depend on how many are asked for, so only equal requests are scored together.
         groups: dict[int, list[int]] = {}
         for index, completion in enumerate(batch.sampling):
@@ -45,7 +45,7 @@ class Scorer:
             scores |= {index: partial(self._read, tables, start) for index, start in zip(members, starts, strict=True)}
         return scores
 
-    def score_prompts(self, batch: Batch, raw: Tensor) -> dict[int, Scores]:
+    def score_prompts(self, batch: InputBatch, raw: Tensor) -> dict[int, Scores]:
         scores: dict[int, Scores] = {}
         start = batch.logit_starts[-1]
         for index, chunk in enumerate(batch.chunks):

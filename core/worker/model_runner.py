@@ -10,52 +10,52 @@ from typing import Any
 from torch import Tensor
 
 from forerun.core.attention.buffers import Embedded, InputBuffers, Inputs, lay_out
-from forerun.core.attention.draft_batch import Drafts, fit
+from forerun.core.attention.draft_batch import DraftBatch, fit
 from forerun.core.attention.kv_cache import PagedKV
-from forerun.core.device.graphs import Region, padded_rows, power_of_two
+from forerun.core.device.graphs import CudaGraphRunner, padded_rows, power_of_two
 from forerun.core.device.transfer import download, integers, wait
-from forerun.core.models.causal_lm import Backbone
-from forerun.core.scheduler.chunk_output import Outcome
+from forerun.core.models.causal_lm import CausalLM
+from forerun.core.scheduler.chunk_output import ChunkOutput
 from forerun.core.scheduler.scheduler import Chunk
-from forerun.core.worker.input_batch import Batch
+from forerun.core.worker.input_batch import InputBatch
 from forerun.core.worker.logprobs import Scorer, Scores
 from forerun.core.worker.sampler import NO_DISTRIBUTION, Sampler
-from forerun.core.worker.verifier import Judge, Ruling
-from forerun.kernels.interface import Kernels, Nodes
+from forerun.core.worker.verifier import AcceptResult, Verifier
+from forerun.kernels.interface import DraftTensors, Kernels
 
 
-def _emit(outcome: Outcome, ruling: Ruling, valid: Sequence[bool], failures: dict[int, str]) -> None:
-    outcome.path, outcome.error = ruling.path, ruling.error
-    if ruling.error:
-        outcome.error_is_own = False
+def _emit(output: ChunkOutput, result: AcceptResult, valid: Sequence[bool], failures: dict[int, str]) -> None:
+    output.path, output.error = result.path, result.error
+    if result.error:
+        output.error_is_own = False
         return
     # Each token was chosen on the row before it.
-    sources = [0, *(node + 1 for node in ruling.path)]
-    for source, token in zip(sources, [*outcome.draft.tokens_to(sources[-1]), ruling.next_token], strict=True):
+    sources = [0, *(node + 1 for node in result.path)]
+    for source, token in zip(sources, [*output.draft.tokens_to(sources[-1]), result.next_token], strict=True):
         if source in failures or not valid[source]:
-            outcome.error = failures.get(source, NO_DISTRIBUTION)
+            output.error = failures.get(source, NO_DISTRIBUTION)
             break
-        outcome.tokens.append(token)
+        output.tokens.append(token)
 
 
 @dataclass(frozen=True)
-class Runner:
-    model: Backbone
+class ModelRunner:
+    model: CausalLM
     kernels: Kernels
     buffers: InputBuffers
     kv: PagedKV
     sampler: Sampler
-    judge: Judge
+    verifier: Verifier
     scorer: Scorer
     taps: tuple[int, ...]
-    region: Region
+    graph_runner: CudaGraphRunner
     graphs: bool  # passes that hold no prompt are padded and replayed
     slots: int
     nodes: int  # the most in a draft
 
-    def verify(self, chunks: Sequence[Chunk], drafts: Drafts | None, likeliest: int = 0) -> list[Outcome]:
+    def verify(self, chunks: Sequence[Chunk], drafts: DraftBatch | None, likeliest: int = 0) -> list[ChunkOutput]:
         """`likeliest` is how many of each sampled row's best tokens to report."""
-        batch, device = Batch(chunks, drafts), self.kernels.device
+        batch, device = InputBatch(chunks, drafts), self.kernels.device
         static = self.graphs and batch.decoding
         requests = power_of_two(len(chunks), self.slots) if static else len(chunks)
         count = padded_rows(batch.starts[-1], len(self.sampler.raw)) if static else 0
@@ -63,65 +63,67 @@ class Runner:
         wanted = None if batch.decoding else integers(batch.logit_rows())
         nodes = fit(drafts.nodes, requests, self.nodes if static else max(1, *batch.sizes)) if drafts else None
         draft = (nodes.lengths, nodes.tokens, nodes.parents) if nodes else ()
-        positions, tapped = self.region.run(self._pass, static, segments, ids, wanted, *draft, embedded=embedded)
+        positions, tapped = self.graph_runner.run(self._pass, static, segments, ids, wanted, *draft, embedded=embedded)
 
-        outcomes = [Outcome(chunk, row, tapped) for chunk, row in zip(batch.chunks, batch.starts, strict=False)]
+        outputs = [ChunkOutput(chunk, row, tapped) for chunk, row in zip(batch.chunks, batch.starts, strict=False)]
         prompt_scores = self.scorer.score_prompts(batch, self.sampler.raw)
         best: Sequence[Tensor] = ()
         if likeliest and batch.sampling:
             logits = self.sampler.raw[: batch.logit_starts[-1]]
             best = [download(table) for table in self.kernels.top(logits, min(likeliest, logits.shape[1]))]
         if batch.sampling:
-            self._sample(batch, drafts, segments, nodes, positions[: count or batch.logit_starts[-1]], static, outcomes)
+            self._sample(batch, drafts, segments, nodes, positions[: count or batch.logit_starts[-1]], static, outputs)
         else:
             wait(device)
         if best:
             rows = [tuple(zip(*row, strict=True)) for row in zip(*(table.tolist() for table in best), strict=True)]
-            for outcome, first in zip(outcomes, batch.logit_starts[:-1], strict=False):
-                outcome.likeliest = rows[first : first + 1 + len(outcome.draft)]
+            for output, first in zip(outputs, batch.logit_starts[:-1], strict=False):
+                output.likeliest = rows[first : first + 1 + len(output.draft)]
         for index, scores in prompt_scores.items():
-            outcomes[index].prompt_logprobs = scores(len(batch.chunks[index].scored))
-        return [outcome for _, outcome in sorted(zip(batch.order, outcomes, strict=True), key=lambda pair: pair[0])]
+            outputs[index].prompt_logprobs = scores(len(batch.chunks[index].scored))
+        return [output for _, output in sorted(zip(batch.order, outputs, strict=True), key=lambda pair: pair[0])]
 
     def _pass(
         self, segments: Tensor, ids: Tensor, wanted: Tensor | None, *draft: Any, embedded: Embedded
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """Writes the raw logits of the `wanted` rows, or of all. Returns their positions, and the tapped states."""
-        rows = self.buffers.place(segments, len(ids), Nodes(*draft) if draft else None, ids=ids)
+        rows = self.buffers.place(segments, len(ids), DraftTensors(*draft) if draft else None, ids=ids)
         positions = rows.positions if wanted is None else rows.positions[wanted]
         logits = self.sampler.raw[: len(positions)]
         return positions, self.model.forward(Inputs(ids, rows, embedded), self.kv, wanted, logits, self.taps)
 
     def _sample(
         self,
-        batch: Batch,
-        drafts: Drafts | None,
+        batch: InputBatch,
+        drafts: DraftBatch | None,
         segments: Tensor,
-        nodes: Nodes | None,
+        nodes: DraftTensors | None,
         positions: Tensor,
         static: bool,
-        outcomes: Sequence[Outcome],
+        outputs: Sequence[ChunkOutput],
     ) -> None:
-        picks, hearing = self.sampler.sample(batch, (drafts and drafts.trees) or (), positions, static), None
+        picks, pending = self.sampler.sample(batch, (drafts and drafts.trees) or (), positions, static), None
         if drafts and nodes:
             drafts.download()
-            hearing = self.judge.hear(batch, segments, nodes, drafts.sampled, picks, static)
+            pending = self.verifier.launch(batch, segments, nodes, drafts.sampled, picks, static)
         scores: dict[int, Scores] = {}
         if any(completion.request.params.logprobs is not None for completion in batch.sampling):
             logits = self.sampler.logits(picks.processed and self.scorer.reads_processed)
-            scores = self.scorer.score_outputs(batch, logits, *self.judge.emitted(batch, hearing, nodes, picks))
+            scores = self.scorer.score_outputs(batch, logits, *self.verifier.emitted(batch, pending, nodes, picks))
         copies = download(picks.tokens), download(picks.valid)
 
         wait(self.kernels.device)
         tokens, valid = (copy.tolist() for copy in copies)
         trees = drafts.downloaded() if drafts else []
-        rulings = dict(enumerate(self.judge.rule(hearing, trees) if hearing else ()))
-        for outcome, tree in zip(outcomes, trees, strict=False):
-            outcome.draft = tree
-        for index, outcome in enumerate(outcomes[: len(batch.sampling)]):
+        results = dict(enumerate(self.verifier.rule(pending, trees) if pending else ()))
+        for output, tree in zip(outputs, trees, strict=False):
+            output.draft = tree
+        for index, output in enumerate(outputs[: len(batch.sampling)]):
             first = batch.logit_starts[index]
-            own = slice(first, first + 1 + len(outcome.draft))
-            _emit(outcome, rulings.get(index) or Ruling((), tokens[first]), valid[own], picks.failures.get(index, {}))
-            outcome.logits = self.sampler.raw[own]
+            own = slice(first, first + 1 + len(output.draft))
+            _emit(
+                output, results.get(index) or AcceptResult((), tokens[first]), valid[own], picks.failures.get(index, {})
+            )
+            output.logits = self.sampler.raw[own]
             if index in scores:
-                outcome.logprobs = scores[index](len(outcome.tokens))
+                output.logprobs = scores[index](len(output.tokens))

@@ -10,10 +10,10 @@ from torch import Tensor
 from forerun.core.api.params import SamplingParams
 from forerun.core.api.randomness import Stream
 from forerun.core.attention.tree import NO_DRAFT, Tree
-from forerun.core.device.graphs import Region
+from forerun.core.device.graphs import CudaGraphRunner
 from forerun.core.device.hardware import zeros
 from forerun.core.device.transfer import floats, integers
-from forerun.core.worker.input_batch import Batch
+from forerun.core.worker.input_batch import InputBatch
 from forerun.kernels.interface import Kernels, Noise
 
 NO_DISTRIBUTION = "the logits hold NaN or infinity, or the sampling parameters exclude every token"
@@ -38,12 +38,12 @@ class Sampler:
     def __init__(self, rows: int, vocab_size: int, kernels: Kernels) -> None:
         self.raw = zeros((rows, vocab_size), torch.float32, kernels.device)  # the pass writes it, and nothing else
         self._processed = zeros((rows, vocab_size), torch.float32, kernels.device)
-        self._kernels, self._region = kernels, Region("sampling", kernels.device)
+        self._kernels, self._graph_runner = kernels, CudaGraphRunner("sampling", kernels.device)
 
     def logits(self, processed: bool) -> Tensor:
         return self._processed if processed else self.raw
 
-    def sample(self, batch: Batch, drafts: Sequence[Tree], positions: Tensor, static: bool) -> Picks:
+    def sample(self, batch: InputBatch, drafts: Sequence[Tree], positions: Tensor, static: bool) -> Picks:
         """`positions` [R] are those of the sampled rows, with any padding. Only processors need the `drafts`."""
         count, completions = len(positions), batch.sampling
         cuts = [cut_of(one.request.params, self.raw.shape[1]) for one in completions]
@@ -61,11 +61,11 @@ class Sampler:
         by_row = np.repeat([(*key, cut[3]) for key, cut in zip(keys, [*cuts, _UNCUT], strict=True)], repeats, 0)
         limits = floats(np.repeat([*cuts, _UNCUT], repeats, 0).T[:3].copy()) if cutting else None
         inputs = (integers(by_row.T.copy()), limits, positions)
-        return Picks(*self._region.run(self._pick, static, *inputs, processed=processed), processed, failures)
+        return Picks(*self._graph_runner.run(self._pick, static, *inputs, processed=processed), processed, failures)
 
     def _pick(self, keys: Tensor, cuts: Tensor | None, positions: Tensor, processed: bool) -> tuple[Tensor, Tensor]:
         logits, (seeds, streams, greedy, top_k) = self.logits(processed)[: len(positions)], keys.unbind()
         if cuts is not None:
             temperature, min_p, top_p = cuts.unbind()
-            self._kernels.truncate(logits, temperature, min_p, top_k, top_p)
-        return self._kernels.pick(logits, greedy.bool(), Noise(seeds, positions + 1, streams))
+            self._kernels.filter_logits(logits, temperature, min_p, top_k, top_p)
+        return self._kernels.sample(logits, greedy.bool(), Noise(seeds, positions + 1, streams))

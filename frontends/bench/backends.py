@@ -60,7 +60,7 @@ class Clock:
         self._before, self._since = self.now(), None
 
 
-class Lane(ABC):
+class Backend(ABC):
     name: str
     batches = True  # it serves requests side by side; if not, it takes them one at a time at any concurrency
     restarts = True  # `restart` makes it forget every prompt
@@ -83,7 +83,7 @@ class Lane(ABC):
         pass
 
 
-class OwnLane(Lane):
+class ForerunBackend(Backend):
     """Its engines share one loaded model with the other such lanes."""
 
     def __init__(self, name: str, target: Any, settings: Settings, config: dict[str, Any]) -> None:

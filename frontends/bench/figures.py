@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from forerun.frontends.bench.backends import Reply
-from forerun.frontends.bench.race import Heat, Run
+from forerun.frontends.bench.race import Run, Trial
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:
@@ -41,22 +41,22 @@ def _speculation(replies: Sequence[Reply]) -> dict[str, Any]:
     }
 
 
-def _figures(heat: Heat, run: Run) -> dict[str, Any]:
-    plain, replies = heat.runs[0], run.replies
+def _figures(trial: Trial, run: Run) -> dict[str, Any]:
+    plain, replies = trial.runs[0], run.replies
     pairs = list(zip(replies, plain.replies, strict=True))
     # Side by side with other requests, a reply's own rate cannot be compared with that of one which ran alone.
-    comparable = run.lane.batches or heat.load.concurrency == 1
+    comparable = run.backend.batches or trial.load.concurrency == 1
 
     def speedup(some: Sequence[tuple[Reply, Reply]]) -> float | None:
         return _ratio(*(_decode_rate(side) for side in zip(*some, strict=True))) if comparable else None
 
     each = sorted(filter(None, (speedup([pair]) for pair in pairs)))
-    kinds = [task.question.category for task in heat.tasks]
+    kinds = [task.question.category for task in trial.tasks]
     same = [one.text.strip() == other.text.strip() if one.ids is None else one.ids == other.ids for one, other in pairs]
     return {
-        "engine": run.lane.name,
-        **run.lane.describe(),
-        "one_at_a_time": not run.lane.batches,
+        "engine": run.backend.name,
+        **run.backend.describe(),
+        "one_at_a_time": not run.backend.batches,
         "tokens": sum(reply.tokens for reply in replies),
         "seconds": run.clock.now(),
         "decode_tokens_per_second": _decode_rate(replies),
@@ -72,18 +72,18 @@ def _figures(heat: Heat, run: Run) -> dict[str, Any]:
         **_speculation(replies),
         "phase_seconds": run.phase_seconds,
         # Another engine draws other random numbers.
-        "same_text": sum(same) if not heat.load.temperature or replies[0].ids is not None else None,
+        "same_text": sum(same) if not trial.load.temperature or replies[0].ids is not None else None,
     }
 
 
-def summarise(heats: Sequence[Heat]) -> list[dict[str, Any]]:
+def summarise(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     return [
         {
-            "concurrency": heat.load.concurrency,
-            "temperature": heat.load.temperature,
-            "max_tokens": heat.load.max_tokens,
-            "prompts": [task.question.id for task in heat.tasks],
-            "engines": [_figures(heat, run) for run in heat.runs],
+            "concurrency": trial.load.concurrency,
+            "temperature": trial.load.temperature,
+            "max_tokens": trial.load.max_tokens,
+            "prompts": [task.question.id for task in trial.tasks],
+            "engines": [_figures(trial, run) for run in trial.runs],
         }
-        for heat in heats
+        for trial in trials
     ]

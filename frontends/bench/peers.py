@@ -16,12 +16,12 @@ from pydantic import BaseModel, ConfigDict, FilePath, PositiveInt, ValidationErr
 
 from forerun.core.config.user_files import parse_json
 from forerun.core.errors import ConfigError, ForerunError, ModelError, RequestError, describe, explain
-from forerun.frontends.bench.backends import Clock, Lane, Load, Reply, Task
+from forerun.frontends.bench.backends import Backend, Clock, Load, Reply, Task
 
 _TIMEOUT = 900  # seconds of silence from a server
 
 
-class TransformersLane(Lane):
+class TransformersBackend(Backend):
     name, batches = "transformers", False
 
     def __init__(self, target: Any, revision: str | None, dtype: str) -> None:
@@ -81,7 +81,7 @@ class LlamaCppOptions(BaseModel):
         return options
 
 
-class LlamaCppLane(Lane):
+class LlamaCppBackend(Backend):
     batches = False
 
     def __init__(self, options: LlamaCppOptions, target: Any) -> None:
@@ -138,7 +138,7 @@ class LlamaCppLane(Lane):
             reply.text = ours.tokenizer.wrapped.decode(tokens, skip_special_tokens=True)
 
 
-class ServerLane(Lane):
+class ServerBackend(Backend):
     restarts = False
 
     def __init__(self, url: str, api_key: str | None, model: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from forerun.core.errors import ConfigError, RequestError
-from forerun.frontends.bench.backends import Clock, Lane, Load, Reply, Task
+from forerun.frontends.bench.backends import Backend, Clock, Load, Reply, Task
 from forerun.frontends.prompt_files import Question
 
 _TURN_SECONDS = 0.5
@@ -19,14 +19,14 @@ _OPENER_TOKENS = 8
 class Run:
     """One lane under one load."""
 
-    lane: Lane
+    backend: Backend
     clock: Clock = field(default_factory=Clock)
     replies: list[Reply] = field(default_factory=list)
     phase_seconds: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Heat:
+class Trial:
     load: Load
     tasks: Sequence[Task]
     runs: Sequence[Run]  # the first is plain decoding's
@@ -76,9 +76,9 @@ def _deal(tasks: Sequence[Task], loads: Sequence[Load]) -> list[Sequence[Task]]:
     return hands
 
 
-def _run_heat(lanes: Sequence[Lane], tasks: Sequence[Task], load: Load) -> Heat:
-    runs, before = [Run(lane) for lane in lanes], [lane.phase_seconds() for lane in lanes]
-    going = {index: run.lane.run(tasks, load, run.clock, run.replies) for index, run in enumerate(runs)}
+def _run_heat(backends: Sequence[Backend], tasks: Sequence[Task], load: Load) -> Trial:
+    runs, before = [Run(backend) for backend in backends], [backend.phase_seconds() for backend in backends]
+    going = {index: run.backend.run(tasks, load, run.clock, run.replies) for index, run in enumerate(runs)}
 
     def progress(index: int) -> float:
         """In tasks."""
@@ -100,18 +100,18 @@ def _run_heat(lanes: Sequence[Lane], tasks: Sequence[Task], load: Load) -> Heat:
                 else:
                     del going[behind]
     for run, earlier in zip(runs, before, strict=True):
-        run.phase_seconds = {phase: seconds - earlier[phase] for phase, seconds in run.lane.phase_seconds().items()}
-    return Heat(load, tasks, runs)
+        run.phase_seconds = {phase: seconds - earlier[phase] for phase, seconds in run.backend.phase_seconds().items()}
+    return Trial(load, tasks, runs)
 
 
-def race(lanes: Sequence[Lane], tasks: Sequence[Task], loads: Sequence[Load]) -> list[Heat]:
+def race(backends: Sequence[Backend], tasks: Sequence[Task], loads: Sequence[Load]) -> list[Trial]:
     """`tasks` are from `make_tasks`. Every load gets fresh engines, or if one cannot restart, fresh prompts."""
     opener, *timed = tasks
-    hands = [timed] * len(loads) if all(lane.restarts for lane in lanes) else _deal(timed, loads)
-    heats: list[Heat] = []
+    hands = [timed] * len(loads) if all(backend.restarts for backend in backends) else _deal(timed, loads)
+    trials: list[Trial] = []
     for load, hand in zip(loads, hands, strict=True):
-        for lane in (lane for lane in lanes if lane.restarts or not heats):
-            lane.restart(load, max(len(task.ids) for task in tasks))
-            list(lane.run([opener], Load(1, load.temperature, min(_OPENER_TOKENS, load.max_tokens)), Clock(), []))
-        heats.append(_run_heat(lanes, hand, load))
-    return heats
+        for backend in (backend for backend in backends if backend.restarts or not trials):
+            backend.restart(load, max(len(task.ids) for task in tasks))
+            list(backend.run([opener], Load(1, load.temperature, min(_OPENER_TOKENS, load.max_tokens)), Clock(), []))
+        trials.append(_run_heat(backends, hand, load))
+    return trials

@@ -15,7 +15,7 @@ from forerun.core.engine.engine import engine_on
 from forerun.core.registry.registry import Registration
 from forerun.frontends.check.fairness import unfairness
 from forerun.frontends.check.findings import Notes
-from forerun.frontends.check.rehearsal import Requests, run_all
+from forerun.frontends.check.proposer_runs import Requests, run_all
 from forerun.frontends.check.stage import FEW_TOKENS, NODES, VOCABULARY, settings_for, stage
 from forerun.frontends.check.watching import Cast, watch, watched_class
 
@@ -69,7 +69,7 @@ def _requests(count: int, tokens: int, temperatures: tuple[float, ...], **more: 
 
 
 @dataclass
-class Hearings:
+class AcceptorRuns:
     registration: Registration
     options: Mapping[str, Any]
     notes: Notes

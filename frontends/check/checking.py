@@ -12,10 +12,10 @@ from forerun.core.api.plugin import CheckSetup
 from forerun.core.config.spelling import fold, fold_keys
 from forerun.core.errors import ConfigError, ForerunError
 from forerun.core.registry.registry import Registration, Registry, listed
-from forerun.frontends.check.acceptors import Hearings
+from forerun.frontends.check.acceptors import AcceptorRuns
 from forerun.frontends.check.findings import CheckReport, Finding, Notes
+from forerun.frontends.check.proposer_runs import ProposerRuns
 from forerun.frontends.check.proposers import check_proposer
-from forerun.frontends.check.rehearsal import Rehearsal
 from forerun.frontends.check.stage import LAYERS, NODES, ON_STAGE, VOCABULARY, WIDTH, settings_for, stage
 from forerun.frontends.check.watching import account_of
 from forerun.training.collect.collecting import collect_with
@@ -79,9 +79,9 @@ def _examine(one: Registration, sets: Sequence[Mapping[str, Any]], plugins: Sequ
     for options in sets:
         try:
             if one.kind == "proposer":
-                check_proposer(Rehearsal(one, options, notes, plugins))
+                check_proposer(ProposerRuns(one, options, notes, plugins))
             else:
-                Hearings(one, options, notes, plugins).check()
+                AcceptorRuns(one, options, notes, plugins).check()
             notes.ran("exceptions", "inputs")
         except ForerunError as error:
             notes.circumstances = ON_STAGE

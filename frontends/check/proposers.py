@@ -12,7 +12,7 @@ from forerun.core.api.params import SamplingParams
 from forerun.core.engine.engine import Engine
 from forerun.frontends.check.fairness import unfairness
 from forerun.frontends.check.findings import NEVER_DRAFTED
-from forerun.frontends.check.rehearsal import Drafts, Rehearsal, Requests, run_all
+from forerun.frontends.check.proposer_runs import Drafts, ProposerRuns, Requests, run_all
 from forerun.frontends.check.stage import CONTEXT, NODES, VOCABULARY, WIDTH
 
 _COMPARISONS = ("repetition", "chunking", "slots", "batching", "preemption", "caching")
@@ -55,30 +55,30 @@ def _singly(requests: Requests) -> Callable[[Engine], None]:
     return script
 
 
-def _each_alone(rehearsal: Rehearsal, circumstances: str, requests: Requests, **settings: Any) -> Drafts:
+def _each_alone(runs: ProposerRuns, circumstances: str, requests: Requests, **settings: Any) -> Drafts:
     drafts: Drafts = {}
     for name, request in requests.items():
-        rehearsal.play(circumstances, _singly({name: request}), **settings)
-        drafts |= rehearsal.drafts
+        runs.play(circumstances, _singly({name: request}), **settings)
+        drafts |= runs.drafts
     return drafts
 
 
-def _compare(rehearsal: Rehearsal, check: str, expected: Drafts, found: Drafts) -> None:
-    rehearsal.notes.ran(check)
+def _compare(runs: ProposerRuns, check: str, expected: Drafts, found: Drafts) -> None:
+    runs.notes.ran(check)
     for key in (key for key in found if key in expected and found[key] != expected[key]):
         (tokens, parents), (usual, usual_parents) = found[key], expected[key]
         shown = (list(tokens), list(usual)) if tokens != usual else (f"parents {list(parents)}", list(usual_parents))
         detail = f"after token {key[1]} of a request it drafted {shown[0]}, but {shown[1]} when that ran alone"
-        rehearsal.notes.fail(check, f"{detail}. {_ADVICE[check]}. If it is meant to learn, set `learns = True`")
+        runs.notes.fail(check, f"{detail}. {_ADVICE[check]}. If it is meant to learn, set `learns = True`")
         return
 
 
-def _variations(rehearsal: Rehearsal, requests: Requests) -> list[tuple[str, Callable[[], Drafts]]]:
+def _variations(runs: ProposerRuns, requests: Requests) -> list[tuple[str, Callable[[], Drafts]]]:
     """Other ways to run the same requests, each of which differs from the usual in one respect."""
 
     def one_engine(circumstances: str, script: Callable[[Engine], Any], **settings: Any) -> Drafts:
-        rehearsal.play(circumstances, script, **settings)
-        return rehearsal.drafts
+        runs.play(circumstances, script, **settings)
+        return runs.drafts
 
     def after_an_abort(engine: Engine) -> None:
         engine.add_request("aborted", *requests["3"])
@@ -95,9 +95,9 @@ def _variations(rehearsal: Rehearsal, requests: Requests) -> list[tuple[str, Cal
     def twice(engine: Engine) -> None:
         run_all(engine, {"first": requests["3"]}), run_all(engine, {"3": requests["3"]})
 
-    tight = {"kv_cache_tokens": 128 + rehearsal.proposer.needs.lookahead}
+    tight = {"kv_cache_tokens": 128 + runs.proposer.needs.lookahead}
     return [
-        ("chunking", lambda: _each_alone(rehearsal, "with prompts in chunks of 5", requests, max_num_batched_tokens=5)),
+        ("chunking", lambda: _each_alone(runs, "with prompts in chunks of 5", requests, max_num_batched_tokens=5)),
         ("slots", lambda: one_engine("with one slot, used again and again", after_an_abort, max_num_seqs=1)),
         ("batching", lambda: one_engine("with several requests at once, one with two choices", with_choices)),
         ("preemption", lambda: one_engine("with a cache so small that requests are preempted", together, **tight)),
@@ -105,44 +105,42 @@ def _variations(rehearsal: Rehearsal, requests: Requests) -> list[tuple[str, Cal
     ]
 
 
-def _check_consistency(rehearsal: Rehearsal) -> None:
-    notes, requests = rehearsal.notes, _repetitive_requests()
+def _check_consistency(runs: ProposerRuns) -> None:
+    notes, requests = runs.notes, _repetitive_requests()
     # A random model seldom says what was drafted, so the replies are first bent to follow the drafts, some of the way.
-    bent = rehearsal.play("with drafts accepted in part", lambda engine: run_all(engine, requests), "varied")
+    bent = runs.play("with drafts accepted in part", lambda engine: run_all(engine, requests), "varied")
     requests = {
         name: _request(bent[name].prompt_token_ids, bent[name].outputs[0].token_ids, int(name)) for name in requests
     }
-    usual = _each_alone(rehearsal, "with one request alone", requests)
+    usual = _each_alone(runs, "with one request alone", requests)
     if any(tokens for tokens, _ in usual.values()):
         notes.ran("drafts")
-        excuse = "it declares that it learns" if rehearsal.proposer.learns else None
+        excuse = "it declares that it learns" if runs.proposer.learns else None
     else:
         notes.skip(excuse := NEVER_DRAFTED, "drafts")
     if not excuse:
-        rehearsal.asks_twice = True
+        runs.asks_twice = True
         _compare(
-            rehearsal,
+            runs,
             "repetition",
             usual,
-            _each_alone(rehearsal, "run a second time", {"0": requests["0"], "1": requests["1"]}),
+            _each_alone(runs, "run a second time", {"0": requests["0"], "1": requests["1"]}),
         )
-        rehearsal.asks_twice = False
+        runs.asks_twice = False
         excuse = "its drafts differ even between identical runs" if notes.failed("repetition") else None
     if excuse:
         notes.skip(excuse, *_COMPARISONS)
     else:
-        singly = _each_alone(
-            rehearsal, "with every draft rejected, so that tokens come singly", requests, acceptor="none"
-        )
-        _compare(rehearsal, "chunking", usual, singly)
+        singly = _each_alone(runs, "with every draft rejected, so that tokens come singly", requests, acceptor="none")
+        _compare(runs, "chunking", usual, singly)
         usual = singly | usual  # a draft for every position
-    for check, run in _variations(rehearsal, requests):
+    for check, run in _variations(runs, requests):
         found = run()  # even if it cannot be compared, it may raise
         if not excuse:
-            _compare(rehearsal, check, usual, found)
+            _compare(runs, check, usual, found)
 
 
-def _check_odd_requests(rehearsal: Rehearsal) -> None:
+def _check_odd_requests(runs: ProposerRuns) -> None:
     rng = random.Random(1)
     embeds = torch.tensor([[rng.gauss(0, 1) for _ in range(WIDTH)] for _ in range(7)])
     requests: Requests = {
@@ -156,13 +154,13 @@ def _check_odd_requests(rehearsal: Rehearsal) -> None:
         "0": _repetitive_requests()["0"],
     }
     odd = "with prompt embeddings, several choices and the context's end"
-    rehearsal.play(odd, lambda engine: run_all(engine, requests), max_num_batched_tokens=4 * NODES)
+    runs.play(odd, lambda engine: run_all(engine, requests), max_num_batched_tokens=4 * NODES)
     budget = "with shared history, a warm-up and a budget that sets itself"
-    rehearsal.play(budget, _singly(requests), nodes=None, share_history=True, warm_up=True)
+    runs.play(budget, _singly(requests), nodes=None, share_history=True, warm_up=True)
 
 
-def _check_distribution(rehearsal: Rehearsal) -> None:
-    for temperature in (0.5, 1.0, 2.0) if rehearsal.proposer.needs.probs else ():
+def _check_distribution(runs: ProposerRuns) -> None:
+    for temperature in (0.5, 1.0, 2.0) if runs.proposer.needs.probs else ():
         requests: Requests = {
             str(seed): (
                 {"prompt_token_ids": [seed, 9, 4] * 3},
@@ -170,21 +168,21 @@ def _check_distribution(rehearsal: Rehearsal) -> None:
             )
             for seed in range(48)
         }
-        rehearsal.play(f"at temperature {temperature}", partial(run_all, requests=requests), "independent")
-        if rehearsal.draws:
-            rehearsal.notes.ran("distribution")
-            if found := unfairness(*(torch.cat(column) for column in zip(*rehearsal.draws, strict=True))):
-                rehearsal.notes.fail(
+        runs.play(f"at temperature {temperature}", partial(run_all, requests=requests), "independent")
+        if runs.draws:
+            runs.notes.ran("distribution")
+            if found := unfairness(*(torch.cat(column) for column in zip(*runs.draws, strict=True))):
+                runs.notes.fail(
                     "distribution",
                     f"by its own Draft.probs, {found}. Under `rejection` that changes the answer. Give `sample` "
                     "each node's own depth, report the very distribution that it returns, and never drop a token for "
                     "what it turned out to be",
                 )
                 return
-    rehearsal.notes.skip("its drafts are not sampled", "distribution")
+    runs.notes.skip("its drafts are not sampled", "distribution")
 
 
-def check_proposer(rehearsal: Rehearsal) -> None:
-    _check_consistency(rehearsal)
-    _check_odd_requests(rehearsal)
-    _check_distribution(rehearsal)
+def check_proposer(runs: ProposerRuns) -> None:
+    _check_consistency(runs)
+    _check_odd_requests(runs)
+    _check_distribution(runs)

@@ -11,7 +11,7 @@ import typer
 
 from forerun.core.errors import ConfigError
 from forerun.frontends.bench import display, peers
-from forerun.frontends.bench.backends import Lane, OwnLane
+from forerun.frontends.bench.backends import Backend, ForerunBackend
 from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.race import make_tasks, race
 from forerun.frontends.cli import bench_arguments as takes
@@ -69,7 +69,7 @@ def bench(
         raise ConfigError("--api-key has no effect without --url; drop it")
     configs = takes.read_methods(method or [takes.DEFAULT] * (not takes.names_a_method(settings)), settings)
     gguf = [peers.LlamaCppOptions.parse(text) for text in llama_cpp or ()]
-    servers = [peers.ServerLane(address, api_key, str(settings.model)) for address in dict.fromkeys(url or ())]
+    servers = [peers.ServerBackend(address, api_key, str(settings.model)) for address in dict.fromkeys(url or ())]
 
     from forerun.core.registry.plugin_set import load_target  # it imports torch, which --help must not wait for
 
@@ -77,22 +77,22 @@ def bench(
     tasks = make_tasks(questions, target.model, raw, max_tokens)
     for server in servers:
         server.tokenizer = target.model.tokenizer
-    lanes: list[Lane] = [OwnLane(name, target, settings, table) for name, table in configs.items()]
-    lanes += [peers.LlamaCppLane(options, target) for options in gguf]
-    lanes += [peers.TransformersLane(target, settings.revision, settings.dtype)] if transformers else []
+    backends: list[Backend] = [ForerunBackend(name, target, settings, table) for name, table in configs.items()]
+    backends += [peers.LlamaCppBackend(options, target) for options in gguf]
+    backends += [peers.TransformersBackend(target, settings.revision, settings.dtype)] if transformers else []
     with ExitStack() as cleanup:
-        for lane in lanes:
-            cleanup.callback(lane.close)
-        heats = summarise(race([*lanes, *servers], tasks, loads))
+        for backend in backends:
+            cleanup.callback(backend.close)
+        trials = summarise(race([*backends, *servers], tasks, loads))
 
     given = settings.model_dump(mode="json", exclude_unset=True, exclude={"model", "speculative_config"})
     about = {"model": target.model.name, "settings": given, "machine": _machine(target)}
-    report = json.dumps(about | {"loads": heats}, indent=2)
+    report = json.dumps(about | {"loads": trials}, indent=2)
     if as_json:
         print(report)
     else:
-        display.print_tables(heats)
+        display.print_tables(trials)
     if output:
         output.write_text(report + "\n", "utf-8")
     if plot:
-        display.save_plot(target.model.name, heats, plot)
+        display.save_plot(target.model.name, trials, plot)

@@ -71,10 +71,10 @@ def _numbers(values: Sequence[str] | None, flag: str, kind: Callable[[str], _Num
 def read_loads(
     concurrency: Sequence[str] | None, temperature: Sequence[str] | None, max_tokens: int, settings: Settings
 ) -> list[Load]:
-    counts, heats = _numbers(concurrency, "--concurrency", int, 1), _numbers(temperature, "--temperature", float, 0.0)
+    counts, trials = _numbers(concurrency, "--concurrency", int, 1), _numbers(temperature, "--temperature", float, 0.0)
     if max(counts) > settings.max_num_seqs:
         raise ConfigError(f"--concurrency {max(counts)} exceeds max_num_seqs ({settings.max_num_seqs}); raise that")
-    return [Load(count, heat, max_tokens) for count in counts for heat in heats]
+    return [Load(count, trial, max_tokens) for count in counts for trial in trials]
 
 
 def choose_questions(

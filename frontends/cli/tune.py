@@ -15,7 +15,7 @@ from forerun.core.config.settings import Settings
 from forerun.core.config.spelling import fold
 from forerun.core.errors import ConfigError, ForerunError
 from forerun.frontends.bench import display
-from forerun.frontends.bench.backends import OwnLane
+from forerun.frontends.bench.backends import ForerunBackend
 from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.race import make_tasks, race
 from forerun.frontends.cli import bench_arguments as takes
@@ -44,9 +44,9 @@ def _candidates(drafters: Sequence[str]) -> tuple[list[dict[str, Any]], list[dic
     return loaded, [*({"method": members} for members in lists if members[1:]), *({"method": name} for name in names)]
 
 
-def _scores(heats: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+def _scores(trials: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """Each lossless candidate's speed-up with its prompts' time included, as a geometric mean over the loads."""
-    by_engine = zip(*(heat["engines"] for heat in heats), strict=True)
+    by_engine = zip(*(trial["engines"] for trial in trials), strict=True)
     return {
         rows[0]["engine"]: statistics.geometric_mean(row["overall_speedup"] for row in rows)
         for rows in by_engine
@@ -85,22 +85,22 @@ def tune(
 
     from forerun.core.registry.plugin_set import load_target  # it imports torch, which --help must not wait for
 
-    target, lanes = load_target(settings), []
+    target, backends = load_target(settings), []
     tasks = make_tasks(questions, target.model, raw, max_tokens)
     with ExitStack() as cleanup:
         for name, table in configs.items():
-            cleanup.callback((lane := OwnLane(name, target, settings, table)).close)
+            cleanup.callback((backend := ForerunBackend(name, target, settings, table)).close)
             try:
-                lane.restart(loads[0], 0)
-                lanes.append(lane)
+                backend.restart(loads[0], 0)
+                backends.append(backend)
             except ForerunError as error:
                 if table in asked:
                     raise
                 print(f"note: {name} is passed over: {error}", file=sys.stderr)
-        heats = summarise(race(lanes, tasks, loads))
+        trials = summarise(race(backends, tasks, loads))
 
-    display.print_tables(heats)
-    best, speedup = max(_scores(heats).items(), key=lambda pair: pair[1])
+    display.print_tables(trials)
+    best, speedup = max(_scores(trials).items(), key=lambda pair: pair[1])
     # Variables belong to this machine, so only the model is taken from them.
     named = {"model", *given(flags, Settings), *map(fold, read_config(config).table if config else ())}
     kept = settings.model_dump(mode="json", include=named, exclude_none=True)

@@ -10,8 +10,19 @@ from torch import Tensor
 
 from forerun.kernels.cpu import attention, layers, linear, placing, sampling
 from forerun.kernels.cpu.job import Job
-from forerun.kernels.cpu.program import Program, Team
-from forerun.kernels.interface import KVLayer, Matrix, Nodes, Noise, Norm, Pages, Rotary, Rows, Scoring, to_8_bits
+from forerun.kernels.cpu.program import Program, ThreadPool
+from forerun.kernels.interface import (
+    AttentionMetadata,
+    DraftTensors,
+    KVLayer,
+    Matrix,
+    Noise,
+    Norm,
+    Pages,
+    Rotary,
+    Scoring,
+    to_8_bits,
+)
 from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.reference import ReferenceKernels
 
@@ -24,13 +35,13 @@ class CpuKernels(ReferenceKernels):
     def __init__(self, rounding: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
         self._rounding = rounding
-        self._team = Team()
+        self._threads = ThreadPool()
         self._recorded: list[Job] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)  # small matrices share huge pages
 
     def _launch(self, job: Job) -> None:
         if self._recorded is None:
-            self._team.run(Program([job]))
+            self._threads.run(Program([job]))
         else:
             self._recorded.append(job)
 
@@ -38,7 +49,7 @@ class CpuKernels(ReferenceKernels):
         self._recorded = []
         try:
             operations()
-            return functools.partial(self._team.run, Program(self._recorded))
+            return functools.partial(self._threads.run, Program(self._recorded))
         finally:
             self._recorded = None
 
@@ -55,7 +66,7 @@ class CpuKernels(ReferenceKernels):
         self._launch(linear.pack(weight, data := data.view(weight.dtype).view(shape)))
         return linear.as_matrix(weight, None if bias is None else bias.cpu(), scales, data)
 
-    def prepare(self, rows: Rows, nodes: Nodes | None, skip: int, ids: Tensor | None) -> None:
+    def prepare(self, rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> None:
         self._launch(placing.prepare(rows, nodes, skip, ids))
 
     def lookup(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
@@ -64,27 +75,35 @@ class CpuKernels(ReferenceKernels):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._launch(linear.linear(x, matrix, out))
 
-    def add_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
-        self._launch(layers.add_norm(x, delta, norm, total, out))
+    def add_rms_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
+        self._launch(layers.add_rms_norm(x, delta, norm, total, out))
 
-    def gated_silu(self, x: Tensor, out: Tensor) -> None:
-        self._launch(layers.gated_silu(x, out))
+    def silu_and_mul(self, x: Tensor, out: Tensor) -> None:
+        self._launch(layers.silu_and_mul(x, out))
 
     def rotate_and_store(
-        self, queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: Rows
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        rotary: Rotary | None,
+        layer: KVLayer,
+        rows: AttentionMetadata,
     ) -> None:
         self._launch(layers.rotate_and_store(queries, keys, values, rotary, layer, rows))
 
-    def attend(self, queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: Tensor) -> None:
-        self._launch(attention.attend(queries, layer, rows, scoring, out))
+    def paged_attention(
+        self, queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor
+    ) -> None:
+        self._launch(attention.paged_attention(queries, layer, rows, scoring, out))
 
-    def truncate(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
-        self._launch(sampling.truncate(logits, *(x.contiguous() for x in (temperature, min_p, top_k, top_p))))
+    def filter_logits(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+        self._launch(sampling.filter_logits(logits, *(x.contiguous() for x in (temperature, min_p, top_k, top_p))))
 
-    def pick(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+    def sample(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         noise = Noise(noise.seeds.contiguous(), noise.positions.contiguous(), noise.streams.contiguous())
         tokens, valid = noise.seeds.new_empty(len(logits)), greedy.new_empty(len(logits))
-        self._launch(sampling.pick(logits, greedy.contiguous(), noise, tokens, valid))
+        self._launch(sampling.sample(logits, greedy.contiguous(), noise, tokens, valid))
         return tokens, valid
 
     def score(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,11 +117,11 @@ class CpuKernels(ReferenceKernels):
         self._launch(sampling.top(logits, tokens, probs))
         return tokens, probs
 
-    def follow(self, nodes: Nodes, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def verify_tree(self, nodes: DraftTensors, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         count, rows = picks.shape
         results = (picks.new_empty(count, rows - 1), picks.new_empty(count), picks.new_empty(count))
-        self._launch(sampling.follow(nodes, picks, results))
+        self._launch(sampling.verify_tree(nodes, picks, results))
         return results
 
-    def move(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
-        self._launch(placing.move(pages, segments, path, lengths.contiguous()))
+    def copy_accepted_kv(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
+        self._launch(placing.copy_accepted_kv(pages, segments, path, lengths.contiguous()))

@@ -13,13 +13,13 @@ from forerun.kernels.cpu.machine import LANES, TILE_ROWS, WIDE_TILE_ROWS
 from forerun.kernels.cpu.native import Pointer, address_of, as_float, at, flags, floats, ints, kernel, unpack
 from forerun.kernels.cpu.tile import tile_float32
 from forerun.kernels.cpu.vector import INF, exp, exponentiate, fma, full, if_less, lane_max, largest, load, store
-from forerun.kernels.interface import BLOCK, KVLayer, Rows, Scoring
+from forerun.kernels.interface import BLOCK, AttentionMetadata, KVLayer, Scoring
 
 _NO_WINDOW = 2**40
 _HEADER = 2 * LANES + 8 * TILE_ROWS  # scratch for a row of zeros, then each query's range of keys and softmax sum
 
 
-def attend(queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: Tensor) -> Job:
+def paged_attention(queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor) -> Job:
     count, query_heads, key_dim = queries.shape
     heads, padded_dim, table_stride = layer.keys.shape[1], layer.values.shape[3], rows.block_table.stride(0)
     group = query_heads // heads
@@ -29,7 +29,9 @@ def attend(queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: T
     masks = (rows.slots, rows.entries, rows.first, rows.seen, rows.tree, rows.tree.shape[1])
     rule = (float(scoring.scale), scoring.window or _NO_WINDOW, float(scoring.softcap or 0), scoring.sinks)
     scratch = _HEADER + TILE_ROWS * (key_dim + padded_dim + (table_stride + 1) * BLOCK)
-    return Job(attend_task, heads * -(-count * group // TILE_ROWS), (*ends, *sizes, *cache, *masks, *rule), scratch)
+    return Job(
+        paged_attention_task, heads * -(-count * group // TILE_ROWS), (*ends, *sizes, *cache, *masks, *rule), scratch
+    )
 
 
 @kernel
@@ -146,7 +148,7 @@ def _attend_run(arguments: Pointer, head: int, begin: int, count: int, scratch: 
 
 
 @kernel
-def attend_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
+def paged_attention_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
     count, group, slots = arguments[6], arguments[7], ints(arguments[17])
     tiles = (count * group + TILE_ROWS - 1) // TILE_ROWS
     begin = task % tiles * TILE_ROWS

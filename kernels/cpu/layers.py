@@ -10,7 +10,7 @@ from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.machine import LANES
 from forerun.kernels.cpu.native import Pointer, as_float, at, floats, ints, kernel, unpack
 from forerun.kernels.cpu.vector import exp, fma, full, if_less, lane_sum, load, store
-from forerun.kernels.interface import BLOCK, KVLayer, Norm, Rotary, Rows
+from forerun.kernels.interface import BLOCK, AttentionMetadata, KVLayer, Norm, Rotary
 
 _SILU_SPAN = 2048  # outputs in a task
 
@@ -26,14 +26,14 @@ def _normalise(x: Pointer, width: int, weight: Pointer, eps: Any, out: Pointer) 
         store(out, i, width, load(x, i, width, 0.0) * scale * load(weight, i, width, 0.0))
 
 
-def add_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> Job:
+def add_rms_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> Job:
     sources = (x, x.stride(0), delta, 0 if delta is None else delta.stride(0))
     targets = (total, total.stride(0), out, out.stride(0))
-    return Job(add_norm_task, len(x), (*sources, x.shape[1], norm.weight, float(norm.eps), *targets))
+    return Job(add_rms_norm_task, len(x), (*sources, x.shape[1], norm.weight, float(norm.eps), *targets))
 
 
 @kernel
-def add_norm_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
+def add_rms_norm_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
     x, x_stride, delta, delta_stride, width, weight, eps, total, total_stride, out, out_stride = unpack(arguments, 11)
     sums = at(floats(total), row * total_stride)
     for i in range(0, width, LANES):
@@ -44,13 +44,13 @@ def add_norm_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
     _normalise(sums, width, floats(weight), as_float(eps), at(floats(out), row * out_stride))
 
 
-def gated_silu(x: Tensor, out: Tensor) -> Job:
+def silu_and_mul(x: Tensor, out: Tensor) -> Job:
     tasks = len(x) * -(-out.shape[1] // _SILU_SPAN)
-    return Job(gated_silu_task, tasks, (x, x.stride(0), len(x), out.shape[1], out, out.stride(0)))
+    return Job(silu_and_mul_task, tasks, (x, x.stride(0), len(x), out.shape[1], out, out.stride(0)))
 
 
 @kernel
-def gated_silu_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
+def silu_and_mul_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
     x, x_stride, count, width, out, out_stride = unpack(arguments, 6)
     row, start = task % count, task // count * _SILU_SPAN
     gates = at(floats(x), row * x_stride)
@@ -61,7 +61,7 @@ def gated_silu_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
 
 
 def rotate_and_store(
-    queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: Rows
+    queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
 ) -> Job:
     sources = [word for x in (queries, keys, values) for word in (x, x.stride(0), x.stride(1))]
     sizes = (queries.shape[1] // keys.shape[1], keys.shape[2], values.shape[2], layer.values.shape[3])

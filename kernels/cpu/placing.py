@@ -4,12 +4,12 @@ from torch import Tensor
 
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.native import Pointer, at, flags, floats, ints, kernel, unpack
-from forerun.kernels.interface import BLOCK, COLUMNS, Nodes, Pages, Rows, strided
+from forerun.kernels.interface import BLOCK, COLUMNS, AttentionMetadata, DraftTensors, Pages, strided
 
 _NUMBERS = 4096  # of an entry, in one task of a move
 
 
-def prepare(rows: Rows, nodes: Nodes | None, skip: int, ids: Tensor | None) -> Job:
+def prepare(rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> Job:
     lengths, tokens, parents = (nodes.lengths, nodes.tokens, nodes.parents) if nodes else (None, None, None)
     draft = (lengths, *strided(tokens), *strided(parents), skip)
     columns = (rows.slots, rows.positions, rows.entries, rows.first, rows.seen, rows.ends)
@@ -44,13 +44,17 @@ def prepare_task(arguments: Pointer, request: int, scratch: Pointer) -> None:
         ints(seens)[row], ints(ends)[row] = seen * valid, (entry + count + length) * valid
 
 
-def move(pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> Job:
+def copy_accepted_kv(pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> Job:
     cache = (*strided(pages.data), pages.starts, pages.steps, len(pages.starts), *strided(pages.block_table))
-    return Job(move_task, len(path) * -(-len(pages.starts) // _NUMBERS), (*cache, segments, *strided(path), lengths))
+    return Job(
+        copy_accepted_kv_task,
+        len(path) * -(-len(pages.starts) // _NUMBERS),
+        (*cache, segments, *strided(path), lengths),
+    )
 
 
 @kernel
-def move_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
+def copy_accepted_kv_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
     data, stride, starts, steps, numbers, table, table_stride, segments, path, width, lengths = unpack(arguments, 11)
     parts = (numbers + _NUMBERS - 1) // _NUMBERS
     request, begin = task // parts, task % parts * _NUMBERS

@@ -18,10 +18,10 @@ import numba
 import torch
 from numba import types
 
-from forerun.kernels.cpu.attention import attend_task
+from forerun.kernels.cpu.attention import paged_attention_task
 from forerun.kernels.cpu.cache import compile_cached
 from forerun.kernels.cpu.job import Job
-from forerun.kernels.cpu.layers import add_norm_task, gated_silu_task, rotate_and_store_task
+from forerun.kernels.cpu.layers import add_rms_norm_task, rotate_and_store_task, silu_and_mul_task
 from forerun.kernels.cpu.linear import linear_task, lookup_task, pack_task
 from forerun.kernels.cpu.native import (
     Pointer,
@@ -36,22 +36,22 @@ from forerun.kernels.cpu.native import (
     pause,
     unpack,
 )
-from forerun.kernels.cpu.placing import move_task, prepare_task
-from forerun.kernels.cpu.sampling import follow_task, pick_task, score_task, top_task, truncate_task
+from forerun.kernels.cpu.placing import copy_accepted_kv_task, prepare_task
+from forerun.kernels.cpu.sampling import filter_logits_task, sample_task, score_task, top_task, verify_tree_task
 
 _FUNCTIONS = (
     linear_task,
     lookup_task,
-    add_norm_task,
-    gated_silu_task,
+    add_rms_norm_task,
+    silu_and_mul_task,
     rotate_and_store_task,
-    attend_task,
-    truncate_task,
-    pick_task,
+    paged_attention_task,
+    filter_logits_task,
+    sample_task,
     score_task,
-    follow_task,
+    verify_tree_task,
     prepare_task,
-    move_task,
+    copy_accepted_kv_task,
     top_task,
     pack_task,
 )
@@ -68,25 +68,25 @@ def _run_task(function: int, arguments: Pointer, task: int, scratch: Pointer) ->
     elif function == 1:
         lookup_task(arguments, task, scratch)
     elif function == 2:
-        add_norm_task(arguments, task, scratch)
+        add_rms_norm_task(arguments, task, scratch)
     elif function == 3:
-        gated_silu_task(arguments, task, scratch)
+        silu_and_mul_task(arguments, task, scratch)
     elif function == 4:
         rotate_and_store_task(arguments, task, scratch)
     elif function == 5:
-        attend_task(arguments, task, scratch)
+        paged_attention_task(arguments, task, scratch)
     elif function == 6:
-        truncate_task(arguments, task, scratch)
+        filter_logits_task(arguments, task, scratch)
     elif function == 7:
-        pick_task(arguments, task, scratch)
+        sample_task(arguments, task, scratch)
     elif function == 8:
         score_task(arguments, task, scratch)
     elif function == 9:
-        follow_task(arguments, task, scratch)
+        verify_tree_task(arguments, task, scratch)
     elif function == 10:
         prepare_task(arguments, task, scratch)
     elif function == 11:
-        move_task(arguments, task, scratch)
+        copy_accepted_kv_task(arguments, task, scratch)
     elif function == 12:
         top_task(arguments, task, scratch)
     else:
@@ -153,7 +153,7 @@ def _word(argument: torch.Tensor | int | float | None) -> int:
     return 0 if argument is None else argument.data_ptr()
 
 
-class Team:
+class ThreadPool:
     """The threads and working space of one engine."""
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ from forerun.kernels.cpu.vector import (
     mix,
     store,
 )
-from forerun.kernels.interface import Nodes, Noise, strided
+from forerun.kernels.interface import DraftTensors, Noise, strided
 from forerun.kernels.noise import BELOW_ONE
 
 _INF_BITS = 0x7F800000
@@ -66,13 +66,13 @@ def _drop_below(x: Pointer, size: int, floor: Any) -> None:
         store(x, i, size, if_less(lanes, floor, -INF, lanes))
 
 
-def truncate(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Job:
+def filter_logits(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Job:
     arguments = (logits, logits.stride(0), logits.shape[1], temperature, min_p, top_k, top_p)
-    return Job(truncate_task, len(logits), arguments, logits.shape[1])
+    return Job(filter_logits_task, len(logits), arguments, logits.shape[1])
 
 
 @kernel
-def truncate_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
+def filter_logits_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
     logits, stride, size, temperature, min_p, top_k, top_p = unpack(arguments, 7)
     x = at(floats(logits), row * stride)
     for i in range(0, size, LANES):
@@ -89,10 +89,10 @@ def truncate_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
         _drop_below(x, size, min(peak, _highest_floor(x, scratch, True, size, wanted)))
 
 
-def pick(logits: Tensor, greedy: Tensor, noise: Noise, tokens: Tensor, valid: Tensor) -> Job:
+def sample(logits: Tensor, greedy: Tensor, noise: Noise, tokens: Tensor, valid: Tensor) -> Job:
     keys = (noise.seeds, noise.positions, noise.streams)
     arguments = (logits, logits.stride(0), logits.shape[1], greedy, *keys, tokens, valid)
-    return Job(pick_task, len(logits), arguments, logits.shape[1])
+    return Job(sample_task, len(logits), arguments, logits.shape[1])
 
 
 @kernel
@@ -109,7 +109,7 @@ def _add_gumbel(x: Pointer, size: int, seed: int, position: int, stream: int, ou
 
 
 @kernel
-def pick_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
+def sample_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
     logits, stride, size, greedy, seeds, positions, streams, tokens, valid = unpack(arguments, 9)
     x = at(floats(logits), row * stride)
     if not flags(greedy)[row]:
@@ -170,13 +170,13 @@ def top_task(arguments: Pointer, row: int, weights: Pointer) -> None:
         best[place] = best[place] / total if total >= 1 else 0
 
 
-def follow(nodes: Nodes, picks: Tensor, results: tuple[Tensor, Tensor, Tensor]) -> Job:
+def verify_tree(nodes: DraftTensors, picks: Tensor, results: tuple[Tensor, Tensor, Tensor]) -> Job:
     draft = (*strided(nodes.tokens), *strided(nodes.parents), nodes.lengths)
-    return Job(follow_task, len(picks), (*draft, *strided(picks), picks.shape[1] - 1, *results), picks.shape[1])
+    return Job(verify_tree_task, len(picks), (*draft, *strided(picks), picks.shape[1] - 1, *results), picks.shape[1])
 
 
 @kernel
-def follow_task(arguments: Pointer, request: int, depths: Pointer) -> None:
+def verify_tree_task(arguments: Pointer, request: int, depths: Pointer) -> None:
     all_tokens, token_stride, all_parents, parent_stride, lengths = unpack(arguments, 5)
     all_picks, pick_stride, width, paths, accepted, next_tokens = unpack(at(arguments, 5), 6)
     tokens, parents = at(ints(all_tokens), request * token_stride), at(ints(all_parents), request * parent_stride)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from forerun.kernels.interface import Kernels, KVLayer, Matrix, Rows, Scoring
+from forerun.kernels.interface import AttentionMetadata, Kernels, KVLayer, Matrix, Scoring
 from forerun.kernels.triton import acceptance, attention, layers, placing, sampling
 
 
@@ -13,14 +13,14 @@ class TritonKernels(Kernels):
     capturable = True
 
     prepare = staticmethod(placing.prepare)
-    move = staticmethod(placing.move)
-    add_norm = staticmethod(layers.add_norm)
-    gated_silu = staticmethod(layers.gated_silu)
+    copy_accepted_kv = staticmethod(placing.copy_accepted_kv)
+    add_rms_norm = staticmethod(layers.add_rms_norm)
+    silu_and_mul = staticmethod(layers.silu_and_mul)
     rotate_and_store = staticmethod(layers.rotate_and_store)
-    truncate = staticmethod(sampling.truncate)
-    pick = staticmethod(sampling.pick)
+    filter_logits = staticmethod(sampling.filter_logits)
+    sample = staticmethod(sampling.sample)
     score = staticmethod(sampling.score)
-    follow = staticmethod(acceptance.follow)
+    verify_tree = staticmethod(acceptance.verify_tree)
     ratio_test = staticmethod(acceptance.ratio_test)
     draw_lengths = staticmethod(acceptance.draw_lengths)
 
@@ -42,5 +42,7 @@ class TritonKernels(Kernels):
         else:
             torch.addmm(matrix.bias, x, matrix.data.T, out=out)
 
-    def attend(self, queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: Tensor) -> None:
-        attention.attend(queries, layer, rows, scoring, out, self.processors)
+    def paged_attention(
+        self, queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor
+    ) -> None:
+        attention.paged_attention(queries, layer, rows, scoring, out, self.processors)

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.kernels.interface import Nodes, Noise, strided
+from forerun.kernels.interface import DraftTensors, Noise, strided
 from forerun.kernels.triton.common import Pointer, Value, kernel, program, span
 from forerun.kernels.triton.sampling import NOISE_ARGUMENTS, chunking, noise_keys, score, uniform
 
 _DRAFT_ARGUMENTS = ["lengths", "tokens", "token_stride"]
 
 
-def follow(nodes: Nodes, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def verify_tree(nodes: DraftTensors, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     count, rows = picks.shape
     results = (picks.new_empty(count, rows - 1), picks.new_empty(count), picks.new_empty(count))
     draft = (nodes.lengths, *strided(nodes.tokens), *strided(nodes.parents))
@@ -53,7 +53,7 @@ def _follow(
 
 
 def ratio_test(
-    nodes: Nodes, probs: Tensor, logits: Tensor, rows: Tensor, noise: Noise, block: bool
+    nodes: DraftTensors, probs: Tensor, logits: Tensor, rows: Tensor, noise: Noise, block: bool
 ) -> tuple[Tensor, Tensor]:
     (count, width, size), (chunk, chunks) = probs.shape, chunking(logits)
     normalisers, _ = score(logits, rows.new_zeros(len(logits)))

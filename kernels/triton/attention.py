@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from forerun.kernels.interface import BLOCK as PAGE
-from forerun.kernels.interface import KVLayer, Rows, Scoring, strided
+from forerun.kernels.interface import AttentionMetadata, KVLayer, Scoring, strided
 from forerun.kernels.triton.common import (
     BLOCK,
     COLUMNS,
@@ -33,7 +33,9 @@ _STAGE_BYTES = 32 << 10  # of keys and values in one turn of the loop
 _FAR = tl.constexpr(2**30)
 
 
-def attend(queries: Tensor, layer: KVLayer, rows: Rows, scoring: Scoring, out: Tensor, processors: int) -> None:
+def paged_attention(
+    queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor, processors: int
+) -> None:
     count, query_heads, key_dim = queries.shape
     heads, requests, width = layer.keys.shape[1], len(rows.segments), rows.tree.shape[1]
     group, key_span, value_span = query_heads // heads, span(key_dim), span(out.shape[2])

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.kernels.interface import KVLayer, Norm, Rotary, Rows, strided
+from forerun.kernels.interface import AttentionMetadata, KVLayer, Norm, Rotary, strided
 from forerun.kernels.triton.common import BLOCK, INF, Pointer, Value, kernel, parts, program, span
 
 _ACTIVATIONS = 1024  # in one program
@@ -17,13 +17,13 @@ def _scaled(x: Value, scale: Value, weight: Value) -> Value:
     return ((x * scale).to(weight.dtype).to(tl.float32) * weight.to(tl.float32)).to(weight.dtype)
 
 
-def add_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
+def add_rms_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
     tables, width = (*strided(x), *strided(delta), *strided(total), *strided(out)), x.shape[1]
-    _add_norm[(len(x),)](*tables, norm.weight, norm.eps, width, span(width), num_warps=8 if width > 2048 else 4)
+    _add_rms_norm[(len(x),)](*tables, norm.weight, norm.eps, width, span(width), num_warps=8 if width > 2048 else 4)
 
 
 @kernel()
-def _add_norm(
+def _add_rms_norm(
     x: Pointer, x_stride: Value, delta: Pointer, delta_stride: Value,
     total: Pointer, total_stride: Value, out: Pointer, out_stride: Value,
     weight: Pointer, eps: Value, WIDTH: tl.constexpr, SPAN: tl.constexpr,
@@ -40,12 +40,12 @@ def _add_norm(
     tl.store(out + row * out_stride + i, normed, i < WIDTH)
 
 
-def gated_silu(x: Tensor, out: Tensor) -> None:
-    _gated_silu[len(x), parts(out.shape[1], _ACTIVATIONS)](*strided(x), *strided(out), out.shape[1], _ACTIVATIONS)
+def silu_and_mul(x: Tensor, out: Tensor) -> None:
+    _silu_and_mul[len(x), parts(out.shape[1], _ACTIVATIONS)](*strided(x), *strided(out), out.shape[1], _ACTIVATIONS)
 
 
 @kernel()
-def _gated_silu(
+def _silu_and_mul(
     x: Pointer, x_stride: Value, out: Pointer, out_stride: Value, WIDTH: tl.constexpr, SPAN: tl.constexpr
 ) -> None:
     row, i = program(0), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
@@ -55,7 +55,7 @@ def _gated_silu(
 
 
 def rotate_and_store(
-    queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: Rows
+    queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
 ) -> None:
     count, heads, key_dim = keys.shape
     group, value_dim = queries.shape[1] // heads, values.shape[2]

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from forerun.kernels.interface import Nodes, Pages, Rows, strided
+from forerun.kernels.interface import AttentionMetadata, DraftTensors, Pages, strided
 from forerun.kernels.triton.common import (
     BLOCK,
     COLUMNS,
@@ -25,7 +25,7 @@ _ROWS = 32  # prepared at once
 _NUMBERS = 2048  # of an entry, in one program of a move
 
 
-def prepare(rows: Rows, nodes: Nodes | None, skip: int, ids: Tensor | None) -> None:
+def prepare(rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> None:
     lengths, tokens, parents = (nodes.lengths, nodes.tokens, nodes.parents) if nodes else (None, None, None)
     draft = (lengths, *strided(tokens), *strided(parents), skip)
     columns = (rows.slots, rows.positions, rows.entries, rows.first, rows.seen, rows.ends)
@@ -79,7 +79,7 @@ def _prepare(
         tl.store(ends + row, tl.where(valid, entry + count + length, 0), live)
 
 
-def move(pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
+def copy_accepted_kv(pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
     cache = (*strided(pages.data), pages.starts, pages.steps, len(pages.starts), *strided(pages.block_table))
     _move[len(path), parts(len(pages.starts), _NUMBERS)](*cache, segments, *strided(path), lengths, _NUMBERS)
 

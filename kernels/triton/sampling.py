@@ -46,7 +46,7 @@ def uniform(seeds: Pointer, positions: Pointer, streams: Pointer, row: Value, id
     return tl.minimum(((words >> 1).to(tl.float32) + 0.5) * 2.0**-31, _BELOW_ONE)
 
 
-def pick(logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
     (count, size), (chunk, chunks) = logits.shape, chunking(logits)
     peaks, places = logits.new_empty(count, chunks), logits.new_empty(count, chunks, dtype=torch.int32)
     tokens, valid = noise.seeds.new_empty(count), greedy.new_empty(count)
@@ -120,7 +120,7 @@ def _score(partial: Pointer, normalisers: Pointer, ranks: Pointer, CHUNKS: tl.co
     tl.store(ranks + row, tl.sum(tl.load(part + 2, i < CHUNKS, 0.0).to(tl.int32), 0))
 
 
-def truncate(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+def filter_logits(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     cuts = (cut.contiguous() for cut in (temperature, min_p, top_k, top_p))
     chunk = min(2 * _CHUNK, span(logits.shape[1]))
     _truncate[(len(logits),)](*strided(logits), *cuts, logits.shape[1], chunk, num_warps=32 if chunk > _CHUNK else 4)

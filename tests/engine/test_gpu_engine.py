@@ -12,7 +12,7 @@ import torch
 
 import forerun
 from forerun import LLM, ConfigError, Engine, SamplingParams
-from forerun.core.device.graphs import Region, padded_rows, power_of_two
+from forerun.core.device.graphs import CudaGraphRunner, padded_rows, power_of_two
 from forerun.core.device.host_use import HostUse
 from support import PLAIN, PROMPT, Branching, baseline, build, drain, greedy, ids, oracle, plugin, read_trace, run, tiny
 
@@ -197,7 +197,7 @@ def test_a_plugin_that_cannot_be_captured_runs_eagerly_after_one_warning(gpu, ca
 @pytest.mark.parametrize("method", ["blocks", "trees", "synthetic"])
 def test_a_captured_region_reads_nothing_and_repeats_its_operations_on_the_same_buffers(method, monkeypatch):
     """The padded path on a plain CPU, with every use of a region watched, rather than replayed."""
-    tapes, run_region = defaultdict(list), Region.run
+    tapes, run_region = defaultdict(list), CudaGraphRunner.run
 
     def watch(region, function, static, *inputs, **constants):
         def watched(*buffers, **_):
@@ -211,7 +211,7 @@ def test_a_captured_region_reads_nothing_and_repeats_its_operations_on_the_same_
     settings = {"speculative_config": drafting(method), "plugins": [plugin(branching=Branching)], **SMALL}
     params = [greedy(14, seed=0), sampled(3, 14, temperature=0.7), greedy(14, speculation=False)]
     expected = LLM(small(), kernels="reference", **settings).generate([ids([4, 2])] * 3, params)
-    monkeypatch.setattr(Region, "run", watch)
+    monkeypatch.setattr(CudaGraphRunner, "run", watch)
     assert LLM(small(), kernels="triton", **settings).generate([ids([4, 2])] * 3, params) == expected
     repeated = {name for (name, _), uses in tapes.items() if len(uses) > 1}
     assert repeated == {"_pass", "_pick", "_accept", *["_draft"] * (method != "synthetic")}

@@ -9,11 +9,11 @@ import pytest
 from forerun import LLM, ConfigError
 from forerun.core.config.files import read_config
 from forerun.core.warm_up.prompts import PROMPTS as WARM_UP_PROMPTS
-from forerun.frontends.bench.backends import Clock, Load, OwnLane, Reply, Task
+from forerun.frontends.bench.backends import Clock, ForerunBackend, Load, Reply, Task
 from forerun.frontends.bench.builtin import PROMPTS
 from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.prompts import load_questions
-from forerun.frontends.bench.race import Heat, Run
+from forerun.frontends.bench.race import Run, Trial
 from forerun.frontends.prompt_files import Question
 from support import PLAIN, greedy
 
@@ -82,14 +82,14 @@ def test_prompts_are_chosen_by_id_and_category_and_none_comes_twice_or_from_the_
 
 def test_figures_are_those_worked_out_by_hand():
     def run(name, seconds, *replies):
-        lane = OwnLane.__new__(OwnLane)
+        lane = ForerunBackend.__new__(ForerunBackend)
         lane.name, lane.describe = name, dict
         return Run(lane, Clock(seconds), [Reply(*times, tokens=len(ids), ids=ids) for *times, ids in replies])
 
     plain = run("plain", 10, (0, 1, 5, [1] * 5), (5, 8, 10, [2] * 3))
     fast = run("fast", 8, (0, 1, 2, [1] * 5), (2, 4, 8, [3] * 3))
     tasks = [Task(Question(kind, kind, ()), [], None, 0) for kind in "ab"]
-    row = summarise([Heat(Load(1, 0, 9), tasks, [plain, fast])])[0]["engines"][1]
+    row = summarise([Trial(Load(1, 0, 9), tasks, [plain, fast])])[0]["engines"][1]
     expected = {"decode_tokens_per_second": 1.2, "speedup": 1.2, "overall_speedup": 1.25, "first_token_seconds": 1.5}
     assert {key: row[key] for key in expected} == expected and row["same_text"] == 1
     assert row["speedup_spread"] == [0.5, 2.25, 4] and row["speedup_by_category"] == {"a": 4, "b": 0.5}

@@ -18,7 +18,7 @@ from forerun.core.attention.kv_cache import BlockTable, PagedKV
 from forerun.core.attention.tree import Tree
 from forerun.kernels import noise
 from forerun.kernels.cpu import CpuKernels
-from forerun.kernels.interface import KVLayer, KVShape, Nodes, Noise, Norm, Pages, Rotary, Scoring
+from forerun.kernels.interface import DraftTensors, KVLayer, KVShape, Noise, Norm, Pages, Rotary, Scoring
 from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.reference import ReferenceKernels
 
@@ -118,8 +118,8 @@ def test_norm_and_activation_equal_the_reference(kernels, both, rng):
     for one in both:
         results.append(poisoned(3, rows + 1, width + 3, dtype=kernels.dtype))
         total, normed, gated = results[-1][:, :rows, :width]
-        one.add_norm(x, delta, norm, total, normed)
-        one.gated_silu(gates * 40, gated)
+        one.add_rms_norm(x, delta, norm, total, normed)
+        one.silu_and_mul(gates * 40, gated)
         assert results[-1].isnan().sum() == results[-1].numel() - 3 * rows * width
     assert_near(*(result.nan_to_num(0) for result in results))
 
@@ -201,7 +201,7 @@ def test_attention_equals_the_reference_on_ragged_batches_with_trees(kernels, bo
             rows, rotated = buffers.fill(segments, nodes).rows, queries.clone()
             results.append(poisoned(count, heads, shape.value_dim, dtype=dtype))
             one.rotate_and_store(rotated, keys.clone(), values, rotary, kv.layers[0], rows)
-            one.attend(rotated, kv.layers[0], rows, scoring, results[-1])
+            one.paged_attention(rotated, kv.layers[0], rows, scoring, results[-1])
         assert_near(*results)
 
 
@@ -216,7 +216,9 @@ def test_rows_that_see_one_another_match_pytorch_attention(kernels, both, window
         kv, buffers = paged(one, [KVShape(2, 16, 16)], 1, 32)
         rows, out = buffers.fill([Segment(0, 0, [0] * 21)]).rows, poisoned(21, 2, 16, dtype=kernels.dtype)
         one.rotate_and_store(queries, keys, values, None, kv.layers[0], rows)
-        one.attend(queries, kv.layers[0], dataclasses.replace(rows, seen=rows.ends), Scoring(0.25, window), out)
+        one.paged_attention(
+            queries, kv.layers[0], dataclasses.replace(rows, seen=rows.ends), Scoring(0.25, window), out
+        )
         assert_near(out, expected.to(kernels.dtype))
 
 
@@ -240,7 +242,7 @@ def test_an_accepted_path_moves_in_every_layer_and_nothing_else_does(kernels, bo
                         old.keys[page, :, :, offset],
                         old.values[page, :, offset],
                     )
-        one.move(kv.pages, table, path, torch.tensor([len(nodes) for nodes in paths]))
+        one.copy_accepted_kv(kv.pages, table, path, torch.tensor([len(nodes) for nodes in paths]))
         assert torch.equal(kv.pages.data[:10], expected.pages.data[:10])
 
 
@@ -257,8 +259,8 @@ def test_sampling_operations_equal_the_reference(both, rng):
     logits[0], logits[1, 1::2], results = logits[0].round(), -math.inf, []  # ties, and banned tokens
     for one in both:
         cut = logits.clone()
-        one.truncate(cut, *map(torch.tensor, cuts))
-        results.append([cut, *one.pick(cut, greedy, keys), *one.score(cut, tokens)])
+        one.filter_logits(cut, *map(torch.tensor, cuts))
+        results.append([cut, *one.sample(cut, greedy, keys), *one.score(cut, tokens)])
     assert_close(*results)
 
 
@@ -268,7 +270,7 @@ def test_rows_that_are_no_distribution_are_flagged_and_ties_go_to_the_first(both
     logits[0, 35], logits[1, 5000], logits[2] = math.nan, math.inf, -math.inf
     logits[3, [20, 33, 8000]] = 50
     for one in both:
-        tokens, valid = one.pick(logits, torch.tensor([False, True, False, True]), random_noise(4))
+        tokens, valid = one.sample(logits, torch.tensor([False, True, False, True]), random_noise(4))
         assert (tokens.tolist(), valid.tolist()) == ([0, 0, 0, 20], [False, False, False, True])
 
 
@@ -277,7 +279,7 @@ def test_following_picks_equals_the_reference(kernels, both, rng):
     width, branching = rng.choice([1, 4, 9, 40]), rng.random() < 0.7
     nodes = as_nodes([random_tree(rng, size, branching) for size in (width, 0, *rng.choices(range(width + 1), k=10))])
     nodes, picks = on_device(nodes, kernels.device), torch.randint(2, (12, width + 1))
-    assert_close(*(one.follow(nodes, picks) for one in both))
+    assert_close(*(one.verify_tree(nodes, picks) for one in both))
 
 
 @pytest.mark.parametrize("kernels", ["triton float32"], indirect=True)
@@ -289,7 +291,7 @@ def test_the_ratio_test_and_drawn_lengths_equal_the_reference(both, rng, block):
     logits = torch.randn(count * (width + 1), size) * 2
     probs = (logits[rows[:, :-1]] + torch.randn(count, width, size)).softmax(2)
     logits[:, 0] = -math.inf
-    nodes = Nodes(lengths, torch.multinomial(probs.flatten(0, 1), 1).view(count, width))
+    nodes = DraftTensors(lengths, torch.multinomial(probs.flatten(0, 1), 1).view(count, width))
     probs[torch.arange(width) >= lengths[:, None]] = math.nan
     keys, rates, results = random_noise(count), torch.rand(width).sort(descending=True).values, []
     for one in both:
@@ -309,7 +311,7 @@ def test_offsets_into_the_cache_and_the_logits_do_not_overflow_32_bits(both):
     torch.manual_seed(0)
     queries, keys, values = torch.randn(3, 20, 1, 16).half()
     logits, probs, keyed, results = torch.randn(3, 50), torch.randn(3, 2, 50).softmax(2), random_noise(3), []
-    nodes, rows = Nodes(torch.tensor([2, 1, 2]), torch.randint(50, (3, 2))), torch.tensor([[2, 1, 0]] * 3)
+    nodes, rows = DraftTensors(torch.tensor([2, 1, 2]), torch.randint(50, (3, 2))), torch.tensor([[2, 1, 0]] * 3)
     for one, make in zip(both, (far_apart, lambda *size, dtype: torch.empty(size, dtype=dtype)), strict=True):
         kv, buffers = paged(one, [KVShape(1, 16, 16)], 1, 32)
         data, placed, out = (
@@ -319,16 +321,16 @@ def test_offsets_into_the_cache_and_the_logits_do_not_overflow_32_bits(both):
         )
         layer = KVLayer(*data.unflatten(1, (2, 1, 16, 16)).unbind(1))
         one.rotate_and_store(queries, keys, values, None, layer, placed)
-        one.attend(queries, layer, placed, Scoring(0.25), out)
+        one.paged_attention(queries, layer, placed, Scoring(0.25), out)
         pages, segments = (
             Pages(data, kv.pages.starts, kv.pages.steps, kv.blocks.table),
             lay_out([Segment(0, 14, [0])])[0],
         )
-        one.move(pages, segments.to(data.device), torch.tensor([[2, 4]]), torch.tensor([2]))
+        one.copy_accepted_kv(pages, segments.to(data.device), torch.tensor([[2, 4]]), torch.tensor([2]))
         x, q = make(3, 50, dtype=torch.float32).copy_(logits), make(3, 100, dtype=torch.float32).copy_(probs.flatten(1))
-        one.truncate(x, *map(torch.tensor, ([0.5] * 3, [0.0] * 3, [20] * 3, [0.9] * 3)))
+        one.filter_logits(x, *map(torch.tensor, ([0.5] * 3, [0.0] * 3, [20] * 3, [0.9] * 3)))
         accepted, residual = one.ratio_test(nodes, q.unflatten(1, (2, 50)), x, rows, keyed, True)
-        drawn = [*one.pick(x, torch.zeros(3).bool(), keyed), *one.score(x, nodes.lengths), accepted, residual.exp()]
+        drawn = [*one.sample(x, torch.zeros(3).bool(), keyed), *one.score(x, nodes.lengths), accepted, residual.exp()]
         results.append([out, data.clone(), x.clone(), *drawn])
     assert_close(*results, atol=5e-3, rtol=1e-3)
 
@@ -336,7 +338,7 @@ def test_offsets_into_the_cache_and_the_logits_do_not_overflow_32_bits(both):
 def test_draws_follow_the_softmax_across_neighbouring_positions(cpu):
     count, logits = 200_000, torch.linspace(0, -7, 40)
     keys = Noise(torch.full((count,), 7), torch.arange(count), torch.zeros(count, dtype=torch.int64))
-    tokens, _ = cpu.pick(logits.expand(count, -1), torch.zeros(count, dtype=torch.bool), keys)
+    tokens, _ = cpu.sample(logits.expand(count, -1), torch.zeros(count, dtype=torch.bool), keys)
     assert stats.chisquare(tokens.bincount(minlength=40), logits.double().softmax(0) * count).pvalue > 1e-3
 
 

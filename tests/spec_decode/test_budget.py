@@ -11,7 +11,7 @@ import torch
 
 import forerun
 from forerun import Engine, SamplingParams
-from forerun.core.device.graphs import Region
+from forerun.core.device.graphs import CudaGraphRunner
 from support import drain, forcing, greedy, ids, plugin, read_trace, run, tiny
 
 SAID = 7
@@ -164,7 +164,7 @@ def test_steps_that_compile_or_capture_a_graph_are_not_priced_however_many_they_
 
     def capture(rows):
         cold = rows > 2 and next(sizes[rows]) < 4
-        return Region("pass", torch.device("cpu")).run(lambda: 300, True) if cold else 0
+        return CudaGraphRunner("pass", torch.device("cpu")).run(lambda: 300, True) if cold else 0
 
     machine.pass_stall = capture
     assert machine.share_of_best(after=50) > 0.9

@@ -57,7 +57,7 @@ def _writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-class Keeper:
+class Checkpointer:
     def __init__(self, out: Path, work: Path | None) -> None:
         self.out = out.expanduser().resolve()
         self.work = work.expanduser().resolve() if work else self.out.parent / f"{self.out.name}.training"

@@ -16,12 +16,12 @@ from tqdm import tqdm
 from forerun.core.api.trainer import Trainer
 from forerun.core.errors import ConfigError
 from forerun.training.options import DEFAULT_MINUTES, TrainOptions
-from forerun.training.train.checkpointer import Keeper, Progress
+from forerun.training.train.checkpointer import Checkpointer, Progress
 from forerun.training.train.corpus import Cursor
 from forerun.training.train.examples import Example, grouped
 from forerun.training.train.measuring import Evaluation, measure
 from forerun.training.train.optimiser import Optimiser
-from forerun.training.train.training_data import Course
+from forerun.training.train.training_data import TrainingData
 
 _WARM_UP_STEPS = 8
 _DECAYING = 0.8  # the last part of a run, over which the learning rate falls to 0
@@ -48,11 +48,11 @@ def _uninterrupted() -> Iterator[None]:
 @dataclass
 class Loop:
     options: TrainOptions
-    course: Course
+    data: TrainingData
     trainer: Trainer
     optimiser: Optimiser
     progress: Progress
-    keeper: Keeper
+    checkpointer: Checkpointer
     bar: tqdm
     _losses: list[float] = field(default_factory=list)
 
@@ -64,7 +64,7 @@ class Loop:
         return self.progress.run_seconds / 60 / (self.options.minutes or DEFAULT_MINUTES)
 
     def _precision(self) -> torch.autocast:
-        kind = self.course.device.type
+        kind = self.data.device.type
         return torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda" and torch.cuda.is_bf16_supported(False))
 
     def _say(self, line: str) -> None:
@@ -73,9 +73,9 @@ class Loop:
 
     def _step(self, examples: Sequence[Example], cursor: Cursor) -> None:
         progress, options = self.progress, self.options
-        self.course.seed(f"{options.seed} {progress.step}")  # so that a resumed run draws what it would have
+        self.data.seed(f"{options.seed} {progress.step}")  # so that a resumed run draws what it would have
         with self._precision():
-            loss = self.trainer.attempt(self.course.pack(examples)).loss
+            loss = self.trainer.attempt(self.data.pack(examples)).loss
         loss.backward()
         if not math.isfinite(value := float(loss.detach())):
             raise self._diverged(value)
@@ -90,7 +90,7 @@ class Loop:
 
     def _measure(self, training_loss: float | None = None) -> Evaluation:
         with self._precision():
-            batches = map(self.course.pack, grouped(self.course.held_out(), self.options.batch_tokens))
+            batches = map(self.data.pack, grouped(self.data.held_out(), self.options.batch_tokens))
             figures = measure(self.trainer, batches, self.options.num_speculative_tokens)
         return Evaluation(self.progress.step, self.progress.seconds, self.progress.tokens, training_loss, *figures)
 
@@ -105,16 +105,16 @@ class Loop:
         if not found.loss <= _DIVERGED * self.progress.history[0].loss + 1:
             raise self._diverged(found.loss)
         if best is None or (found.tokens_per_pass, -found.loss) >= (best.tokens_per_pass, -best.loss):
-            self.keeper.publish(self.progress, self.trainer.module.state_dict())
+            self.checkpointer.publish(self.progress, self.trainer.module.state_dict())
             self.progress.best = found
 
     def _save(self) -> None:
-        self.keeper.save(self.progress, module=self.trainer.module.state_dict(), optimiser=self.optimiser.state())
+        self.checkpointer.save(self.progress, module=self.trainer.module.state_dict(), optimiser=self.optimiser.state())
 
     def _diverged(self, loss: float) -> ConfigError:
         """Such weights never recover, so the next run must not resume from them."""
-        if (published := self.keeper.published(self.progress)) is None:
-            self.keeper.forget()
+        if (published := self.checkpointer.published(self.progress)) is None:
+            self.checkpointer.forget()
         else:
             self.trainer.module.load_state_dict(published)
             self.optimiser.reset()
@@ -129,8 +129,8 @@ class Loop:
         progress, module = self.progress, self.trainer.module
         best, progress.best = progress.best, None
         if progress.step:
-            self._say(f"Resuming from step {progress.step} in {self.keeper.work}")
-        if published := self.keeper.published(progress):  # measured afresh, as the held-out text may have changed
+            self._say(f"Resuming from step {progress.step} in {self.checkpointer.work}")
+        if published := self.checkpointer.published(progress):  # measured afresh, as the held-out text may have changed
             latest = {name: tensor.clone() for name, tensor in module.state_dict().items()}
             module.load_state_dict(published)
             found = self._measure()
@@ -143,7 +143,7 @@ class Loop:
 
     def _go_on(self) -> None:
         progress, cursor, clock = self.progress, dataclasses.replace(self.progress.cursor), time.monotonic()
-        batches = grouped(self.course.corpus.stream(self.options.seed, cursor), self.options.batch_tokens)
+        batches = grouped(self.data.corpus.stream(self.options.seed, cursor), self.options.batch_tokens)
         evaluated, saved, interval = clock, clock, float(_CHECKPOINT_SECONDS)
         while (stage := int(self._done * _EVALUATIONS)) < _EVALUATIONS:
             self._step(next(batches), cursor)

@@ -19,13 +19,13 @@ from forerun.core.registry.plugin_set import close_plugin
 from forerun.core.registry.registry import Choice, Registry
 from forerun.training.options import TRAINING_SETTINGS, TrainOptions, split
 from forerun.training.progress import progress_bar
-from forerun.training.train.checkpointer import Keeper, Progress
+from forerun.training.train.checkpointer import Checkpointer, Progress
 from forerun.training.train.examples import grouped
 from forerun.training.train.loop import Loop
 from forerun.training.train.measuring import Evaluation
 from forerun.training.train.optimiser import Optimiser
 from forerun.training.train.teacher import Teacher
-from forerun.training.train.training_data import Course
+from forerun.training.train.training_data import TrainingData
 
 _SAMPLE_TOKENS = 2048
 
@@ -36,19 +36,19 @@ class TrainResult:
     history: list[Evaluation]  # earlier runs' too
 
 
-def _setup(options: TrainOptions, teacher: Teacher, course: Course, progress: Progress) -> TrainingSetup:
+def _setup(options: TrainOptions, teacher: Teacher, data: TrainingData, progress: Progress) -> TrainingSetup:
     return TrainingSetup(
         options=None,
         num_speculative_tokens=options.num_speculative_tokens,
-        taps=course.taps,
-        device=course.device,
+        taps=data.taps,
+        device=data.device,
         target_name=progress.target.name,
         target_config=teacher.config,
         embedding=teacher.embedding,
         output=teacher.output,
-        token_counts=course.corpus.token_counts.to(course.device),
+        token_counts=data.corpus.token_counts.to(data.device),
         typical_length=progress.typical_length,
-        sample=course.pack(next(grouped(course.corpus.in_order(), _SAMPLE_TOKENS))),
+        sample=data.pack(next(grouped(data.corpus.in_order(), _SAMPLE_TOKENS))),
     )
 
 
@@ -83,28 +83,35 @@ def _config(choice: Choice, trainer: Trainer, teacher: Teacher, progress: Progre
 
 
 def _prepare(
-    options: TrainOptions, choice: Choice, teacher: Teacher, use_tqdm: bool, stack: ExitStack, keeper: Keeper
+    options: TrainOptions,
+    choice: Choice,
+    teacher: Teacher,
+    use_tqdm: bool,
+    stack: ExitStack,
+    checkpointer: Checkpointer,
 ) -> Loop:
-    (progress, states), init = keeper.restore(), str(options.init) if options.init else None
+    (progress, states), init = checkpointer.restore(), str(options.init) if options.init else None
     if progress and (difference := teacher.identity.difference(progress.target)):
-        raise keeper.refuse(f"is for {progress.target.name!r}, with {difference} than the model has")
+        raise checkpointer.refuse(f"is for {progress.target.name!r}, with {difference} than the model has")
     bar = stack.enter_context(progress_bar("Training", use_tqdm))
-    course = Course(options, teacher, bool(choice.registration.plugin.taps(teacher.num_layers)), lambda: bar.update(0))
-    progress = progress or Progress(teacher.identity, course.corpus.typical_length, init)
-    course.seed(str(options.seed))
-    trainer: Trainer = choice.build(_setup(options, teacher, course, progress))
+    data = TrainingData(
+        options, teacher, bool(choice.registration.plugin.taps(teacher.num_layers)), lambda: bar.update(0)
+    )
+    progress = progress or Progress(teacher.identity, data.corpus.typical_length, init)
+    data.seed(str(options.seed))
+    trainer: Trainer = choice.build(_setup(options, teacher, data, progress))
     stack.callback(close_plugin, trainer)
     config = _config(choice, trainer, teacher, progress)
-    optimiser = Optimiser(trainer.module.to(course.device))
+    optimiser = Optimiser(trainer.module.to(data.device))
     if states and (config != progress.config or init not in (None, progress.init)):
-        raise keeper.refuse("is for another method, options, layers, --init or --num-speculative-tokens")
+        raise checkpointer.refuse("is for another method, options, layers, --init or --num-speculative-tokens")
     if states:
         trainer.module.load_state_dict(states["module"])
         optimiser.restore(states["optimiser"])
     elif init:
         _start_from(init, trainer.module, json.loads(config))
     progress.config = config
-    return Loop(options, course, trainer, optimiser, progress, keeper, bar)
+    return Loop(options, data, trainer, optimiser, progress, checkpointer, bar)
 
 
 def train(
@@ -126,16 +133,19 @@ def train(
 
 def train_with(settings: Settings, options: TrainOptions, plugins: Iterable[object], use_tqdm: bool) -> TrainResult:
     choice = Registry(plugins).find("trainer", options.method, "method to train").choose(options.options)
-    keeper, device = Keeper(options.out, options.checkpoint_dir), hardware.choose_device(settings.device, "auto")
+    checkpointer, device = (
+        Checkpointer(options.out, options.checkpoint_dir),
+        hardware.choose_device(settings.device, "auto"),
+    )
     # The caller's autograd state and random numbers neither matter nor change.
     dice = torch.random.fork_rng([device] if device.type == "cuda" else [])
     with (
-        keeper.alone(),
+        checkpointer.alone(),
         torch.inference_mode(False),
         torch.enable_grad(),
         hardware.current(device),
         dice,
         ExitStack() as stack,
     ):
-        loop = _prepare(options, choice, Teacher.load(settings), use_tqdm, stack, keeper)
+        loop = _prepare(options, choice, Teacher.load(settings), use_tqdm, stack, checkpointer)
         return TrainResult(loop.run(), loop.progress.history)

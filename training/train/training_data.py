@@ -14,7 +14,7 @@ from forerun.training.train.examples import Example, pack
 from forerun.training.train.teacher import Teacher
 
 
-class Course:
+class TrainingData:
     def __init__(self, options: TrainOptions, teacher: Teacher, needs_taps: bool, tick: Callable[[], object]) -> None:
         own, other = (path and path.expanduser().resolve() for path in (options.features, options.held_out))
         if own and other and (own.is_relative_to(other) or other.is_relative_to(own)):

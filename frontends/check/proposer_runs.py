@@ -68,7 +68,7 @@ ACCEPTORS = {"varied": _steering((NODES, 0, 1, 2, 0)), "none": _steering((0,)), 
 
 
 @dataclass
-class Rehearsal:
+class ProposerRuns:
     registration: Registration
     options: Mapping[str, Any]
     notes: Notes
