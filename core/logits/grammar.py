@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, hf
+from llguidance import LLMatcher, grammar_from, hf
 from torch import Tensor
 
 from forerun.core.api.params import StructuredOutputsParams
@@ -18,47 +19,43 @@ from forerun.core.loader.tokenizer import Tokenizer
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def _first_lines(problem: str) -> str:
+def _one_line(problem: str) -> str:
     return " ".join(problem.split())[:300]
 
 
+@dataclass
 class _Grammar(LogitsRule):
-    def __init__(self, matcher: LLMatcher, ends: list[int]) -> None:
-        self._matcher, self._ends = matcher, ends
+    """Masks the tokens that a grammar does not allow next. Once it is complete, only end-of-sequence tokens remain."""
+
+    matcher: LLMatcher
 
     def apply(self, logits: Tensor) -> Tensor:
-        if self._matcher.is_stopped():
-            allowed = np.zeros(len(logits), bool)
-            allowed[self._ends] = True
-        else:
-            allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little").view(
-                bool
-            )
+        bias = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)  # 0 for a token that is not allowed
         self._check()
-        return logits.masked_fill_(torch.from_numpy(~allowed[: len(logits)]).to(logits.device), -torch.inf)
+        return logits.masked_fill_(torch.from_numpy(bias[: len(logits)] == 0).to(logits.device), -torch.inf)
 
     def advance(self, token: int) -> None:
-        if not self._matcher.is_stopped():
-            self._matcher.consume_token(token)
+        if not self.matcher.is_stopped():
+            self.matcher.consume_token(token)
             self._check()
 
     def fork(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._ends)
+        return type(self)(self.matcher.deep_copy())
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            raise ValueError(f"the structured output cannot go on: {_first_lines(self._matcher.get_error())}")
+        if self.matcher.is_error():
+            raise ValueError(f"the structured output cannot go on: {_one_line(self.matcher.get_error())}")
 
 
 class Grammars:
-    """For one model. Making it takes about a second."""
+    """Compiles structured-output formats for one model's tokenizer. Making an instance takes about a second."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Collection[int]) -> None:
         if not ends:
             raise RequestError("structured output ends with the end-of-sequence token, which this model lacks; drop it")
-        self._ends = sorted(ends)
+        size = max(vocab_size, len(tokenizer.wrapped))
         try:
-            self._tokenizer = hf.from_tokenizer(tokenizer.wrapped, max(vocab_size, len(tokenizer.wrapped)), self._ends)
+            self._tokenizer = hf.from_tokenizer(tokenizer.wrapped, size, sorted(ends))
         except Exception as error:
             raise RequestError(f"structured output cannot use this tokenizer ({describe(error)}); drop it") from error
 
@@ -67,7 +64,7 @@ class Grammars:
             if wanted.regex is not None:
                 grammar = LLMatcher.grammar_from_regex(wanted.regex)
             elif wanted.choice is not None:
-                grammar = "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in wanted.choice)
+                grammar = grammar_from("choice", json.dumps(wanted.choice))
             else:
                 schema = {"type": "object"} if wanted.json_object else wanted._schema_table()
                 grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_LAYOUT)
@@ -77,5 +74,5 @@ class Grammars:
         except (ValueError, TypeError) as error:
             problem = str(error)
         if problem:
-            raise RequestError(f"the structured output's format cannot be used ({_first_lines(problem)}); simplify it")
-        return _Grammar(matcher, self._ends)
+            raise RequestError(f"the structured output's format cannot be used ({_one_line(problem)}); simplify it")
+        return _Grammar(matcher)

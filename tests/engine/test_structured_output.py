@@ -38,6 +38,13 @@ def test_the_text_has_its_form_and_equals_plain_decodings_whatever_is_drafted(te
     assert run(text_model, params, "a", speculative_config=WHOLE, max_num_batched_tokens=9).outputs == plain
 
 
+def test_a_choice_may_hold_any_character(text_model):
+    texts = ["a\x7fb", "".join(map(chr, range(32))), "\x80\x9f\u2028", "\"'", "\\", "\\u0041\\n", "é不😀", "/a|b*/"]
+    params = [SamplingParams(max_tokens=40, structured_outputs={"choice": [text]}) for text in texts]
+    results = LLM(text_model, speculative_config=PLAIN).generate(["a"] * len(texts), params)
+    assert [(one.outputs[0].text, one.outputs[0].finish_reason) for one in results] == [(t, "stop") for t in texts]
+
+
 def test_a_published_model_writes_json_with_speculation_on():
     messages = [{"role": "user", "content": 'Repeat this as JSON: {"city": "Rome", "country": "Italy"}'}]
     params = SamplingParams(temperature=0, max_tokens=60, structured_outputs=StructuredOutputsParams(json_object=True))
