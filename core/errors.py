@@ -1,10 +1,13 @@
 """The errors that bad input raises, and the helpers that word them."""
 
 import difflib
-from collections.abc import Iterable
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
+
+KeyPath: TypeAlias = tuple[str | int, ...]  # the keys and list indices that lead to a value in nested tables
 
 
 class ForerunError(ValueError):
@@ -13,6 +16,8 @@ class ForerunError(ValueError):
 
 class ConfigError(ForerunError):
     """A setting, a config file or a plugin that cannot be honoured."""
+
+    _key: KeyPath = ()  # the setting at fault, whose line a config file can then name
 
 
 class ModelError(ForerunError):
@@ -29,6 +34,28 @@ class FeatureError(ForerunError):
 
 class EngineDeadError(RuntimeError):
     """An `AsyncEngine` has failed in a way that no request caused, or has been closed."""
+
+
+def key_error(message: str, *key: str | int) -> ConfigError:
+    """Make an error about `key`, which is relative to any enclosing `under`."""
+    error = ConfigError(message)
+    error._key = key
+    return error
+
+
+def setting_error(name: str, problem: str) -> ConfigError:
+    return key_error(f"setting {name!r}: {problem}", name)
+
+
+@contextmanager
+def under(*prefix: str | int, elsewhere: Mapping[str, KeyPath] | None = None) -> Iterator[None]:
+    """Put `prefix` before the key of a `ConfigError` raised within, unless `elsewhere` has that key's whole path."""
+    try:
+        yield
+    except ConfigError as error:
+        moved = elsewhere.get(str(error._key[0])) if elsewhere and error._key else None
+        error._key = moved or (*prefix, *error._key)
+        raise
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -49,10 +76,12 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def explain(error: ValidationError, model: type[BaseModel], kind: str, most: int | None = None) -> str:
-    """Word what pydantic found in one line."""
+    """Word the problems that pydantic found, or the first `most` of them, in one line."""
     problems = []
     for problem in error.errors()[:most]:
-        place, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        place = ".".join(map(str, problem["loc"]))
+        raised = problem.get("ctx", {}).get("error") if problem["type"] == "value_error" else None  # by a validator
+        message = problem["msg"] if raised is None else str(raised)
         if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
             problems.append(unknown(kind, place, model.model_fields))
         elif problem["type"] == "missing":
@@ -67,7 +96,7 @@ def explain(error: ValidationError, model: type[BaseModel], kind: str, most: int
 
 
 def describe(error: BaseException) -> str:
-    """Another library's or a plugin's exception, in one line."""
+    """Describe another library's or a plugin's exception, in one line."""
     if isinstance(error, ValidationError):
         problem = error.errors()[0]
         return f"{'.'.join([error.title, *map(str, problem['loc'])])}: {problem['msg']} (got {problem['input']!r:.60})"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,66 +13,59 @@ import yaml
 from forerun.core.config.formats import FORMATS, walk
 from forerun.core.config.spelling import fold
 from forerun.core.config.user_files import read_text
-from forerun.core.errors import ConfigError
+from forerun.core.errors import ConfigError, KeyPath
 
 SUFFIXES = tuple(FORMATS)
 _MOST_BYTES = 1 << 20
 
 
+def _folded(key: KeyPath) -> KeyPath:
+    return tuple(map(fold, key))
+
+
 @dataclass(frozen=True)
 class ConfigFile:
+    """A parsed config file, with the text in which to find a key's line."""
+
     path: Path
     text: str
     table: dict[str, Any]
 
-    def _line_of(self, message: str, overruled: Collection[tuple[str, ...]]) -> int | None:
-        """Of the first key or value that the message quotes, unless something else has set that."""
-        entries = [
-            (path, value)
-            for path, value in walk(self.table)
-            if not any(tuple(map(fold, path[: len(other)])) == other for other in overruled)
-        ]
-        # Some names, such as 'model', are both a setting and an option.
-        entries.sort(key=lambda entry: (len(entry[0]) > 1) == message.startswith(("setting", "unknown setting")))
-        # The plugin that a message begins with is blamed only if none of its options is.
-        plugin = "".join(re.findall(r"(?:proposer|acceptor|observer) '[^']*': ", subject := message.partition("; ")[0]))
-        for word in re.findall(r"'([^']*)'", subject.replace(plugin, "") + plugin):
-            for spell in (str, fold):
-                for path, value in entries:
-                    if spell(word.partition(".")[0]) == spell(path[-1]) or (
-                        isinstance(value, str) and spell(word) == spell(value)
-                    ):
-                        return dict(FORMATS[self.path.suffix.lower()].places(self.text)).get(path, 0)
-        return None
+    def _find(self, key: KeyPath) -> KeyPath | None:
+        """Return `key` as the file spells it, or else the nearest entry that holds it, short of a whole setting."""
+        if paths := [path for path, _ in walk(self.table) if _folded(path) == _folded(key)]:
+            return max(paths, key=lambda path: path[-1] == key[-1])  # a file may have two spellings of one key
+        return self._find(key[:-1]) if len(key) > 2 else None
 
     @contextmanager
-    def blamed(self, overruled: Collection[tuple[str, ...]] = ()) -> Iterator[None]:
-        """Adds the file and the line to an error that one of its keys has caused."""
+    def blamed(self, overruled: Collection[KeyPath] = ()) -> Iterator[None]:
+        """Add the file and the line to an error about one of its keys, unless another source has overruled that key."""
         try:
             yield
         except ConfigError as error:
-            if str(error).startswith("config file") or (line := self._line_of(str(error), overruled)) is None:
-                raise
-            raise ConfigError(
-                f"config file {self.path}{f', line {line}' if line else ''}: {error}"
-            ) from error.__cause__
+            key = _folded(error._key)
+            if not any(key[: len(other)] == other for other in overruled) and (found := self._find(error._key)):
+                line = dict(FORMATS[self.path.suffix.lower()].places(self.text)).get(found)
+                error.args = (f"config file {self.path}{f', line {line}' if line else ''}: {error}",)
+                error._key = ()  # so that it is located only once
+            raise
 
 
 def read_config(path: str | Path) -> ConfigFile:
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"`config` is the path of a file, not {path!r:.60}; pass settings themselves as keywords")
-    if (form := FORMATS.get((path := Path(path)).suffix.lower())) is None:
-        raise ConfigError(f"cannot tell the format of config file {path}; name it *.toml, *.yaml or *.json")
-    content = form.parse(text := read_text(path, "config file", _MOST_BYTES), f"config file {path}")
-    if not isinstance(content, dict):
-        raise ConfigError(
-            f"config file {path}, line 1: it must hold a table of settings, not a {type(content).__name__}"
-        )
+    path = Path(path)
+    source = f"config file {path}"
+    if (form := FORMATS.get(path.suffix.lower())) is None:
+        raise ConfigError(f"cannot tell the format of {source}; name it *.toml, *.yaml or *.json")
+    text = read_text(path, "config file", _MOST_BYTES)
+    if not isinstance(content := form.parse(text, source), dict):
+        raise ConfigError(f"{source}, line 1: it must hold a table of settings, not a {type(content).__name__}")
     return ConfigFile(path, text, {str(key): value for key, value in content.items() if key != "$schema"})
 
 
 def _without_nulls(value: Any) -> Any:
-    """TOML has none, and a null means that a key is not given."""
+    """Drop the keys whose value is null. TOML has no null, and a null only means that its key is not given."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -82,9 +74,11 @@ def _without_nulls(value: Any) -> Any:
 def write_config(path: Path, settings: dict[str, Any]) -> None:
     import tomlkit
 
-    suffix, settings = path.suffix.lower(), _without_nulls(settings)
-    if suffix == ".toml":
+    settings = _without_nulls(settings)
+    if path.suffix.lower() == ".toml":
         text = tomlkit.dumps(settings)
+    elif path.suffix.lower() == ".json":
+        text = json.dumps(settings, indent=2) + "\n"
     else:
-        text = json.dumps(settings, indent=2) + "\n" if suffix == ".json" else yaml.safe_dump(settings, sort_keys=False)
+        text = yaml.safe_dump(settings, sort_keys=False)
     path.write_text(text, "utf-8")

@@ -1,25 +1,22 @@
 """Parses TOML, YAML and JSON, strictly, and finds the line that each key is on."""
 
 import re
-import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
+import tomli
 import yaml
 
-from forerun.core.config.user_files import MOST_DEPTH, json_places, parse_json_file
-from forerun.core.errors import ConfigError
+from forerun.core.config.user_files import MOST_DEPTH, TOO_DEEP, json_places, parse_json_file
+from forerun.core.errors import ConfigError, KeyPath
 
-KeyPath: TypeAlias = tuple[str | int, ...]
-_TOO_DEEP = f"this is nested over {MOST_DEPTH} deep; flatten it"
 _MOST_VALUES = 100_000  # once YAML's aliases are expanded
-_LOCATED_LINES = 400  # of TOML, whose parser keeps no lines, so that each takes a parse
+_LOCATED_LINES = 400  # TOML's parser keeps no line numbers, so locating keys takes a parse for each line
 
 
 def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Everything in a table, parents first."""
+    """Yield the path and value of everything in a table, parents first."""
     items: Any = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
     for key, item in items:
         yield (*path, key), item
@@ -27,13 +24,16 @@ def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 
 class _YamlLoader(yaml.SafeLoader):
+    """A safe YAML loader that limits nesting, and reads numbers as they look."""
+
     _depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        if (depth := self._depth) > MOST_DEPTH:
-            raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=self.get_mark())
-        self._depth = depth + 1
-        node, self._depth = super().compose_node(parent, index), depth
+        if self._depth > MOST_DEPTH:
+            raise yaml.MarkedYAMLError(problem=TOO_DEEP, problem_mark=self.get_mark())
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
         return node
 
     def construct_scalar_as_typed(self, node: yaml.ScalarNode) -> Any:
@@ -74,64 +74,76 @@ def _parse_yaml(text: str, source: str) -> Any:
                 )
             seen.add(path)
         content = yaml.load(text, _YamlLoader)
+        return {} if content is None else content
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(
-            f"{source}, line {line}: this is not valid YAML ({', '.join(filter(None, [error.context, error.problem]))})"
-        ) from None
+        problem = ", ".join(filter(None, [error.context, error.problem]))
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(f"{source}, line {line}: this is not valid YAML ({error.reason})") from None
-    return {} if content is None else content
+        problem = error.reason
+    raise ConfigError(f"{source}, line {line}: this is not valid YAML ({problem})")
+
+
+def _valid_toml(lines: list[str]) -> dict[str, Any] | None:
+    with suppress(ValueError, RecursionError):
+        return tomli.loads("\n".join(lines))
+    return None
 
 
 def _toml_places(text: str) -> Iterator[tuple[KeyPath, int]]:
-    """A key is looked for in the statement that adds it."""
-    lines, seen, start = text.split("\n")[:_LOCATED_LINES], set[KeyPath](), 0
+    """Parse one more line at a time, and look for each new key in the statement that has added it."""
+    lines = text.split("\n")[:_LOCATED_LINES]
+    seen = set[KeyPath]()
+    at = 0
     for end in range(1, len(lines) + 1):
-        with suppress(tomllib.TOMLDecodeError):
-            at = start
-            for path, value in walk(tomllib.loads("\n".join(lines[:end]))):
+        if (table := _valid_toml(lines[:end])) is not None:
+            for path, value in walk(table):
                 if path not in seen:
                     word = path[-1] if isinstance(path[-1], str) else value if isinstance(value, str) else ""
                     at = next((line for line in range(at, end) if word in lines[line]), at)
                     seen.add(path)
                     yield path, at + 1
-            start = end
+            at = end
+
+
+def _toml_problem(lines: list[str], message: str) -> str:
+    """Say why the last statement of `lines` fails. One that is valid alone, after valid text, must repeat a key."""
+    starts = reversed(range(len(lines))[-_LOCATED_LINES:])
+    start = next((start for start in starts if _valid_toml(lines[start:])), None)
+    if start is None or _valid_toml(lines[:start]) is None:
+        return f"this is not valid TOML ({message})"
+    return f"the key at {lines[start].partition('=')[0].strip()!r:.60} appears twice; drop either"
 
 
 def _parse_toml(text: str, source: str) -> Any:
-    # Dotted keys take time that grows with the square of their length, so they are looked at first.
+    # Parsing a dotted key takes time that grows with the square of its length, so deep ones are refused first.
     if deep := re.search(rf"(?m)^[^#=.\n]*(\.[^#=.,\n]*){{{MOST_DEPTH}}}|(\[\s*){{{MOST_DEPTH + 1}}}", text):
-        raise ConfigError(f"{source}, line {text.count(chr(10), 0, deep.start()) + 1}: {_TOO_DEEP}")
+        raise ConfigError(f"{source}, line {text.count(chr(10), 0, deep.start()) + 1}: {TOO_DEEP}")
+    lines = text.rstrip().split("\n")
     try:
-        content = tomllib.loads(text)
+        content = tomli.loads(text)
         if all(len(path) <= MOST_DEPTH for path, _ in walk(content)):
             return content
-    except ValueError as error:
-        problem, _, place = str(error).partition(" (at ")
-        line = found[0] if (found := re.search(r"\d+", place)) else text.rstrip().count("\n") + 1
-        repeated = "overwrite" in problem or "twice" in problem or "Duplicate" in problem
-        key = text.split("\n")[int(line) - 1].partition("=")[0].strip()
-        problem = (
-            f"the key at {key!r:.60} appears twice; drop either" if repeated else f"this is not valid TOML ({problem})"
-        )
-        raise ConfigError(f"{source}, line {line}: {problem}") from None
+    except tomli.TOMLDecodeError as error:
+        lines = lines[: error.lineno]
+        raise ConfigError(f"{source}, line {len(lines)}: {_toml_problem(lines, error.msg)}") from None
+    except ValueError as error:  # a number with too many digits for Python
+        raise ConfigError(f"{source}, line {len(lines)}: this is not valid TOML ({error})") from None
     except RecursionError:
         pass
-    raise ConfigError(f"{source}: {_TOO_DEEP}")
+    raise ConfigError(f"{source}: {TOO_DEEP}")
 
 
-@dataclass(frozen=True)
-class Format:
-    parse: Callable[[str, str], Any]  # of a text, and what to call it
-    places: Callable[[str], Iterator[tuple[KeyPath, int]]]
+class Format(NamedTuple):
+    """How to read one kind of config file."""
+
+    parse: Callable[[str, str], Any]  # given the text, and what errors call it
+    places: Callable[[str], Iterator[tuple[KeyPath, int]]]  # the path and line of each key and list item
 
 
-_YAML = Format(_parse_yaml, _yaml_places)
 FORMATS = {
     ".toml": Format(_parse_toml, _toml_places),
-    ".yaml": _YAML,
-    ".yml": _YAML,
+    ".yaml": Format(_parse_yaml, _yaml_places),
+    ".yml": Format(_parse_yaml, _yaml_places),
     ".json": Format(parse_json_file, json_places),
 }

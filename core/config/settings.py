@@ -3,29 +3,31 @@
 import difflib
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field, PrivateAttr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 
-from forerun.core.config.files import read_config
+from forerun.core.config.files import ConfigFile, read_config
 from forerun.core.config.spelling import fold, fold_keys, tidy
 from forerun.core.config.user_files import parse_json
-from forerun.core.errors import ConfigError, Whole, explain, unknown
+from forerun.core.errors import ConfigError, KeyPath, Whole, explain, key_error, under, unknown
 
 logger = logging.getLogger("forerun")
 
 LogprobsMode: TypeAlias = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 _PREFIX = "FORERUN_"
 API_KEY_VARIABLE = f"{_PREFIX}API_KEY"  # the server's
-_TABLES = ("speculative_config", "observers")
+SPECULATIVE = "speculative_config"
+_TABLES = (SPECULATIVE, "observers")
 
 
 class Settings(BaseSettings):
+    """An engine's settings."""
+
     model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, extra="forbid", frozen=True)
 
     model: Any = Field(description="A Hub name or a folder.")
@@ -65,11 +67,18 @@ class Settings(BaseSettings):
         default_factory=dict, description="The observers to run: each one's name, with its options."
     )
 
-    _blamed: Callable[[], AbstractContextManager[None]] = PrivateAttr(default=nullcontext)
+    _file: ConfigFile | None = None
+    _overruled: set[KeyPath] = PrivateAttr(set())  # the keys that the environment or the arguments have set
+    _as_loaded: dict[KeyPath, Any] = PrivateAttr({})  # a copy may have other entries, which are not the file's
+
+    def _table_entries(self) -> dict[KeyPath, Any]:
+        return {(name, key): value for name in _TABLES for key, value in getattr(self, name).items()}
 
     def blamed(self) -> AbstractContextManager[None]:
-        """Within it, a `ConfigError` about a key from the config file gains the file's name and the line."""
-        return self._blamed()
+        """Return a context in which a `ConfigError` about a key from the config file gains the file's name and line."""
+        now = self._table_entries()
+        replaced = {key for key in now | self._as_loaded if now.get(key) is not self._as_loaded.get(key)}
+        return self._file.blamed(self._overruled | replaced) if self._file else nullcontext()
 
     @field_validator("model", "tokenizer")
     @classmethod
@@ -87,7 +96,7 @@ class Settings(BaseSettings):
     @field_validator("dtype", "device", mode="before")
     @classmethod
     def _as_name(cls, value: Any) -> Any:
-        name = str(value).strip().lower().removeprefix("torch.")  # the objects themselves will do
+        name = str(value).strip().lower().removeprefix("torch.")  # torch's dtype and device objects are accepted too
         return {"half": "float16", "float": "float32"}.get(name, name)
 
     @classmethod
@@ -110,13 +119,8 @@ def _from_environment() -> dict[str, Any]:
     return EnvSettingsSource(Settings)()
 
 
-def _tidy_table(name: str, value: Any, source: str) -> Any:
-    table = parse_json(value, f"{name} in {source}") if isinstance(value, str) else value
-    return fold_keys(table, name) if isinstance(table, Mapping) else table
-
-
 def _adjusts(table: Any, below: Any) -> bool:
-    """A speculative config that chooses another method than the one below it starts afresh."""
+    """Whether a speculative config merges into the one `below` it. One that chooses another method replaces it."""
     if not (isinstance(table, dict) and isinstance(below, dict)):
         return False
     if (method := table.get("method")) is None or fold(method) == fold(below.get("method") or ""):
@@ -124,16 +128,19 @@ def _adjusts(table: Any, below: Any) -> bool:
     return fold(method) != "none" and below.get("method") is None and below.get("model") is None
 
 
-def _overlay(settings: dict[str, Any], layer: Mapping[str, Any], source: str) -> set[tuple[str, ...]]:
-    """Returns the keys that it has set."""
-    changed = set[tuple[str, ...]]()
+def _overlay(settings: dict[str, Any], layer: Mapping[str, Any], source: str) -> set[KeyPath]:
+    """Write one source's values over `settings`, and return the keys that it has set."""
+    changed = set[KeyPath]()
     for name, value in tidy(Settings, fold_keys(layer, "the settings"), "setting").items():
         if name not in Settings.model_fields:
-            raise ConfigError(unknown("setting", name, Settings.model_fields))
+            raise key_error(unknown("setting", name, Settings.model_fields), name)
         if value is None:
             continue
-        value, below = _tidy_table(name, value, source) if name in _TABLES else value, settings.get(name)
-        if name == "speculative_config" and _adjusts(value, below):
+        if name in _TABLES:
+            with under(name):
+                value = parse_json(value, f"{name} in {source}") if isinstance(value, str) else value
+                value = fold_keys(value, name) if isinstance(value, Mapping) else value
+        if name == SPECULATIVE and _adjusts(value, settings.get(name)):
             settings[name] |= value
             changed.update((name, key) for key in value)
         else:
@@ -145,20 +152,21 @@ def _overlay(settings: dict[str, Any], layer: Mapping[str, Any], source: str) ->
 def load_settings(config: str | Path | None, keywords: dict[str, Any]) -> Settings:
     """Combine the sources. None means that a setting is not given."""
     settings: dict[str, Any] = {}
-    if file := read_config(path) if (path := config or os.environ.get(f"{_PREFIX}CONFIG")) else None:
+    path = config or os.environ.get(f"{_PREFIX}CONFIG")
+    if file := read_config(path) if path else None:
         with file.blamed():
             _overlay(settings, file.table, "the file")
-    overruled = _overlay(settings, _from_environment(), "the environment") | _overlay(
-        settings, keywords, "the arguments"
-    )
+    overruled = _overlay(settings, _from_environment(), "the environment")
+    overruled |= _overlay(settings, keywords, "the arguments")
     if "model" not in settings:
         place = f"config file {file.path} sets no model" if file else "no model is set"
         raise ConfigError(f"{place}; give one with --model, {_PREFIX}MODEL or `model` in a config file")
-    blamed = partial(file.blamed, overruled) if file else nullcontext
-    with blamed():
-        try:
-            loaded = Settings(**settings)
-        except ValidationError as error:
-            raise ConfigError(explain(error, Settings, "setting")) from None
-    loaded._blamed = blamed
+    try:
+        loaded = Settings(**settings)
+    except ValidationError as error:
+        with file.blamed(overruled) if file else nullcontext():
+            raise key_error(explain(error, Settings, "setting"), *error.errors()[0]["loc"][:1]) from None
+    loaded._file = file
+    loaded._overruled = overruled
+    loaded._as_loaded = loaded._table_entries()
     return loaded

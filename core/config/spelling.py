@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from forerun.core.errors import ConfigError
+from forerun.core.errors import key_error
 
-_NAMES_OF_THINGS = ("model", "revision", "tokenizer")  # any other text may mean its spaces
+_NAMES_OF_THINGS = ("model", "revision", "tokenizer")  # these are stripped; spaces around other text may be meant
 
 
 def fold(name: object) -> str:
@@ -20,12 +20,12 @@ def fold_keys(table: Mapping[Any, Any], where: str) -> dict[str, Any]:
     spelt: dict[str, Any] = {}
     for key in table:
         if spelt.setdefault(fold(key), key) != key:
-            raise ConfigError(f"{where}: the keys {key!r} and {spelt[fold(key)]!r} are the same one; drop either")
+            raise key_error(f"{where}: the keys {key!r} and {spelt[fold(key)]!r} are the same one; drop either", key)
     return {name: table[key] for name, key in spelt.items()}
 
 
 def _kinds(annotation: Any) -> Iterator[Any]:
-    """The types and literals in a union, or in a list of one."""
+    """Yield the types and literals in a union, or in a list of one."""
     if get_origin(annotation) in (None, Literal, dict):
         yield annotation
     else:
@@ -37,7 +37,7 @@ def _tidied(name: str, value: Any, annotation: Any, label: str) -> Any:
     kinds = list(_kinds(annotation))
     numeric = any(kind in (int, float) for kind in kinds) and not any(kind in (bool, Any) for kind in kinds)
     if numeric and any(isinstance(one, bool) for one in (value if isinstance(value, list) else [value])):
-        raise ConfigError(f"{label} {name!r}: expected a number, not true or false")
+        raise key_error(f"{label} {name!r}: expected a number, not true or false", name)
     if name == "revision" and type(value) is int:  # a commit may be all digits
         return str(value)
     if not isinstance(value, str):
@@ -52,13 +52,14 @@ def _tidied(name: str, value: Any, annotation: Any, label: str) -> Any:
 
 
 def fields_of(model: type[BaseModel]) -> dict[str, str]:
-    """Each field's name, by the folded key that users give it under."""
+    """Map the folded key that users write for each field to the field's name."""
     return {fold(field.alias or name): name for name, field in model.model_fields.items()}
 
 
 def tidy(model: type[BaseModel], table: Mapping[str, Any], label: str) -> dict[str, Any]:
-    """A table with folded keys, as `model` spells its keys and choices. Unknown ones are left for it to refuse."""
-    names, tidied = fields_of(model), {}
+    """Respell a folded table's keys and choices as `model` does. Unknown keys are left for the model to refuse."""
+    names = fields_of(model)
+    tidied = {}
     for key, value in table.items():
         field = model.model_fields[names[key]] if key in names else None
         own = (field.alias or names[key]) if field else key

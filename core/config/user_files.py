@@ -1,4 +1,4 @@
-"""Text and JSON as people save them."""
+"""Reads text and JSON files as people save them."""
 
 import json
 import re
@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from forerun.core.errors import ConfigError
+from forerun.core.errors import ConfigError, KeyPath
 
 MOST_DEPTH = 32  # of tables and lists within one another
+TOO_DEEP = f"this is nested over {MOST_DEPTH} deep; flatten it"
 _JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*")(\s*:)?|[{}\[\],]')
 _SPACE = re.compile(r"\s*")
 
 
 def read_text(path: Path, kind: str, most_bytes: int) -> str:
-    """With Unix line ends. `kind` is what to call the file."""
+    """Return a file's text with Unix line ends. `kind` is what errors call the file."""
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(most_bytes + 1)
@@ -37,9 +38,10 @@ def read_text(path: Path, kind: str, most_bytes: int) -> str:
     return text
 
 
-def json_places(text: str) -> Iterator[tuple[tuple[str | int, ...], int]]:
-    """The path and line of each key and list item. It needs no valid JSON, so it can come before the parser."""
-    path, line, done = list[str | int](), 1, 0
+def json_places(text: str) -> Iterator[tuple[KeyPath, int]]:
+    """Yield the path and line of each key and list item. The JSON need not be valid, so this can precede parsing."""
+    path: list[str | int] = []
+    line, counted = 1, 0  # the line number at offset `counted`
     for token in _JSON_TOKEN.finditer(text):
         if token[0] in ("}", "]"):
             del path[-1:]
@@ -51,12 +53,13 @@ def json_places(text: str) -> Iterator[tuple[tuple[str | int, ...], int]]:
             path[-1] = token[1][1:-1]
         if path and (token[2] or (token[0] in ("[", ",") and isinstance(path[-1], int))):
             at = token.start() if token[2] else next(_SPACE.finditer(text, token.end())).end()
-            line, done = line + text.count("\n", done, at), at
+            line += text.count("\n", counted, at)
+            counted = at
             yield tuple(path), line
 
 
 class _Repeated(ValueError):
-    pass
+    """A JSON object has the same key twice."""
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -69,7 +72,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def parse_json(text: str, source: str) -> Any:
-    """JSON from a flag or a variable, which `source` names."""
+    """Parse the JSON in a flag or a variable, which `source` names."""
     try:
         return json.loads(text, object_pairs_hook=_unique)
     except (ValueError, RecursionError) as error:
@@ -77,26 +80,25 @@ def parse_json(text: str, source: str) -> Any:
 
 
 def parse_json_file(text: str, source: str, first_line: int = 1) -> Any:
-    """A file's JSON, or the part of it from `first_line` on. Every error has its line."""
+    """Parse a file's JSON, or the part of it from `first_line` on. Every error names its line."""
 
     def refuse(line: int, problem: str) -> ConfigError:
         return ConfigError(f"{source}, line {first_line + line - 1}: {problem}")
 
     if text.count("[") + text.count("{") > MOST_DEPTH:
         for line in (line for path, line in json_places(text) if len(path) > MOST_DEPTH):
-            raise refuse(line, f"this is nested over {MOST_DEPTH} deep; flatten it")
+            raise refuse(line, TOO_DEEP)
     try:
         return json.loads(text, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
-        raise refuse(
-            error.lineno, f"this is not valid JSON ({error.msg} at column {error.colno}); correct it"
-        ) from None
+        problem = f"this is not valid JSON ({error.msg} at column {error.colno}); correct it"
+        raise refuse(error.lineno, problem) from None
     except _Repeated as error:
-        lines: dict[Any, int] = {}
+        seen = set[KeyPath]()
         for path, line in json_places(text):
-            if path in lines:
+            if path in seen:
                 raise refuse(line, f"the key {path[-1]!r} appears twice; drop either") from None
-            lines[path] = line
+            seen.add(path)
         raise refuse(1, f"{error}; drop either") from None
     except (ValueError, RecursionError) as error:
         raise refuse(1, f"this is not valid JSON ({error}); correct it") from None

@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from forerun.core.errors import ConfigError, ModelError
+from forerun.core.errors import ModelError, setting_error
 from forerun.kernels.interface import Kernels
 from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.reference import ReferenceKernels
@@ -22,11 +22,11 @@ def choose_device(name: str, kernels: str) -> torch.device:
         name = "cuda" if kernels != "cpu" and torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     if name != "cpu" and (kind != "cuda" or not (name == kind or index.isdecimal())):
-        raise ConfigError(f"setting 'device': {name!r} is not supported; choose auto, cpu, cuda or cuda:N")
+        raise setting_error("device", f"{name!r} is not supported; choose auto, cpu, cuda or cuda:N")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise ConfigError(f"setting 'device': PyTorch finds no {name!r}; choose cpu, or install a CUDA build of torch")
+        raise setting_error("device", f"PyTorch finds no {name!r}; choose cpu, or install a CUDA build of torch")
     if kernels == "cpu" and kind != "cpu":
-        raise ConfigError(f"setting 'kernels': the cpu kernels cannot run on {name!r}; choose auto or reference")
+        raise setting_error("kernels", f"the cpu kernels cannot run on {name!r}; choose auto or reference")
     return torch.device(kind, int(index or torch.cuda.current_device())) if kind == "cuda" else torch.device(name)
 
 
@@ -39,13 +39,14 @@ def choose_kernels(name: str, device: torch.device) -> str:
         import triton
     except ImportError:
         if name == "triton":
-            raise ConfigError("setting 'kernels': Triton is not installed; install it, or choose auto") from None
+            raise setting_error("kernels", "Triton is not installed; install it, or choose auto") from None
         logger.warning("Triton is not installed, so the GPU runs the slow reference kernels")
         return "reference"
     if device.type == "cpu" and not triton.knobs.runtime.interpret:
-        raise ConfigError(
-            "setting 'kernels': the Triton kernels need a CUDA device; choose auto, "
-            "or start with TRITON_INTERPRET=1 to run them, very slowly, on a CPU"
+        raise setting_error(
+            "kernels",
+            "the Triton kernels need a CUDA device; choose auto, "
+            "or start with TRITON_INTERPRET=1 to run them, very slowly, on a CPU",
         )
     return "triton"
 

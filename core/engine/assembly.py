@@ -29,7 +29,7 @@ from forerun.core.registry.plugin_set import (
     start_plugins,
 )
 from forerun.core.registry.registry import Registry
-from forerun.core.registry.selection import select
+from forerun.core.registry.selection import select, select_observer
 from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.input_processor import InputProcessor
 from forerun.core.scheduler.prefix_cache import PrefixCache
@@ -210,7 +210,7 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
     # Whatever can be refused without the model is refused first.
     registry = Registry(extra_plugins)
     selection = select(registry, settings.speculative_config)
-    watchers = [registry.find("observer", name, "observer").choose(given) for name, given in settings.observers.items()]
+    watchers = [select_observer(registry, name, given) for name, given in settings.observers.items()]
     target = loaded or load_target(settings)
     with hardware.current(device := target.kernels.device), ExitStack() as cleanup:
         before = hardware.used_bytes(device) - target.used

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from forerun.core.api.observer import Observation, Observer
-from forerun.core.errors import ConfigError
+from forerun.core.errors import setting_error
 
 
 class Trace(Observer):
@@ -12,7 +12,7 @@ class Trace(Observer):
         try:
             self._file = path.expanduser().open("w", encoding="utf-8")
         except OSError as error:
-            raise ConfigError(f"setting 'trace': cannot write {path}: {error.strerror}") from None
+            raise setting_error("trace", f"cannot write {path}: {error.strerror}") from None
 
     def observe(self, observation: Observation) -> None:
         for span in observation.spans:

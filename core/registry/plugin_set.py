@@ -17,7 +17,7 @@ from forerun.core.api.proposer import Needs, Proposer
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
-from forerun.core.errors import ConfigError, describe
+from forerun.core.errors import ConfigError, describe, key_error, setting_error
 from forerun.core.loader.checkpoint import Checkpoint, load_tokenizer, weight_dtype
 from forerun.core.loader.identity import Identifier
 from forerun.core.models.loaded import LoadedModel
@@ -32,6 +32,8 @@ logger = logging.getLogger("forerun")
 
 @dataclass(frozen=True)
 class Target:
+    """The loaded target model, with its checkpoint and kernels."""
+
     checkpoint: Checkpoint
     model: LoadedModel
     kernels: Kernels
@@ -47,7 +49,7 @@ class LoadedProposer:
     name: str
     proposer: Proposer
     needs: Needs
-    cleanup: ExitStack  # closes it
+    cleanup: ExitStack  # closes the proposer
 
     @property
     def has_head(self) -> bool:
@@ -55,17 +57,19 @@ class LoadedProposer:
 
     @property
     def most(self) -> int:
-        """Nodes that it is asked for."""
+        """The most nodes that the proposer is asked for."""
         return self.method.num_speculative_tokens or self.needs.max_nodes
 
 
 @dataclass(frozen=True)
 class PluginSet:
+    """The acceptor, proposers and observers that one engine has started."""
+
     acceptor_name: str
     acceptor: Acceptor
     members: tuple[LoadedProposer, ...] = ()
     observers: dict[str, Observer] = dataclasses.field(default_factory=dict)
-    fixed_nodes: int | None = None  # of every draft; None lets the budget set itself
+    fixed_nodes: int | None = None  # the size of every draft; None lets the budget set itself
     chains: bool = False  # trees are cut to their best path
 
     @property
@@ -73,39 +77,30 @@ class PluginSet:
         return not self.chains and (len(self.members) > 1 or any(member.needs.trees for member in self.members))
 
 
-def _context(settings: Settings, checkpoint: Checkpoint) -> int:
-    limit, reason = context_limit(checkpoint.text_config)
-    if (settings.max_model_len or 0) > limit:
-        raise ConfigError(f"setting 'max_model_len': {checkpoint.name!r} allows at most {limit} ({reason}); lower it")
-    return settings.max_model_len or limit
-
-
 def load_target(settings: Settings) -> Target:
     device = hardware.choose_device(settings.device, settings.kernels)
     kernels_name = hardware.choose_kernels(settings.kernels, device)
     with hardware.current(device), torch.no_grad():
-        return _load_target(settings, kernels_name, device)
-
-
-def _load_target(settings: Settings, kernels_name: str, device: torch.device) -> Target:
-    before = hardware.used_bytes(device)
-    checkpoint = Checkpoint(settings.model, settings.revision, settings.load_format == "dummy")
-    context = _context(settings, checkpoint)
-    tokenizer = checkpoint.tokenizer() if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
-    kernels = hardware.make_kernels(kernels_name, device, weight_dtype(settings.dtype, checkpoint.stored_dtype))
-    max_rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * context)
-    model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows)
-    if checkpoint.dummy:
-        logger.warning("the weights of %s are random, so its text means nothing", model.name)
-    used = hardware.used_bytes(device) - before
-    return Target(checkpoint, model, kernels, used, Identifier(checkpoint, model.vocabulary))
+        before = hardware.used_bytes(device)
+        checkpoint = Checkpoint(settings.model, settings.revision, settings.load_format == "dummy")
+        limit, reason = context_limit(checkpoint.text_config)
+        context = settings.max_model_len or limit
+        if context > limit:
+            raise setting_error("max_model_len", f"{checkpoint.name!r} allows at most {limit} ({reason}); lower it")
+        tokenizer = checkpoint.tokenizer() if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
+        kernels = hardware.make_kernels(kernels_name, device, weight_dtype(settings.dtype, checkpoint.stored_dtype))
+        max_rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * context)
+        model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows)
+        if checkpoint.dummy:
+            logger.warning("the weights of %s are random, so its text means nothing", model.name)
+        used = hardware.used_bytes(device) - before
+        return Target(checkpoint, model, kernels, used, Identifier(checkpoint, model.vocabulary))
 
 
 def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
-    lender = SetupBackend(
-        target.model, target.kernels, settings.dtype, target.checkpoint.dummy, target.identify, registry
-    )
-    return Setup(None, target.model, None, settings.max_num_seqs, target.kernels.device, settings.share_history, lender)
+    model, kernels = target.model, target.kernels
+    backend = SetupBackend(model, kernels, settings.dtype, target.checkpoint.dummy, target.identify, registry)
+    return Setup(None, model, None, settings.max_num_seqs, kernels.device, settings.share_history, backend)
 
 
 def check_taps(name: str, taps: Any, model: LoadedModel) -> None:
@@ -116,30 +111,35 @@ def check_taps(name: str, taps: Any, model: LoadedModel) -> None:
             raise ConfigError(f"{name} taps hidden state {tap}, but {model.name!r} has only 0 to {model.num_layers}")
 
 
-def _member(method: Method, name: str, proposer: Proposer, model: LoadedModel, cleanup: ExitStack) -> LoadedProposer:
+def _checked_needs(method: Method, name: str, proposer: Proposer, model: LoadedModel) -> Needs:
     if not isinstance(needs := proposer.needs, Needs):
         raise ConfigError(f"{name}: `needs` must be a forerun.Needs, not {needs!r:.80}")
     if needs.kv_layers and not isinstance(proposer, TensorProposer):
         raise ConfigError(f"{name} needs KV layers, which only a forerun.TensorProposer can use")
     check_taps(name, needs.taps, model)
     if (method.max_model_len or 0) > (most := min(model.max_context, needs.max_context or model.max_context)):
-        raise ConfigError(f"speculative_config: 'max_model_len' exceeds the {most} that the models allow; lower it")
-    return LoadedProposer(method, name, proposer, needs, cleanup)
+        problem = f"speculative_config: 'max_model_len' exceeds the {most} that the models allow; lower it"
+        raise key_error(problem, "max_model_len")
+    return needs
 
 
 def _check_fit(plugin_set: PluginSet) -> None:
-    acceptor, members = plugin_set.acceptor, plugin_set.members
-    if plugin_set.trees and not acceptor.trees:
-        what = " and ".join(member.name for member in members) + (" together draft" if members[1:] else " drafts")
-        raise ConfigError(
-            f"{what} trees, which {plugin_set.acceptor_name} cannot judge as it is set; "
-            "change that, or set 'method' to one that drafts chains"
-        )
-    for member in (member for member in members if member.needs.probs and members[1:] and not acceptor.follows_picks):
-        raise ConfigError(
-            f"{member.name} samples its drafts, which {plugin_set.acceptor_name} cannot judge in a merged tree; "
-            "use it alone, drop its 'draft_sample_method', or drop 'acceptance'"
-        )
+    """Refuse proposers whose drafts the acceptor cannot verify."""
+    acceptor, proposers = plugin_set.acceptor, plugin_set.members
+    merged = len(proposers) > 1
+    for one in proposers:
+        with one.method.choice.blamed():
+            if plugin_set.trees and not acceptor.trees:
+                what = " and ".join(other.name for other in proposers) + (" together draft" if merged else " drafts")
+                raise ConfigError(
+                    f"{what} trees, which {plugin_set.acceptor_name} cannot judge as it is set; "
+                    "change that, or set 'method' to one that drafts chains"
+                )
+            if one.needs.probs and merged and not acceptor.follows_picks:
+                raise ConfigError(
+                    f"{one.name} samples its drafts, which {plugin_set.acceptor_name} cannot judge in a merged tree; "
+                    "use it alone, drop its 'draft_sample_method', or drop 'acceptance'"
+                )
 
 
 def close_plugin(plugin: Plugin) -> None:
@@ -150,7 +150,7 @@ def close_plugin(plugin: Plugin) -> None:
 
 
 def start_plugins(
-    setup: Setup, target: Target, selection: Selection, watchers: Sequence[Choice], cleanup: ExitStack
+    setup: Setup, target: Target, selection: Selection, observer_choices: Sequence[Choice], cleanup: ExitStack
 ) -> PluginSet:
     nodes = selection.num_speculative_tokens
 
@@ -160,13 +160,20 @@ def start_plugins(
         return str(choice.registration), plugin
 
     acceptor_name, acceptor = start(selection.acceptor, nodes)
-    members = []
+    proposers = []
     for method in selection.methods:
-        own = cleanup.enter_context(ExitStack())
-        members.append(_member(method, *start(method.choice, method.num_speculative_tokens, own), target.model, own))
-    observers = dict(start(choice, nodes) for choice in watchers)
-    for name, observer in observers.items():
-        check_taps(name, observer.taps, target.model)
-    chains = selection.by_default and not acceptor.trees  # nobody asked for trees, so that is no cause to refuse
-    _check_fit(plugin_set := PluginSet(acceptor_name, acceptor, tuple(members), observers, nodes, chains))
+        own_cleanup = cleanup.enter_context(ExitStack())
+        name, proposer = start(method.choice, method.num_speculative_tokens, own_cleanup)
+        with method.choice.blamed():
+            needs = _checked_needs(method, name, proposer, target.model)
+        proposers.append(LoadedProposer(method, name, proposer, needs, own_cleanup))
+    observers = {}
+    for choice in observer_choices:
+        name, observer = start(choice, nodes)
+        with choice.blamed():
+            check_taps(name, observer.taps, target.model)
+        observers[name] = observer
+    chains = selection.by_default and not acceptor.trees  # the user did not ask for trees, so cut them, not refuse
+    plugin_set = PluginSet(acceptor_name, acceptor, tuple(proposers), observers, nodes, chains)
+    _check_fit(plugin_set)
     return plugin_set

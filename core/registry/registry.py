@@ -6,7 +6,8 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -21,15 +22,18 @@ from forerun.core.api.plugin import PLUGIN_API_VERSION, Plugin, Setup
 from forerun.core.api.proposer import Proposer
 from forerun.core.api.trainer import Trainer, TrainingSetup
 from forerun.core.config.spelling import fields_of, fold, fold_keys, tidy
-from forerun.core.errors import ConfigError, ForerunError, describe, explain, unknown
+from forerun.core.errors import ConfigError, ForerunError, describe, explain, key_error, unknown
 
 logger = logging.getLogger("forerun")
 
 _BASES: dict[str, type[Plugin]] = {"proposer": Proposer, "acceptor": Acceptor, "observer": Observer, "trainer": Trainer}
+_Blamed = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
 class Registration:
+    """A plugin class, as a package has offered it."""
+
     kind: str
     name: str
     plugin: type[Any]
@@ -42,23 +46,29 @@ class Registration:
 
     @property
     def option_names(self) -> list[str]:
-        """Folded."""
+        """The keys of its options, folded."""
         return list(fields_of(self.plugin.Options))
 
-    def choose(self, options: Mapping[str, Any]) -> "Choice":
+    def choose(self, options: Mapping[str, Any], blamed: _Blamed = nullcontext) -> "Choice":
+        with blamed():
+            return Choice(self, self._validate(options), blamed)
+
+    def _validate(self, options: Mapping[str, Any]) -> BaseModel:
         if self.plugin.api_version > PLUGIN_API_VERSION:
             raise ConfigError(
                 f"{self} from {self.package} needs plugin API {self.plugin.api_version}, "
                 f"and this forerun has {PLUGIN_API_VERSION}; upgrade forerun"
             )
+        model: type[BaseModel] = self.plugin.Options
         options = fold_keys(options, str(self))
         for key in options.keys() - self.option_names:
-            raise ConfigError(f"{self}: {unknown('option', key, self.option_names)}")
-        options = tidy(self.plugin.Options, options, f"{self}: option")
+            raise key_error(f"{self}: {unknown('option', key, self.option_names)}", key)
+        options = tidy(model, options, f"{self}: option")
         try:
-            return Choice(self, self.plugin.Options.model_validate(options))
+            return model.model_validate(options)
         except ValidationError as error:
-            raise ConfigError(f"{self}: {explain(error, self.plugin.Options, 'option')}") from None
+            place = error.errors()[0]["loc"][:1]
+            raise key_error(f"{self}: {explain(error, model, 'option')}", *map(fold, place)) from None
         except Exception as error:
             raise ConfigError(f"{self} failed to check its options: {describe(error)}") from error
 
@@ -69,14 +79,16 @@ class Choice:
 
     registration: Registration
     options: BaseModel
+    blamed: _Blamed  # within it, a `ConfigError` gains the key that chose the plugin, or that set the option at fault
 
     def build(self, setup: Setup | TrainingSetup) -> Any:
-        try:
-            return self.registration.plugin(dataclasses.replace(setup, options=self.options))
-        except ForerunError:
-            raise
-        except Exception as error:
-            raise ConfigError(f"{self.registration} failed to start: {describe(error)}") from error
+        with self.blamed():
+            try:
+                return self.registration.plugin(dataclasses.replace(setup, options=self.options))
+            except ForerunError:
+                raise
+            except Exception as error:
+                raise ConfigError(f"{self.registration} failed to start: {describe(error)}") from error
 
 
 def _register_as(kind: str, package: str, offered: list[Registration]) -> hooks.Register:
@@ -88,7 +100,7 @@ def _register_as(kind: str, package: str, offered: list[Registration]) -> hooks.
         options, version = plugin.Options, plugin.api_version
         if not (isinstance(options, type) and issubclass(options, BaseModel) and isinstance(version, int)):
             raise TypeError(f"{kind} {name!r} needs a pydantic model as Options, and a whole number as api_version")
-        # One that cannot run here must not take the default from those that can.
+        # A plugin that cannot run here must not take the default from those that can.
         default = default and version <= PLUGIN_API_VERSION
         offered.append(Registration(kind, name, plugin, package, default, dict(spellings or {})))
 
@@ -96,14 +108,17 @@ def _register_as(kind: str, package: str, offered: list[Registration]) -> hooks.
 
 
 def _cause(error: BaseException) -> str:
-    """A name or a hook that we lack may be a later release's."""
-    lacking = isinstance(error, AttributeError | ImportError) and "'forerun'" in str(error)
-    newer = lacking or isinstance(error, pluggy.PluginValidationError)
+    """Say why a plugin failed to load. A name or a hook that forerun lacks may belong to a later release."""
+    newer = (
+        isinstance(error, pluggy.PluginValidationError)
+        or (isinstance(error, ImportError) and error.name == "forerun")
+        or (isinstance(error, AttributeError) and error.obj is sys.modules["forerun"])
+    )
     return describe(error) + f" (if it is written for a plugin API above {PLUGIN_API_VERSION}, upgrade forerun)" * newer
 
 
 def listed(plugins: Iterable[object] | object) -> list[object]:
-    """A lone one will do."""
+    """Return the plugins as a list, even if a single one was given."""
     return list(plugins if isinstance(plugins, Iterable) else filter(None, [plugins]))
 
 
@@ -116,11 +131,13 @@ def _stamped(folder: str) -> tuple[str, int]:
 
 @functools.lru_cache(1)
 def _entry_points(search_path: object) -> list[tuple[metadata.EntryPoint, str]]:
-    """With their packages. Finding them reads all metadata, so it is repeated only once a folder changes."""
+    """Find the entry points and their packages. This reads all metadata, so it is cached until a folder changes."""
     return [(one, one.dist.name if one.dist else one.module) for one in metadata.entry_points(group=hooks.PROJECT)]
 
 
 class Registry:
+    """The installed and the given plugins, by kind and by folded name."""
+
     def __init__(self, plugins: Iterable[object] = ()) -> None:
         self.registered: dict[str, dict[str, Registration]] = {kind: {} for kind in _BASES}
         self._broken: list[str] = []
@@ -143,7 +160,7 @@ class Registry:
             self._add(offered)
 
     def _offers(self, plugin: object, package: str) -> list[Registration]:
-        """All that it registers, so that one that fails midway adds nothing."""
+        """Collect what a plugin registers without adding it yet, so that one that fails midway adds nothing."""
         offered: list[Registration] = []
         if self._manager.is_registered(plugin):
             return offered
@@ -164,12 +181,11 @@ class Registry:
     def _add(self, offered: Iterable[Registration]) -> None:
         for one in offered:
             if (rival := self.registered[one.kind].setdefault(fold(one.name), one)) is not one:
-                raise ConfigError(
-                    f"{rival} is registered by both {rival.package} and {one.package}; remove or rename one"
-                )
+                packages = f"{rival.package} and {one.package}"
+                raise ConfigError(f"{rival} is registered by both {packages}; remove or rename one")
 
     def find(self, kind: str, name: str, label: str, also: Iterable[str] = ()) -> Registration:
-        """`label` is what the user's config calls this kind, and `also` what else it accepts."""
+        """Look up a plugin. An error calls its kind `label`, and lists `also` among the valid names."""
         if (found := self.registered[kind].get(fold(name))) is None:
             known = [one.name for one in self.registered[kind].values()]
             raise ConfigError("; ".join([unknown(label, name, [*known, *also]), *self._broken]))

@@ -1,11 +1,11 @@
-"""What is behind a `Setup`'s methods. It may last as long as its engine, so it holds no checkpoint."""
+"""Loads models and heads on behalf of plugins."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from forerun.core.errors import ConfigError, unknown
+from forerun.core.errors import key_error, unknown
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.identity import Identifier
 from forerun.core.models.head_loader import HeadLoader
@@ -19,18 +19,21 @@ _QUANTIZATIONS = ("auto", "int8", "none")
 
 def _kernels_for(kernels: Kernels, quantization: str | None, dtype: torch.dtype | None = None) -> Kernels:
     if quantization not in (None, *_QUANTIZATIONS):
-        raise ConfigError(unknown("quantization", str(quantization), _QUANTIZATIONS))
+        raise key_error(unknown("quantization", str(quantization), _QUANTIZATIONS), "quantization")
     if quantization == "auto" and dtype and dtype.itemsize == 2:
         return kernels.in_8_bits() or kernels
     if quantization != "int8":
         return kernels
     if (rounding := kernels.in_8_bits()) is None:
-        raise ConfigError("speculative_config: quantization 'int8' needs the cpu kernels; drop it, or choose those")
+        problem = "speculative_config: quantization 'int8' needs the cpu kernels; drop it, or choose those"
+        raise key_error(problem, "quantization")
     return rounding
 
 
 @dataclass(frozen=True)
 class SetupBackend:
+    """Implements a `Setup`'s methods. It may last as long as its engine, so it holds no checkpoint."""
+
     target: LoadedModel
     kernels: Kernels
     dtype: str

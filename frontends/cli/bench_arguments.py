@@ -144,7 +144,7 @@ def read_methods(methods: Sequence[str], settings: Settings) -> dict[str, dict[s
         Registry(),
     )
     for config in configs:
-        with settings.blamed():
+        with settings.model_copy(update={"speculative_config": config}).blamed():
             select(registry, config)
     return by_name(configs)
 

@@ -1,11 +1,13 @@
 """Config and prompt files as people save them: the same result as a clean one, or the file, the line and the cause."""
 
 import json
+import pickle
 import re
 
 import jsonschema_rs
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
+from pydantic_core import PydanticCustomError
 
 import forerun
 from forerun import LLM, ConfigError
@@ -137,6 +139,65 @@ def test_faults_within_lists_and_plugins_have_their_own_line(tmp_path, name, tex
         LLM(config=tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dtype: auto\n\ndevice: tpu",
+        "device: cpu\n\nmax_model_len: 129",
+        "\n\ntrace: /no/such/folder/trace",
+        "observers:\n\n  spy: {}",
+        "speculative_config:\n  method: ngram\n  max_model_len: 129",
+        "speculative_config:\n  method: ngram\n  acceptance: rejecton",
+        "speculative_config:\n  method: ngram\n  rejection_sample_method: synthetic",
+        "speculative_config:\n  method: [ngram, suffix]\n  prompt_lookup_min: 0",
+        "speculative_config:\n  num_speculative_tokens: 2\n  method: draft_model",
+        "speculative_config: {method: [{method: ngram, max_model_len: 9},\n{method: ngram,\nmax_model_len: 129}]}",
+    ],
+)
+def test_the_line_is_that_of_the_key_at_fault_wherever_the_fault_is_found(monkeypatch, tmp_path, text):
+    monkeypatch.delenv("FORERUN_DEVICE", raising=False)  # it would overrule the file
+    (path := tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(ConfigError) as caught:
+        LLM(tiny(), config=path)
+    assert str(caught.value).startswith(f"config file {path}, line 3: ")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), copy.args) == (ConfigError, caught.value.args)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[a]\n\n[a]\nb = 1", r"the key at '\[a\]' appears twice"),
+        ("a = 1\na = [\n2]", "the key at 'a' appears twice"),
+        ("a = 1\n\na.b = 2", "the key at 'a.b' appears twice"),
+        ("\n\na = {b = 1, b = 2}", "this is not valid TOML .*'b'"),
+        ("a = [\n1,\nb = 2", "this is not valid TOML"),
+        ("a = [\n1,\n2\n\n", "this is not valid TOML"),
+        ("\n\na = " + "1" * 5000, "this is not valid TOML"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_toml_tells_a_repeated_key_from_bad_syntax(tmp_path, text, cause):
+    (path := tmp_path / "a.toml").write_text(text)
+    with pytest.raises(ConfigError, match=f"line 3: {cause}"):
+        read_config(path)
+
+
+@pytest.mark.parametrize("error", [ValueError("too odd"), PydanticCustomError("value_error", "too odd")])
+def test_a_validators_own_words_are_reported(error):
+    class Picky(forerun.TokenProposer):
+        class Options(BaseModel):
+            k: int
+
+            @field_validator("k")
+            @classmethod
+            def refuse(cls, value):
+                raise error
+
+    with pytest.raises(ConfigError, match=r"^proposer 'picky': option 'k': too odd \(got 3\)$"):
+        LLM(tiny(), plugins=[plugin(picky=Picky)], speculative_config={"method": "picky", "k": 3})
+
+
 def test_an_optional_name_or_path_may_be_left_empty_or_none(tmp_path):
     (path := tmp_path / "a.yaml").write_text("model: m\ntrace: ''\ntokenizer: None\nrevision: 1234567")
     assert load_settings(path, {}).model_dump(include={"trace", "tokenizer", "revision"}) == {
@@ -151,6 +212,12 @@ def test_a_file_is_not_blamed_for_what_overrules_it(tmp_path):
     for keywords in ({"max_model_len": 0}, {"speculative_config": {"num_speculative_tokens": 0}}):
         with pytest.raises(ConfigError, match=r"^s.*greater than"):
             LLM(config=path, **keywords)
+
+
+def test_a_file_is_not_blamed_for_a_method_that_bench_is_given(cli, tmp_path):
+    (path := tmp_path / "a.toml").write_text(CLEAN["a.toml"])
+    message = cli("bench", "--config", path, "--method", "ngarm")[2]
+    assert "unknown method 'ngarm'" in message and "config file" not in message
 
 
 def test_yaml_numbers_are_read_as_they_look_and_huge_files_are_refused(tmp_path):

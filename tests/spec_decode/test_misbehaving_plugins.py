@@ -38,6 +38,7 @@ def install(tmp_path, monkeypatch):
         ("import sys; sys.exit('needs a GPU')", "needs a GPU"),
         ("import forerun; raise forerun.ConfigError('no licence')", "no licence"),
         ("import forerun; forerun.LaterClass", "upgrade forerun"),
+        ("from forerun import LaterClass", "upgrade forerun"),
         (REGISTERS.format(name="mine", version=1) + "    raise OSError('midway')", "midway"),
         (REGISTERS.format(name="mine", version=2).replace("proposers", "novelties"), "upgrade forerun"),
     ],
@@ -48,6 +49,12 @@ def test_one_that_fails_to_load_only_warns_unless_it_is_chosen(install, caplog, 
     assert run(tiny(), greedy(2)).finished and "plugin 'mine' from wreck failed to load" in caplog.text
     with pytest.raises(ConfigError, match=f"from wreck failed to load.*{cause}"):
         LLM(tiny(), speculative_config={"method": "mine"})
+
+
+def test_an_error_that_only_mentions_forerun_does_not_advise_an_upgrade(install, caplog):
+    install("wreck", "import os; os.forerun")
+    LLM(tiny())
+    assert "has no attribute 'forerun'" in caplog.text and "upgrade" not in caplog.text
 
 
 def test_two_with_one_name_are_an_error_that_names_both_packages(install):
