@@ -1,17 +1,19 @@
 """The files of a checkpoint, on the Hub or in a folder. No code in a checkpoint is ever run."""
 
+import glob
 import json
+import logging
 import sys
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from rich.console import Console
 from rich.progress import track
 from safetensors import safe_open
@@ -20,20 +22,28 @@ from torch import Tensor
 from forerun.core.errors import ForerunError, ModelError, describe
 from forerun.core.loader.tokenizer import Tokenizer
 
+logger = logging.getLogger("forerun")
+
+TensorReaders = dict[str, Callable[[], Tensor]]  # by name; each reads its tensor when called
 _Item = TypeVar("_Item")
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
+_OTHER_VOCABULARY_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
 _TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_RETRY = "check the connection, the disk, HF_TOKEN and HF_HUB_OFFLINE, and try again"
+
+
+class DownloadError(ModelError):
+    """A file cannot be fetched from the Hub, though the repository has it or may have it."""
 
 
 @contextmanager
-def failing_as(message: str) -> Iterator[None]:
-    """Turn whatever a loader raises into one line."""
+def failing_as(message: str, kind: type[ModelError] = ModelError) -> Iterator[None]:
+    """Turn any other library's exception into a one-line error that begins with `message`."""
     try:
         yield
     except ForerunError:
         raise
     except Exception as error:
-        raise ModelError(f"{message} ({describe(error)})") from error
+        raise kind(f"{message} ({describe(error)})") from error
 
 
 def with_progress(items: Iterable[_Item], label: str) -> Iterable[_Item]:
@@ -44,31 +54,62 @@ class Files:
     """A folder, or a Hub repository whose files are downloaded as they are asked for."""
 
     def __init__(self, source: Any, revision: str | None, marker: str) -> None:
+        """`marker` is a file that the repository must have. Every other file comes from the same commit."""
         if not isinstance(source, str | Path):
             raise ModelError(f"expected a Hub name, a folder or a transformers object, not {source!r:.60}")
-        self.name, self.folder = str(source), Path(source).expanduser()
+        self.name = str(source)
+        self.folder = Path(source).expanduser()  # for a repository, its snapshot, which is named after the commit
+        self._marker = marker
         self._on_hub = not (self.name and self.folder.is_dir())
+        self._unlisted = False  # the repository's files could not be listed, so only the cached ones are known
         if self._on_hub:
-            with failing_as(f"{self.name!r} is not a folder, and cannot be fetched from the Hub; check the name"):
+            problem = f"{self.name!r} is not a folder, and cannot be fetched from the Hub"
+            with failing_as(f"{problem}; check the name and the connection"):
                 self.folder = Path(hf_hub_download(self.name, marker, revision=revision)).parent
         elif revision is not None:
             raise ModelError(f"{self.name!r} is a folder, which has no revisions; drop 'revision'")
 
-    def get(self, filename: str) -> Path | None:
-        commit = self.folder.name  # every file comes from the commit that the first did
-        if self._on_hub and try_to_load_from_cache(self.name, filename, revision=commit) is None:
-            with failing_as(f"cannot download {filename} of {self.name!r}"):
-                try:
-                    hf_hub_download(self.name, filename, revision=commit)
-                except EntryNotFoundError:
-                    return None
-        return self.folder / filename if (self.folder / filename).is_file() else None
+    def _download(self, filenames: list[str]) -> None:
+        with failing_as(f"cannot download {', '.join(filenames):.200} of {self.name!r}; {_RETRY}", DownloadError):
+            snapshot_download(self.name, revision=self.folder.name, allow_patterns=list(map(glob.escape, filenames)))
+
+    @cached_property
+    def _listing(self) -> set[str]:
+        """The names of the repository's files. The Hub is asked once for each commit, and the cache keeps the list."""
+        read = partial(get_cached_repo_tree, self.name, revision=self.folder.name)
+        with suppress(CachedRepoTreeNotFoundError):
+            return {file.path for file in read()}
+        self._download([self._marker])  # any download saves the list, if the Hub can be reached
+        with suppress(CachedRepoTreeNotFoundError):
+            return {file.path for file in read()}
+        # Some tools fill the cache without the list. Such a copy may well be whole, so it is not refused.
+        self._unlisted = True
+        logger.warning(
+            "cannot ask the Hub which files %r has, so only its cached ones are used; "
+            "if its stop tokens or chat template are missing, load it once with a connection",
+            self.name,
+        )
+        return set()
+
+    def fetch(self, *filenames: str) -> list[Path]:
+        """Return the paths of those files that the checkpoint has. A failed download raises a `DownloadError`."""
+        if self._on_hub:
+            cached = partial(try_to_load_from_cache, self.name, revision=self.folder.name)  # it records absence too
+            if wanted := [name for name in filenames if cached(name) is None and name in self._listing]:
+                self._download(wanted)
+        return [self.folder / name for name in filenames if (self.folder / name).is_file()]
+
+    def missing(self, problem: str) -> ModelError:
+        """The error for needed files that `fetch` did not find. It is `problem` only if they are surely absent."""
+        if self._unlisted:
+            return DownloadError(f"{self.name!r} is not wholly in the cache, and cannot be downloaded; {_RETRY}")
+        return ModelError(f"{self.name!r} {problem}")
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
-        if (path := self.get(filename)) is None:
+        if not self.fetch(filename):
             return None
-        with failing_as(f"{path} is damaged"):
-            return dict(json.loads(path.read_bytes()))
+        with failing_as(f"{self.folder / filename} is damaged"):
+            return dict(json.loads((self.folder / filename).read_bytes()))
 
     def config_json(self) -> dict[str, Any]:
         if (config := self.read_json("config.json")) is None:
@@ -79,33 +120,41 @@ class Files:
         from transformers import AutoTokenizer
 
         # Given no vocabulary, transformers would make up an empty tokenizer from the config.
-        if not (self.get(_VOCABULARY_FILES[0]) or [name for name in _VOCABULARY_FILES if self.get(name)]):
+        if not (self.fetch("tokenizer.json") or self.fetch(*_OTHER_VOCABULARY_FILES)):
             return None
-        for filename in _TOKENIZER_FILES:
-            self.get(filename)
+        self.fetch(*_TOKENIZER_FILES)
         with failing_as(f"cannot load the tokenizer of {self.name!r}"):
             return Tokenizer(AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False))
 
+    def _whole_or_shards(self, filename: str) -> list[Path]:
+        if whole := self.fetch(filename):
+            return whole
+        index = self.read_json(f"{filename}.index.json") or {}
+        shards = sorted(set(index.get("weight_map", {}).values()))
+        paths = self.fetch(*shards)
+        if absent := [shard for shard in shards if self.folder / shard not in paths]:
+            raise self.missing(f"lacks the weight file {absent[0]}; download it again")
+        return paths
+
     def weight_files(self, required: bool = True) -> list[Path]:
-        for filename in ("model.safetensors", "pytorch_model.bin"):
-            if whole := self.get(filename):
-                return [whole]
-            if index := self.read_json(f"{filename}.index.json"):
-                shards = sorted(set(index.get("weight_map", {}).values()))
-                if missing := [shard for shard in shards if not self.get(shard)]:
-                    raise ModelError(f"{self.name!r} lacks the weight file {missing[0]}; download it again")
-                return [self.folder / shard for shard in shards]
-        if required:
-            raise ModelError(f"{self.name!r} has no weights; it needs model.safetensors or pytorch_model.bin")
-        return []
+        try:
+            paths = self._whole_or_shards("model.safetensors")
+        except DownloadError:
+            if not any(self.folder.glob("pytorch_model*.bin")):  # the cache may hold the weights in the other format
+                raise
+            paths = []
+        paths = paths or self._whole_or_shards("pytorch_model.bin")
+        if not paths and (required or self._unlisted):
+            raise self.missing("has no weights; it needs model.safetensors or pytorch_model.bin")
+        return paths
 
-    def tensors(self, mapped: bool = False) -> dict[str, Callable[[], Tensor]]:
-        """A reader for each stored tensor, so that only one is in memory at a time.
+    def tensors(self, mapped: bool = False, required: bool = True) -> TensorReaders:
+        """Return a reader for each stored tensor, so that only one is in memory at a time.
 
-        A `mapped` one spares a copy, but must not be kept, as it changes with its file.
+        A `mapped` tensor spares a copy, but must not be kept, as it changes with its file.
         """
-        readers: dict[str, Callable[[], Tensor]] = {}
-        for path in self.weight_files():
+        readers: TensorReaders = {}
+        for path in self.weight_files(required):
             with failing_as(f"{path} is damaged; download it again"):
                 if path.suffix == ".safetensors":
                     read = partial(_read_tensor, path, _stamp(path), mapped)

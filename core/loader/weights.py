@@ -1,9 +1,9 @@
-"""Reads a Llama-style checkpoint strictly: every tensor that is needed is there, and every one there is used."""
+"""Reads weights strictly: every tensor that is asked for must be stored, and every stored one must be asked for."""
 
 import math
 import zlib
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,111 +12,87 @@ from torch import Tensor
 
 from forerun.core.device.hardware import require_memory
 from forerun.core.errors import ModelError
-from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
+from forerun.core.loader.checkpoint import weight_dtype
+from forerun.core.loader.files import TensorReaders
 from forerun.kernels.interface import Kernels, Matrix, Norm
 
-EMBEDDING, HEAD = "embed_tokens", "lm_head"
 _STOCK = 1_000_003  # a prime, so that no two rows of a matrix are alike
-
-
-def head_dim(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def _expected_shapes(config: Any) -> dict[str, tuple[int, ...]]:
-    family, hidden, inner, dim = config.model_type, config.hidden_size, config.intermediate_size, head_dim(config)
-    queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
-    attention_bias = family in ("llama", "qwen3") and config.attention_bias
-    qkv_bias, mlp_bias = attention_bias or family == "qwen2", family == "llama" and config.mlp_bias
-    modules = {
-        "input_layernorm": ((hidden,), False),
-        "self_attn.q_proj": ((queries, hidden), qkv_bias),
-        "self_attn.k_proj": ((keys, hidden), qkv_bias),
-        "self_attn.v_proj": ((keys, hidden), qkv_bias),
-        "self_attn.o_proj": ((hidden, queries), attention_bias),
-        "post_attention_layernorm": ((hidden,), False),
-        "mlp.gate_proj": ((inner, hidden), mlp_bias),
-        "mlp.up_proj": ((inner, hidden), mlp_bias),
-        "mlp.down_proj": ((hidden, inner), mlp_bias),
-    }
-    if family == "qwen3":
-        modules |= {"self_attn.q_norm": ((dim,), False), "self_attn.k_norm": ((dim,), False)}
-    shapes: dict[str, tuple[int, ...]] = {f"{EMBEDDING}.weight": (config.vocab_size, hidden), "norm.weight": (hidden,)}
-    if not config.tie_word_embeddings:
-        shapes[f"{HEAD}.weight"] = (config.vocab_size, hidden)
-    for layer in range(config.num_hidden_layers):
-        for module, (shape, biased) in modules.items():
-            shapes[f"layers.{layer}.{module}.weight"] = shape
-            if biased:
-                shapes[f"layers.{layer}.{module}.bias"] = shape[:1]
-    return shapes
 
 
 class RandomWeights:
     """Repeats of one stock of numbers: far quicker than drawing billions, and the same on every device."""
 
     def __init__(self, dtype: Any, device: torch.device) -> None:
-        self._stock = torch.from_numpy(np.random.default_rng(0).normal(0, 0.02, _STOCK)).to(
-            device, dtype or torch.float32
-        )
+        stock = np.random.default_rng(0).normal(0, 0.02, _STOCK)
+        self._stock = torch.from_numpy(stock).to(device, dtype or torch.float32)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        count, start = math.prod(shape), zlib.crc32(name.encode()) % _STOCK
+        count = math.prod(shape)
+        start = zlib.crc32(name.encode()) % _STOCK
         values = self._stock.roll(start).repeat(-(-count // _STOCK))[:count].view(shape)
         return values + 1 if "norm" in name else values
 
 
-class Weights:
-    def __init__(self, checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> None:
-        self._name, self._dtype, self._kernels = checkpoint.name, dtype, kernels
-        self._eps = checkpoint.config.rms_norm_eps
-        self._shapes = _expected_shapes(checkpoint.config)
-        size = sum(map(math.prod, self._shapes.values())) * weight_dtype(dtype, checkpoint.stored_dtype).itemsize
-        require_memory(size, kernels.device, f"model {self._name!r}", "choose a smaller model, or a 16-bit dtype")
-        self._readers: dict[str, Callable[[], Tensor]]
-        if checkpoint.dummy:
-            random = RandomWeights(checkpoint.stored_dtype, kernels.device)
-            self._readers = {name: partial(random.read, name, shape) for name, shape in self._shapes.items()}
-        else:
-            self._readers = {name.removeprefix("model."): read for name, read in checkpoint.tensors().items()}
-        if f"{HEAD}.weight" in self._readers:
-            self._shapes[f"{HEAD}.weight"] = self._shapes[f"{EMBEDDING}.weight"]
-        # Old checkpoints store the rotary frequencies, which transformers too computes from the config instead.
-        stored = {name for name in self._readers if not name.endswith("rotary_emb.inv_freq")}
-        for problem, names in (
-            ("lacks", self._shapes.keys() - stored),
-            ("has no use for", stored - self._shapes.keys()),
-        ):
-            if names:
-                raise ModelError(
-                    f"model {self._name!r} {problem} the tensor {min(names)!r} ({len(names)} such in all); "
-                    f"it must be a whole {checkpoint.config.model_type} language model that matches its config"
-                )
+@dataclass(kw_only=True)
+class WeightReader:
+    """Checks the tensors of a model or a head as they are asked for, and packs them for the kernels."""
 
-    def _read(self, name: str) -> Tensor:
-        tensor = self._readers[name]()
-        if tensor.shape != self._shapes[name] or not tensor.is_floating_point() or tensor.is_meta:
+    subject: str  # begins each error, as in "model 'gpt2'"
+    if_missing: str  # the way out when a tensor is missing
+    if_misshapen: str  # the way out when a tensor has another shape or kind
+    stored: TensorReaders
+    random: RandomWeights | None  # if given, it makes up every tensor
+    kernels: Kernels
+    dtype: str  # the setting, which applies to matrices
+    cast_vectors: bool = False  # `dtype` applies to norms and biases too
+    thorough: bool = False  # check each tensor's values, and each matrix's memory, which is slow for a whole model
+    _used: set[str] = field(default_factory=set)
+
+    def tensor(self, name: str, shape: tuple[int, ...], floating: bool = True) -> Tensor:
+        tensor = self.random.read(name, shape) if self.random else self._read(name, shape, floating)
+        return tensor.to(weight_dtype(self.dtype, tensor.dtype)) if self.cast_vectors else tensor
+
+    def _read(self, name: str, shape: tuple[int, ...], floating: bool) -> Tensor:
+        if name not in self.stored:
+            raise ModelError(f"{self.subject} lacks the tensor {name!r}, which its config calls for; {self.if_missing}")
+        self._used.add(name)
+        tensor = self.stored[name]()
+        if tensor.shape != shape or tensor.is_floating_point() != floating or tensor.is_meta:
             raise ModelError(
-                f"model {self._name!r}: tensor {name!r} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}, "
-                f"but its config calls for loaded floats {list(self._shapes[name])}"
+                f"{self.subject} stores {name!r} as {tensor.dtype} {list(tensor.shape)} on {tensor.device}, "
+                f"but needs loaded {'floats' if floating else 'whole numbers'} {list(shape)}; {self.if_misshapen}"
             )
-        return tensor.to(weight_dtype(self._dtype, tensor.dtype))
+        if self.thorough and floating and tensor.itemsize == 1:
+            raise ModelError(f"{self.subject} is quantised ({name!r} is {tensor.dtype}); use 16- or 32-bit weights")
+        if self.thorough and floating and not tensor.isfinite().all():
+            raise ModelError(f"{self.subject} has NaN or infinity in {name!r}; train or download it again")
+        return tensor
 
-    def _join(self, names: list[str]) -> Tensor:
-        return self._read(names[0]) if len(names) == 1 else torch.cat([self._read(name) for name in names])
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        weight = weight.to(weight_dtype(self.dtype, weight.dtype))
+        if self.thorough:
+            require_memory(weight.nbytes, self.kernels.device, self.subject, "choose a smaller model")
+        return self.kernels.pack(weight, bias)
 
-    def matrix(self, *modules: str) -> Matrix:
-        """The modules' outputs side by side, as one product."""
-        biased = f"{modules[0]}.bias" in self._shapes
-        bias = self._join([f"{module}.bias" for module in modules]) if biased else None
-        return self._kernels.pack(self._join([f"{module}.weight" for module in modules]), bias)
+    def linear(self, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> Matrix:
+        """Fuse linear modules into one matrix. `outputs` gives the name and output width of each, in order."""
 
-    def norm(self, module: str) -> Norm:
-        weight = self._read(f"{module}.weight").to(self._kernels.device, self._kernels.dtype, copy=True)
-        return Norm(weight.contiguous(), self._eps)
+        def fused(kind: str, *columns: int) -> Tensor:
+            parts = [self.tensor(f"{module}.{kind}", (rows, *columns)) for module, rows in outputs.items()]
+            return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def has(self, module: str) -> bool:
-        return f"{module}.weight" in self._shapes
+        return self.pack(fused("weight", inputs), fused("bias") if bias else None)
 
-    def head_is_embedding(self) -> bool:
-        return not self.has(HEAD) or torch.equal(self._read(f"{HEAD}.weight"), self._read(f"{EMBEDDING}.weight"))
+    def norm(self, module: str, width: int, eps: float) -> Norm:
+        weight = self.tensor(f"{module}.weight", (width,)).to(self.kernels.device, self.kernels.dtype, copy=True)
+        return Norm(weight.contiguous(), eps)
+
+    def finish(self, way_out: str, ignored: tuple[str, ...] = ()) -> None:
+        """Refuse any stored tensor that was not asked for, unless its name has one of the `ignored` prefixes."""
+        # Old checkpoints store the rotary frequencies, which transformers too computes from the config instead.
+        unread = self.stored.keys() - self._used
+        if spare := [name for name in unread if not (name.startswith(ignored) or name.endswith(".inv_freq"))]:
+            raise ModelError(
+                f"{self.subject} has the unknown tensor {min(spare)!r} ({len(spare)} such in all), "
+                f"so it is not what its config says; {way_out}"
+            )

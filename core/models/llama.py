@@ -1,38 +1,42 @@
 """Our own decoder for Llama, Mistral, Qwen2 and Qwen3, built from the kernels."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from forerun.core.attention.buffers import Inputs, overlay
 from forerun.core.attention.kv_cache import PagedKV
-from forerun.core.device.hardware import zeros
-from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.device.hardware import require_memory, zeros
+from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.files import with_progress
-from forerun.core.loader.weights import EMBEDDING, HEAD, Weights, head_dim
+from forerun.core.loader.weights import RandomWeights, WeightReader
 from forerun.core.models.causal_lm import CausalLM, is_customised, look_up, multiply, normalise
 from forerun.core.models.positions import rotary_table
 from forerun.kernels.interface import AttentionMetadata, Kernels, KVShape, Matrix, Norm, Rotary, Scoring
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _RECORDINGS = 64  # passes of different sizes that are kept ready to replay
+_WAY_OUT = "it must be a whole {} language model that matches its config"
 
 
 def is_supported(checkpoint: Checkpoint) -> bool:
-    config, module = checkpoint.config, checkpoint.module
+    config = checkpoint.config
     return (
         config.model_type in _FAMILIES
         and config.hidden_act == "silu"
         and config.rope_parameters.get("partial_rotary_factor", 1) == 1
         and getattr(config, "is_causal", True)
-        and (module is None or not any(map(is_customised, module.modules())))
+        and (checkpoint.module is None or not any(map(is_customised, checkpoint.module.modules())))
     )
 
 
 @dataclass(frozen=True)
 class _Layer:
+    """One decoder layer's packed weights and attention settings."""
+
     attention_norm: Norm
     qkv: Matrix
     rotary: Rotary
@@ -44,55 +48,87 @@ class _Layer:
 
 
 def _window(config: Any, index: int) -> int | None:
-    if config.model_type == "mistral" or (
-        config.model_type != "llama" and config.layer_types[index] == "sliding_attention"
-    ):
-        return config.sliding_window
-    return None
+    if config.model_type.startswith("qwen"):
+        return config.sliding_window if config.layer_types[index] == "sliding_attention" else None
+    return config.sliding_window if config.model_type == "mistral" else None
 
 
-def _load_layer(weights: Weights, config: Any, index: int, table: Tensor) -> _Layer:
+def _open_weights(checkpoint: Checkpoint, dtype: str, kernels: Kernels, dim: int) -> WeightReader:
+    """Refuse a model whose matrices do not fit in memory, before any is downloaded."""
+    config = checkpoint.config
+    subject = f"model {checkpoint.name!r}"
+    layer_rows = 2 * (config.num_attention_heads + config.num_key_value_heads) * dim + 3 * config.intermediate_size
+    rows = config.num_hidden_layers * layer_rows + config.vocab_size * (1 if config.tie_word_embeddings else 2)
+    size = rows * config.hidden_size * weight_dtype(dtype, checkpoint.stored_dtype).itemsize
+    require_memory(size, kernels.device, subject, "choose a smaller model, or a 16-bit dtype")
+    stored = {} if checkpoint.dummy else checkpoint.tensors()
+    return WeightReader(
+        subject=subject,
+        if_missing=_WAY_OUT.format(config.model_type),
+        if_misshapen=_WAY_OUT.format(config.model_type),
+        stored={name.removeprefix("model."): read for name, read in stored.items()},
+        random=RandomWeights(checkpoint.stored_dtype, kernels.device) if checkpoint.dummy else None,
+        kernels=kernels,
+        dtype=dtype,
+        cast_vectors=True,
+    )
+
+
+def _load_layer(weights: WeightReader, config: Any, dim: int, index: int, table: Tensor) -> _Layer:
+    norm = partial(weights.norm, eps=config.rms_norm_eps)
+    family = config.model_type
     attention, mlp = f"layers.{index}.self_attn", f"layers.{index}.mlp"
-    head_norms = [weights.norm(name) for name in (f"{attention}.q_norm", f"{attention}.k_norm") if weights.has(name)]
+    hidden, inner = config.hidden_size, config.intermediate_size
+    queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
+    attention_bias = family in ("llama", "qwen3") and config.attention_bias
+    mlp_bias = family == "llama" and config.mlp_bias
+    qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+    head_norms = [norm(f"{attention}.{name}", dim) for name in ("q_norm", "k_norm") if family == "qwen3"]
     return _Layer(
-        attention_norm=weights.norm(f"layers.{index}.input_layernorm"),
-        qkv=weights.matrix(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
+        attention_norm=norm(f"layers.{index}.input_layernorm", hidden),
+        qkv=weights.linear(hidden, qkv, attention_bias or family == "qwen2"),
         rotary=Rotary(table, *head_norms),
-        scoring=Scoring(head_dim(config) ** -0.5, _window(config, index)),
-        output=weights.matrix(f"{attention}.o_proj"),
-        mlp_norm=weights.norm(f"layers.{index}.post_attention_layernorm"),
-        gate_up=weights.matrix(f"{mlp}.gate_proj", f"{mlp}.up_proj"),
-        down=weights.matrix(f"{mlp}.down_proj"),
+        scoring=Scoring(dim**-0.5, _window(config, index)),
+        output=weights.linear(queries, {f"{attention}.o_proj": hidden}, attention_bias),
+        mlp_norm=norm(f"layers.{index}.post_attention_layernorm", hidden),
+        gate_up=weights.linear(hidden, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, mlp_bias),
+        down=weights.linear(inner, {f"{mlp}.down_proj": hidden}, mlp_bias),
     )
 
 
 class LlamaModel(CausalLM):
+    """A Llama-style decoder that runs in fixed buffers, so that its passes can be recorded and replayed."""
+
     capturable = True
 
     def __init__(self, checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> None:
-        config, weights = checkpoint.config, Weights(checkpoint, dtype, kernels)
-        dim, inner = head_dim(config), config.intermediate_size
+        config = checkpoint.config
+        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.num_layers = config.num_hidden_layers
         self.kv_layers = (KVShape(config.num_key_value_heads, dim, dim),) * self.num_layers
         self._kernels, self._max_rows = kernels, max_rows
         self._heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
 
-        # The largest tensors go first, while a passing second copy of one cannot raise the peak.
-        tied = config.tie_word_embeddings and weights.head_is_embedding()
-        self._embedding = weights.matrix(EMBEDDING)
-        self._head = self._embedding if tied else weights.matrix(HEAD)
-        self._norm = weights.norm("norm")
+        # The largest tensors go first, while a temporary second copy of one cannot raise the peak of memory.
+        weights = _open_weights(checkpoint, dtype, kernels, dim)
+        read = partial(weights.tensor, shape=(self.vocab_size, self.hidden_size))
+        tied = config.tie_word_embeddings and (
+            "lm_head.weight" not in weights.stored or torch.equal(read("lm_head.weight"), read("embed_tokens.weight"))
+        )
+        self._embedding = weights.pack(read("embed_tokens.weight"))
+        self._head = self._embedding if tied else weights.pack(read("lm_head.weight"))
+        self._norm = weights.norm("norm", self.hidden_size, config.rms_norm_eps)
         table = rotary_table(config, dim, max_context).to(kernels.device)
         indices = with_progress(range(self.num_layers), f"Loading {checkpoint.name}")
-        self._layers = [_load_layer(weights, config, index, table) for index in indices]
+        self._layers = [_load_layer(weights, config, dim, index, table) for index in indices]
+        weights.finish(_WAY_OUT.format(config.model_type))
 
-        qkv, attended = sum(self._heads) * dim, self._heads[0] * dim
-        self._widths = {
-            "qkv": qkv,
-            "attended": attended,
-            "gate_up": 2 * inner,
-            "activated": inner,
+        self._widths = {  # of the buffers that are not `hidden_size` wide
+            "qkv": sum(self._heads) * dim,
+            "attended": config.num_attention_heads * dim,
+            "gate_up": 2 * config.intermediate_size,
+            "activated": config.intermediate_size,
             "logits": self.vocab_size,
         }
         self._buffers: dict[tuple[str | int, int], Tensor] = {}
@@ -118,31 +154,32 @@ class LlamaModel(CausalLM):
         if self._kernels.capturable:  # a graph records the pass; our own recording would keep stale `rows.segments`
             self._run(inputs.rows, kv, tapped)
         else:
-            key = (self, count, taps, inputs.rows.slots.data_ptr())
-            self._replay(kv.recordings, key, lambda: self._run(inputs.rows, kv, tapped))
+            self._replay(inputs.rows, kv, tapped)
         normed = self._buffer("normed", count)
         normed = normed if logit_rows is None else normed.index_select(0, logit_rows)
         if logits.dtype == normed.dtype:
             self._kernels.linear(normed, self._head, logits)
         else:
-            # Made inside a graph, this would stay in its pool once for every size of pass.
+            # Allocated inside a graph, this buffer would stay in the graph's pool once for every size of pass.
             narrow = self._buffer("logits", len(normed), planned=1)
             self._kernels.linear(normed, self._head, narrow)
             logits.copy_(narrow)
         return tapped
 
-    def _replay(self, recordings: dict[Any, Callable[[], None]], key: Any, operations: Callable[[], None]) -> None:
-        recordings[key] = replay = recordings.pop(key, None) or self._kernels.record(operations)
-        if len(recordings) > _RECORDINGS:
-            del recordings[next(iter(recordings))]
+    def _replay(self, rows: AttentionMetadata, kv: PagedKV, tapped: dict[int, Tensor]) -> None:
+        """Replay the kernel launches of `_run`, which are recorded the first time that a pass of this size is seen."""
+        key = (self, len(rows.slots), tuple(tapped), rows.slots.data_ptr())
+        replay = kv.recordings.pop(key, None) or self._kernels.record(lambda: self._run(rows, kv, tapped))
+        kv.recordings[key] = replay  # put last, so that the first is the longest unused
+        if len(kv.recordings) > _RECORDINGS:
+            del kv.recordings[next(iter(kv.recordings))]
         replay()
 
     def _run(self, rows: AttentionMetadata, kv: PagedKV, tapped: dict[int, Tensor]) -> None:
-        kernels, count = self._kernels, len(rows.slots)
-        residual, normed, delta = (self._buffer(name, count) for name in ("residual", "normed", "delta"))
-        qkv, attended, gate_up, activated = (
-            self._buffer(name, count) for name in ("qkv", "attended", "gate_up", "activated")
-        )
+        kernels = self._kernels
+        buffer = partial(self._buffer, count=len(rows.slots))
+        residual, normed, delta = map(buffer, ("residual", "normed", "delta"))
+        qkv, attended, gate_up, activated = map(buffer, ("qkv", "attended", "gate_up", "activated"))
         queries, keys, values = qkv.unflatten(1, (sum(self._heads), -1)).split(self._heads, 1)
         attended_by_head = attended.view(queries.shape)
         for index, (layer, pages) in enumerate(zip(self._layers, kv.layers, strict=True)):

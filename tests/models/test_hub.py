@@ -1,0 +1,186 @@
+"""Models from a Hub on loopback: a failed download is an error, an absent file is not, and the cache needs no Hub."""
+
+import hashlib
+import json
+import shutil
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
+
+from forerun import LLM, CheckpointInfo, ModelError, SamplingParams
+from support import PLAIN, baseline, build, byte_tokenizer, forcing, greedy, ids, run, save, tiny
+
+NAME, COMMIT, STOP = "tiny/model", "c0" * 20, 65
+SHARD = "model-00002-of-00002.safetensors"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        name = "listing" if "/tree/" in path else path.rpartition("/")[2]
+        self.server.asked.append(name)
+        status, body = 200, b""
+        if name in self.server.refused:  # not a 5xx, which the client would retry for half a minute
+            status = 403
+        elif name == "listing":
+            files = [{"type": "file", "path": one.name, "size": 1, "oid": "0"} for one in self.server.repo.iterdir()]
+            body = json.dumps(files).encode()
+        elif path.startswith("/api/"):
+            body = json.dumps({"id": NAME, "sha": COMMIT}).encode()
+        elif (self.server.repo / name).is_file():
+            body = (self.server.repo / name).read_bytes()
+        else:
+            status = 404
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", "EntryNotFound" if status == 404 else "")
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """Two shards, a chat template in its own file, and a stop token that only generation_config.json names."""
+    model = build(vocab_size=257)
+    model.generation_config.eos_token_id = STOP
+    return save(tmp_path_factory.mktemp("published"), model, byte_tokenizer(), max_shard_size="100KB")
+
+
+@pytest.fixture
+def hub(published, tmp_path, monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.repo = Path(shutil.copytree(published, tmp_path / "repo"))
+        server.refused, server.asked = set(), []
+        server.cache = tmp_path / "cache/models--tiny--model"
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        # The library has already read HF_ENDPOINT and the other variables into these.
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(transformers.utils.hub, "_hf_api", huggingface_hub.HfApi(), raising=False)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def go_offline():
+    constants.HF_HUB_OFFLINE = True  # the fixture restores it
+
+
+def assert_loads_whole():
+    with LLM(NAME, speculative_config=PLAIN) as llm:
+        params = SamplingParams(max_tokens=4, logits_processors=[forcing([66, STOP, 66])])
+        result = llm.chat([{"role": "user", "content": "hi"}], params)[0]
+    assert result.prompt_token_ids == byte_tokenizer().encode("[user]hi[reply]")
+    assert result.outputs[0].token_ids == [66, STOP]
+
+
+@pytest.mark.parametrize(
+    "name", ["generation_config.json", "chat_template.jinja", "tokenizer.json", "model.safetensors.index.json", SHARD]
+)
+def test_a_failed_download_is_an_error_online_and_offline_until_it_succeeds(hub, name):
+    hub.refused = {name}
+    for offline in (False, True):
+        constants.HF_HUB_OFFLINE = offline
+        with pytest.raises(ModelError, match=f"cannot download .*{name}.* of '{NAME}'; check the connection"):
+            LLM(NAME, speculative_config=PLAIN)
+    constants.HF_HUB_OFFLINE, hub.refused = False, set()
+    assert_loads_whole()
+
+
+def test_a_hub_that_fails_after_the_config_is_not_taken_for_an_empty_repository(hub):
+    hub.refused = {"listing"}
+    for load in (LLM, lambda name: CheckpointInfo(name).tensor_names, lambda name: LLM(tiny(), tokenizer=name)):
+        with pytest.raises(ModelError, match="not wholly in the cache, and cannot be downloaded"):
+            load(NAME)
+
+
+def test_files_that_the_repository_lacks_are_no_failure_and_unused_ones_are_not_fetched(hub, caplog):
+    for name in ("generation_config.json", "chat_template.jinja"):
+        (hub.repo / name).unlink()
+    (hub.repo / "pytorch_model.bin").touch()
+    expected = baseline(tiny(vocab_size=257), [1, 2], 3)[0]
+    assert run(NAME, greedy(3), ids([1, 2])).outputs[0].token_ids == expected
+    assert "pytorch_model.bin" not in hub.asked
+    hub.asked.clear()
+    assert run(NAME, greedy(3), ids([1, 2])).outputs[0].token_ids == expected
+    assert hub.asked == ["config.json"] and not caplog.text
+    (hub.repo / SHARD).unlink()
+    constants.HF_HUB_CACHE += "-new"
+    with pytest.raises(ModelError, match=f"lacks the weight file {SHARD}"):
+        LLM(NAME)
+
+
+def by_transformers(hub):
+    transformers.AutoModelForCausalLM.from_pretrained(NAME)
+    transformers.AutoTokenizer.from_pretrained(NAME)
+
+
+def by_patterns(hub):
+    (hub.repo / "merges.txt").touch()
+    snapshot_download(NAME, allow_patterns=["*.json", "*.jinja", "*.safetensors"])
+
+
+def file_by_file(hub):
+    """As forerun's first release does. The cache then records absent files, but has no listing."""
+    absent = ["model.safetensors", "special_tokens_map.json", "added_tokens.json"]
+    for name in [*(one.name for one in hub.repo.iterdir()), *absent]:
+        with suppress(RemoteEntryNotFoundError):
+            hf_hub_download(NAME, name)
+
+
+@pytest.mark.parametrize("download", [lambda _: assert_loads_whole(), by_transformers, by_patterns, file_by_file])
+def test_a_model_that_is_wholly_in_the_cache_loads_offline(hub, download, caplog):
+    download(hub)
+    go_offline()
+    caplog.clear()
+    assert_loads_whole()
+    assert not caplog.text
+
+
+def test_a_cache_that_cannot_tell_what_it_lacks_loads_offline_with_one_warning(hub, caplog):
+    shutil.copytree(hub.repo, hub.cache / "snapshots" / COMMIT)
+    (hub.cache / "refs").mkdir()
+    (hub.cache / "refs/main").write_text(COMMIT)
+    go_offline()
+    assert_loads_whole()
+    assert caplog.text.count("load it once with a connection") == 1
+    caplog.clear()
+    for offline in (False, True):
+        constants.HF_HUB_OFFLINE = offline
+        assert_loads_whole()
+    assert not caplog.text
+
+
+def test_cached_weights_in_the_other_format_load_offline(hub):
+    torch.save(tiny(vocab_size=257).state_dict(), hub.repo / "pytorch_model.bin")
+    snapshot_download(NAME, ignore_patterns="*.safetensors*")
+    go_offline()
+    assert_loads_whole()
+
+
+def test_a_model_in_memory_says_why_it_runs_without_its_tokenizer(hub, caplog):
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME)
+    hub.refused = {"tokenizer.json"}
+    assert run(model, greedy(1)).outputs[0].token_ids
+    assert "runs without its tokenizer: cannot download tokenizer.json" in caplog.text
