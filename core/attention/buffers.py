@@ -14,7 +14,7 @@ from forerun.core.device.transfer import integers, upload
 from forerun.kernels.interface import SIZE, AttentionMetadata, DraftTensors, Kernels
 
 Places = NewType("Places", object)  # where a pass's rows lie in a proposer's own KV pages, and which keys each sees
-Embedded = tuple[tuple[int, Tensor], ...]  # the runs of rows that are given as embeddings: where each begins, and it
+Embedded = tuple[tuple[int, Tensor], ...]  # (first row, embeddings) for each run of rows given as embeddings
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Inputs:
+    """What a model needs for one forward pass."""
+
     ids: Tensor  # [T] always inside the vocabulary
     rows: AttentionMetadata
     embedded: Embedded = ()
@@ -42,8 +44,10 @@ def overlay(embeddings: Tensor, embedded: Embedded) -> None:
 
 
 def lay_out(segments: Sequence[Segment], requests: int = 0, rows: int = 0) -> tuple[Tensor, Tensor, Embedded]:
-    """`AttentionMetadata.segments` and the committed ids, on the host, padded to at least `requests` and `rows`."""
-    table, ids, embedded = [], list[int](), []
+    """Build `AttentionMetadata.segments` and the ids on the host, padded to at least `requests` and `rows`."""
+    table = []
+    ids: list[int] = []
+    embedded = []
     for one in segments:
         table.append([len(ids), len(one.tokens) + one.nodes, one.slot, one.start, len(one.tokens), one.first])
         if one.embeds is not None:
@@ -56,10 +60,11 @@ def lay_out(segments: Sequence[Segment], requests: int = 0, rows: int = 0) -> tu
 
 
 class InputBuffers:
-    """Allocated once. Each use overwrites the last one's rows."""
+    """The device buffers behind a pass's `AttentionMetadata`. Each pass overwrites the last one's rows."""
 
     def __init__(self, max_rows: int, tree_width: int, blocks: BlockTable, kernels: Kernels) -> None:
-        self._table, self._kernels = blocks.table, kernels
+        self._table = blocks.table
+        self._kernels = kernels
         self._columns = zeros((6, max_rows), torch.int64, kernels.device)
         self._tree = zeros((max_rows, tree_width), torch.bool, kernels.device)
 
@@ -68,9 +73,8 @@ class InputBuffers:
     ) -> AttentionMetadata:
         assert count <= len(self._tree), "the pass is larger than its buffers"
         slots, positions, entries, first, seen, ends = self._columns[:, :count].unbind()
-        rows = AttentionMetadata(
-            segments, slots, positions, entries, first, seen, ends, self._tree[:count], self._table
-        )
+        tree = self._tree[:count]
+        rows = AttentionMetadata(segments, slots, positions, entries, first, seen, ends, tree, self._table)
         self._kernels.prepare(rows, nodes, skip, ids)
         return rows
 

@@ -13,7 +13,7 @@ from forerun.kernels.interface import DraftTensors
 
 
 def as_nodes(trees: Sequence[Tree]) -> DraftTensors:
-    """On the host."""
+    """Pad the trees to one width, as host tensors."""
     width = max(map(len, trees))
     tokens = integers([tree.tokens + (0,) * (width - len(tree)) for tree in trees])
     branching = any(tree.branches for tree in trees)
@@ -25,14 +25,13 @@ def fit(nodes: DraftTensors, requests: int, width: int) -> DraftTensors:
     """The same drafts, padded or cut to [requests, width]."""
 
     def fitted(table: Tensor) -> Tensor:
-        if table.shape != (requests, width)[: table.ndim]:
-            columns = (0, width - table.shape[1]) if table.ndim == 2 else ()
-            table = functional.pad(table, (*columns, 0, requests - len(table)))
-        return table
+        if table.shape == (requests, width)[: table.ndim]:
+            return table
+        columns = (0, width - table.shape[1]) if table.ndim == 2 else ()
+        return functional.pad(table, (*columns, 0, requests - len(table)))
 
-    return DraftTensors(
-        fitted(nodes.lengths), *(None if x is None else fitted(x) for x in (nodes.tokens, nodes.parents))
-    )
+    tables = (None if x is None else fitted(x) for x in (nodes.tokens, nodes.parents))
+    return DraftTensors(fitted(nodes.lengths), *tables)
 
 
 def on_device(nodes: DraftTensors, device: torch.device) -> DraftTensors:
@@ -42,6 +41,8 @@ def on_device(nodes: DraftTensors, device: torch.device) -> DraftTensors:
 
 @dataclass
 class DraftBatch:
+    """The checked drafts of one step, as tensors and, once the host has read them, as trees."""
+
     chunks: Sequence[int]  # which of the step's chunks they are for
     sizes: Sequence[int]  # the rows that each takes in the pass: its length, or its limit while that is unknown
     nodes: DraftTensors
@@ -49,7 +50,7 @@ class DraftBatch:
     trees: list[Tree] | None = None  # None until they are read
     faults: Tensor | None = None  # [B] why a draft was emptied on the device, as `untrusted.vet` numbers the reasons
     confidence: Tensor | None = None  # [B, N] of drafts that are not yet read
-    proposer: str = ""  # likewise
+    proposer: str = ""  # the one that made the drafts that are not yet read
     _copies: Sequence[Tensor | None] = ()
 
     def download(self) -> None:
@@ -58,7 +59,7 @@ class DraftBatch:
             *self._copies, self.faults = (None if x is None else download(x[: len(self.chunks)]) for x in tables)
 
     def downloaded(self) -> list[Tree]:
-        """Call it after `download` and a wait."""
+        """Return the drafts as trees. Call `download` and wait for the device first."""
         if self.trees is None:
             lengths, tokens, parents, confidence = ([] if x is None else x.tolist() for x in self._copies)
             self.trees = [

@@ -1,6 +1,7 @@
 """The paged KV cache: one table of pages, shared by the target's storage and a proposer's."""
 
 import heapq
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -26,19 +27,21 @@ def bytes_per_token(shapes: Sequence[KVShape], kernels: Kernels) -> int:
     size = sum(shape.heads * (shape.key_dim + _padded(shape)) for shape in shapes) * kernels.dtype.itemsize
     if not shapes or kernels.device.type != "cpu":
         return size
-    # An odd number of memory pages apart, or one head's pages would all compete for the same few cache sets.
+    # KV pages lie an odd number of memory pages apart, or one head's would all compete for the same few cache sets.
     return (-(-size * BLOCK // _MEMORY_PAGE) | 1) * _MEMORY_PAGE // BLOCK
 
 
 @dataclass
 class _Published:
+    """A page in the prefix cache."""
+
     key: bytes
-    marks: set[str] = field(default_factory=set)
+    marks: set[str] = field(default_factory=set)  # the proposers whose own KV is in the page too
     owners: int = 1
 
 
 class BlockTable:
-    """Which pages each slot owns. Page 0 is no one's: padding, which has a last slot of its own, writes there.
+    """Allocates KV pages to request slots. Page 0 is never allocated: padding rows, in an extra slot, write there.
 
     A published page can have several owners. With none it counts as free, but can be found again until it is reused.
     """
@@ -50,7 +53,8 @@ class BlockTable:
         self.table = zeros((slots + 1, pages_for(max_entries)), torch.int64, device)
         self._owned: list[list[int]] = [[] for _ in range(slots)]
         self._returned: list[int] = []  # a heap, so that memory already touched is used again first
-        self._ever_used, self._keep = 0, pages if keep is None else min(keep, pages)
+        self._ever_used = 0
+        self._keep = pages if keep is None else min(keep, pages)
         self._by_key: dict[bytes, int] = {}
         self._published: dict[int, _Published] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # published pages with no owner, the longest unused first
@@ -77,7 +81,7 @@ class BlockTable:
         return self._published[page].marks
 
     def publish(self, page: int, key: bytes, mark: str | None) -> None:
-        """Of two pages with one key, that with more marks is the one found."""
+        """Put a page in the prefix cache. Of two pages with one key, `cached` finds the one with more marks."""
         entry = self._published.setdefault(page, _Published(key))
         entry.marks.update([mark] if mark else ())
         if len(entry.marks) > len(self.marks(self._by_key.setdefault(key, page))):
@@ -143,13 +147,13 @@ class PagedKV:
         numbers = bytes_per_token(shapes, kernels) * BLOCK // kernels.dtype.itemsize
         data = zeros((blocks.pages + 1, numbers), kernels.dtype, kernels.device)
         self.layers: list[KVLayer] = []
-        starts, steps, used = [integers([])], [integers([])], 0
+        starts, steps = [integers([])], [integers([])]
+        used = 0
         for shape in shapes:
             parts = []
-            for size, entry_axis in (((shape.key_dim, BLOCK), 2), ((BLOCK, _padded(shape)), 1)):
-                places = torch.arange(used, used + shape.heads * size[0] * size[1], device="cpu").view(
-                    shape.heads, *size
-                )
+            key_shape, value_shape = (shape.heads, shape.key_dim, BLOCK), (shape.heads, BLOCK, _padded(shape))
+            for size, entry_axis in ((key_shape, 2), (value_shape, 1)):
+                places = torch.arange(used, used + math.prod(size), device="cpu").view(size)
                 parts.append(data[:, used : used + places.numel()].unflatten(1, places.shape))
                 starts.append(places.select(entry_axis, 0).flatten())
                 steps.append(torch.full_like(starts[-1], places.stride(entry_axis)))

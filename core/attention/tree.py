@@ -10,8 +10,8 @@ class Tree:
 
     tokens: tuple[int, ...] = ()
     parents: tuple[int, ...] = ()  # an earlier node, or -1
-    confidence: tuple[float, ...] = ()  # its proposer's in each node, if it gave any
-    proposers: tuple[str, ...] = ()  # of each node
+    confidence: tuple[float, ...] = ()  # the proposer's confidence in each node, if it gave any
+    proposers: tuple[str, ...] = ()  # which proposer drafted each node
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -26,7 +26,7 @@ class Tree:
 
     @property
     def depths(self) -> list[int]:
-        """Of each node, from 1."""
+        """The depth of each node, counted from 1."""
         return [len(path) for path in self.paths[1:]]
 
     @property

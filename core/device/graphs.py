@@ -34,7 +34,7 @@ def power_of_two(count: int, most: int) -> int:
 
 
 def padded_rows(count: int, most: int) -> int:
-    """Spare rows are free while the weights' traffic bounds a pass. Beyond that they add at most an eighth."""
+    """The bucket for a pass's rows. Padding is free while a pass is memory-bound, and then adds at most an eighth."""
     if count <= 16:
         return power_of_two(count, most)
     step = max(16, 1 << (count.bit_length() - 4))
@@ -43,7 +43,7 @@ def padded_rows(count: int, most: int) -> int:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Collecting some dropped engine's graphs during a capture would spoil it."""
+    """Pause the garbage collector, as freeing a dropped engine's graphs during a capture would spoil the capture."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -55,28 +55,30 @@ def _without_collection() -> Iterator[None]:
 
 @dataclass
 class _Bucket:
+    """The static inputs, the graph and the result for one set of input shapes."""
+
     inputs: list[Tensor | None]
     graph: Any = None
     result: Any = None
 
 
 class CudaGraphRunner:
-    """One function's graphs.
+    """Captures one function in a CUDA graph for each set of input shapes, and replays the graphs.
 
     The function may depend only on its arguments and on buffers that never move, and may not read a device value. Its
-    result is valid until the region next runs. Each bucket keeps a result of its own, so large ones go in buffers.
+    result is valid until the next `run`. Each bucket keeps a result of its own, so large ones go in buffers.
     """
 
     def __init__(self, name: str, device: torch.device) -> None:
         self._name, self._device = name, device
         self._buckets: dict[Hashable, _Bucket] = {}
         self._records = device.type == "cuda"  # elsewhere the same static buffers are used, but nothing is recorded
-        self._rehearsed = False
+        self._checked = False  # whether a run has been watched for calls that need the host
         self._pool: Any = None  # working memory, which the buckets share
         self._stream: Any = None
 
     def run(self, function: Callable[..., _Result], static: bool, *inputs: Tensor | None, **constants: Any) -> _Result:
-        """`function(*inputs, **constants)`, with the inputs on the device. Unless `static`, it simply runs."""
+        """Call `function(*inputs, **constants)` with the inputs on the device, through a graph only if `static`."""
         if not static:
             return function(*(None if x is None else upload(x, self._device) for x in inputs), **constants)
         key = (*(None if x is None else x.shape for x in inputs), *constants.items())
@@ -93,8 +95,8 @@ class CudaGraphRunner:
             if target is not None and source is not None:
                 copy_into(target, source)
         call = partial(function, *bucket.inputs, **constants)
-        if self._records and not self._rehearsed:
-            return self._rehearse(call)
+        if self._records and not self._checked:
+            return self._check_host_use(call)
         if bucket.graph is None and self._records:
             self._capture(bucket, call)
         if bucket.graph is None:
@@ -106,17 +108,18 @@ class CudaGraphRunner:
         self._records = False
         logger.warning("%s cannot be captured in a CUDA graph, so it runs slower: %s", self._name, reason)
 
-    def _rehearse(self, call: Callable[[], _Result]) -> _Result:
+    def _check_host_use(self, call: Callable[[], _Result]) -> _Result:
         with HostUse() as use:
             result = call()
-        self._rehearsed = True
+        self._checked = True
         if use.found:
             self._give_up(f"its call of {use.found} needs the host")
         return result
 
     def _capture(self, bucket: _Bucket, call: Callable[[], Any]) -> None:
         if self._pool is None:
-            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
+            self._pool = torch.cuda.graph_pool_handle()
+            self._stream = torch.cuda.Stream(self._device)
         graph = torch.cuda.CUDAGraph()
         try:
             # Not torch.cuda.graph, which would stall the step and empty the allocator's caches each time.

@@ -65,7 +65,7 @@ def make_kernels(name: str, device: torch.device, weight_dtype: torch.dtype) -> 
 
 
 def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton launches, and graphs replay, on the thread's current device."""
+    """Make `device` the thread's current one, which is where Triton launches and graphs replay."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
@@ -93,7 +93,7 @@ def total_bytes(device: torch.device) -> int:
 
 
 def used_bytes(device: torch.device) -> int:
-    """By this process."""
+    """The memory that this process uses on the device."""
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 

@@ -17,12 +17,13 @@ def _needs_host(index: Any) -> bool:
 
 
 class HostUse(TorchFunctionMode):
-    """PyTorch does not recover cleanly from a failed capture, so the common causes are looked for beforehand."""
+    """Notes the first call that needs the host. It runs before a capture, as PyTorch recovers badly if one fails."""
 
     found: str | None = None
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, result = getattr(function, "__name__", ""), function(*args, **kwargs or {})
+        name = getattr(function, "__name__", "")
+        result = function(*args, **kwargs or {})
         indexing = name in ("__getitem__", "__setitem__")
         indices = (args[1] if isinstance(args[1], tuple) else args[1:2]) if indexing else ()
         crosses = name in ("to", "cuda", "copy_") and len({x.device for x in (result, *args) if torch.is_tensor(x)}) > 1

@@ -29,7 +29,7 @@ def copy_into(target: Tensor, source: Tensor) -> None:
 
 
 def download(source: Tensor) -> Tensor:
-    """A host tensor that may be read after the next `wait`."""
+    """Start a copy to the host, whose result may be read after the next `wait`."""
     return source.to("cpu", non_blocking=True)
 
 

@@ -1,4 +1,4 @@
-"""What makes a model this one. Feature stores and heads record it, so how it is computed may never change."""
+"""A model's identity. Feature stores and heads record it, so how it is computed may never change."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from forerun.core.loader.checkpoint import Checkpoint
 
 HEAD_KEY = "forerun_target"  # in the config.json of a head
 
-# Listed, as the rest of a config changes whenever another release of transformers saves it.
+# Only these keys are hashed, as the rest of a config changes whenever another release of transformers saves it.
 _CONFIG_KEYS = (
     "model_type",
     "vocab_size",
@@ -34,17 +34,17 @@ _HASHING_THREADS = 4
 
 
 class ModelIdentity(BaseModel):
-    """The same for a model on the Hub, in a folder or in memory, and after widening to float32."""
+    """Digests that identify a model, alike on the Hub, in a folder or in memory, and after widening to float32."""
 
     model_config = ConfigDict(frozen=True)
 
-    name: str  # only for people
+    name: str  # for messages only; `difference` ignores it
     weight_version: str
     config_digest: str
     tokenizer_digest: str
 
     def difference(self, other: "ModelIdentity") -> str | None:
-        """What `other` has, in words, if it is not the same model."""
+        """Say in words how `other` differs, or return None if it is the same model."""
         tokenizers = {self.tokenizer_digest, other.tokenizer_digest} - {_NO_TOKENIZER}
         if self.config_digest != other.config_digest:
             return "another model config"
@@ -78,8 +78,8 @@ def _weight_version(checkpoint: Checkpoint) -> str:
         return _digest(sorted(set(pool.map(_tensor_digest, readers, readers.values()))))
 
 
-def identify(checkpoint: Checkpoint, vocabulary: Mapping[int, str] | None) -> ModelIdentity:
-    """It reads every weight."""
+def _identify(checkpoint: Checkpoint, vocabulary: Mapping[int, str] | None) -> ModelIdentity:
+    """Compute a model's identity, which reads every weight."""
     config = checkpoint.text_config
     rope = getattr(config, "rope_parameters", None) or {}
     values = [*(getattr(config, key, None) for key in _CONFIG_KEYS), *map(rope.get, _ROPE_KEYS)]
@@ -92,10 +92,10 @@ def identify(checkpoint: Checkpoint, vocabulary: Mapping[int, str] | None) -> Mo
 
 
 class Identifier:
-    """Identifies a model when first asked, and then lets go of its checkpoint, which may be a model in memory."""
+    """Identifies a model when first called, and then lets go of its checkpoint, which may be a model in memory."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: Callable[[], Mapping[int, str] | None]) -> None:
-        self._known: ModelIdentity | Callable[[], ModelIdentity] = lambda: identify(checkpoint, vocabulary())
+        self._known: ModelIdentity | Callable[[], ModelIdentity] = lambda: _identify(checkpoint, vocabulary())
 
     def __call__(self) -> ModelIdentity:
         if not isinstance(self._known, ModelIdentity):

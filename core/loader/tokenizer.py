@@ -8,11 +8,11 @@ from forerun.core.errors import RequestError, describe
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 5  # prompt tokens that the first output token is decoded after
 _CHARACTER_BYTES = 4
-_CUT_TOKENS = 64  # that cutting a text inside a word could add
+_CUT_TOKENS = 64  # the most tokens that cutting a text inside a word could add
 
 
 def _as_text(content: Any) -> Any:
-    """A message's content, with a list of parts joined."""
+    """Return a message's content, joined into one string if it is a list of parts."""
     if not isinstance(content, list | tuple):
         return content
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
@@ -30,7 +30,7 @@ class Tokenizer:
         self._pieces: dict[int, str] = {}
 
     def encode(self, text: str, special_tokens: bool, context: int | None = None) -> list[int]:
-        """A text far too long for the `context` is refused from its beginning, as all of it could take seconds."""
+        """Tokenize `text`. One far too long for `context` is refused on a prefix, as the whole could take seconds."""
         size = 8 * context if context else len(text)
         while context and size < len(text):
             if len(self.encode(text[:size], special_tokens)) > context + _CUT_TOKENS:
@@ -54,8 +54,8 @@ class Tokenizer:
 
     def spellings(self, word: str) -> set[tuple[int, ...]]:
         """A word's tokens at the start of the text, after a space and after a line break, which may all differ."""
-        word, line_break = word.lstrip(), self.encode("\n", special_tokens=False)
-        bare, spaced, broken = (self.encode(lead + word, special_tokens=False) for lead in ("", " ", "\n"))
+        line_break = self.encode("\n", special_tokens=False)
+        bare, spaced, broken = (self.encode(lead + word.lstrip(), special_tokens=False) for lead in ("", " ", "\n"))
         after_break = broken[len(line_break) :] if broken[: len(line_break)] == line_break else []
         return {tuple(ids) for ids in (bare, spaced, after_break) if ids}
 
@@ -87,7 +87,8 @@ class Detokenizer:
         self._restart(next((one for one in contexts if tokenizer.decode(one)[:1] != _INCOMPLETE), contexts[0]))
 
     def _restart(self, context: list[int]) -> None:
-        self._window, self._context = context, len(context)
+        self._window = context
+        self._context = len(context)
         self._decoded = self._lead = self._tokenizer.decode(context)
         self._given = len(self._lead.rstrip(_INCOMPLETE))
 
@@ -99,7 +100,7 @@ class Detokenizer:
         return new
 
     def push(self, token: int) -> str:
-        """The text that this token completes."""
+        """Add a token, and return the text that it completes."""
         if token in self._skipped:
             return ""
         self._window.append(token)
@@ -110,5 +111,5 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """What is still held back, when the completion ends."""
+        """Return the text that is still held back when the completion ends."""
         return self._give(self._decoded)

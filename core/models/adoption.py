@@ -1,4 +1,4 @@
-"""Gets the bridge a transformers model of its own, with its linear layers on our kernels."""
+"""Loads or copies a transformers model for `TransformersModel`, and puts its linear layers on our kernels."""
 
 import copy
 from functools import cached_property
@@ -27,6 +27,8 @@ def unsupported(checkpoint: Checkpoint, reason: str) -> ModelError:
 
 
 class _PackedLinear(nn.Module):
+    """Replaces an `nn.Linear` or a `Conv1D` with the same product on our kernels."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None, transposed: bool, kernels: Kernels) -> None:
         super().__init__()
         self._kernels, self._transposed = kernels, transposed
@@ -39,7 +41,7 @@ class _PackedLinear(nn.Module):
 
     @cached_property
     def weight(self) -> Tensor:
-        """For the few models that read a layer's weight themselves."""
+        """The unpacked weight, for the few models that read it themselves."""
         rows = look_up(self._kernels, self._matrix, torch.arange(self.out_features, device=self._kernels.device))
         return rows.T if self._transposed else rows
 
@@ -71,15 +73,13 @@ def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
         model, report = AutoModelForCausalLM.from_pretrained(
             checkpoint.download(), dtype=kernels.dtype, trust_remote_code=False, output_loading_info=True
         )
-    if missing := report["missing_keys"]:
-        raise ModelError(
-            f"model {checkpoint.name!r} lacks the tensor {min(missing)!r}; it must be a whole language model"
-        )
+    if missing := min(report["missing_keys"], default=None):
+        raise ModelError(f"model {checkpoint.name!r} lacks the tensor {missing!r}; it must be a whole language model")
     return model
 
 
 def adopt(checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> Any:
-    """A model that was passed in memory is left as it was."""
+    """Return a transformers model that runs on `kernels`. One that was passed in memory is left as it was."""
     _refuse_by_config(checkpoint)
     if (given := checkpoint.module) is None:
         model = _load(checkpoint, kernels)

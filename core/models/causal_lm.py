@@ -1,4 +1,4 @@
-"""What the runner needs of a model."""
+"""The interface that the model runner needs of a model, and kernel calls that allocate their own outputs."""
 
 from abc import ABC, abstractmethod
 
@@ -11,6 +11,8 @@ from forerun.kernels.interface import Kernels, KVShape, Matrix, Norm
 
 
 class CausalLM(ABC):
+    """A language model that runs ragged batches on the paged KV cache."""
+
     kv_layers: tuple[KVShape, ...]
     vocab_size: int
     hidden_size: int  # of the input embeddings
@@ -60,9 +62,8 @@ def normalise(kernels: Kernels, x: Tensor, norm: Norm, delta: Tensor | None = No
     """`kernels.add_rms_norm` on any layout of `x`, into new tensors: the sum, and its norm."""
     rows = _as_rows(kernels, x, len(norm.weight))
     total, out = torch.empty_like(rows), torch.empty_like(rows)
-    kernels.add_rms_norm(
-        rows, None if delta is None else _as_rows(kernels, delta.expand_as(x), x.shape[-1]), norm, total, out
-    )
+    delta = None if delta is None else _as_rows(kernels, delta.expand_as(x), x.shape[-1])
+    kernels.add_rms_norm(rows, delta, norm, total, out)
     return total.view(x.shape), out.view(x.shape)
 
 

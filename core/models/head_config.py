@@ -9,7 +9,7 @@ from forerun.core.models.positions import context_limit
 
 
 def _rope(layers: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 5 keeps these in one table, and earlier versions in two keys."""
+    """Gather the RoPE parameters, which transformers 5 keeps in one table, and earlier versions in two keys."""
     rope = dict(layers.get("rope_parameters") or layers.get("rope_scaling") or {})
     # speculators trains with the first of these.
     rope = dict(rope.get("sliding_attention") or rope.get("full_attention") or rope)
@@ -18,12 +18,9 @@ def _rope(layers: Mapping[str, Any]) -> dict[str, Any]:
     if rope.get("partial_rotary_factor", layers.get("partial_rotary_factor")) not in (None, 1):
         raise ValueError("partial_rotary_factor is not 1, which is not supported")
     theta = float(rope.get("rope_theta") or layers.get("rope_theta") or 10000)
-    # On text, all the axes of multimodal RoPE hold the same position.
-    return (
-        {"rope_type": "default", "rope_theta": theta}
-        if kind == "mrope"
-        else rope | {"rope_type": kind, "rope_theta": theta}
-    )
+    if kind == "mrope":  # on text, all the axes of multimodal RoPE hold the same position
+        return {"rope_type": "default", "rope_theta": theta}
+    return rope | {"rope_type": kind, "rope_theta": theta}
 
 
 def _layer_types(layers: Mapping[str, Any]) -> list[str]:
@@ -35,7 +32,7 @@ def _layer_types(layers: Mapping[str, Any]) -> list[str]:
 
 
 class HeadConfig(BaseModel):
-    """transformers' names, with every default filled in."""
+    """The shape of a head's decoder layers, under transformers' names and with every default filled in."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
@@ -62,9 +59,8 @@ class HeadConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _gather(cls, config: Mapping[str, Any]) -> dict[str, Any]:
-        layers = {
-            key: value for key, value in config.get("transformer_layer_config", config).items() if value is not None
-        }
+        table = config.get("transformer_layer_config", config)
+        layers = {key: value for key, value in table.items() if value is not None}
         hidden, heads = layers.get("hidden_size"), layers.get("num_attention_heads")
         methods = (config.get("speculators_config") or {}).get("proposal_methods") or [{}]
         defaults = {"num_key_value_heads": heads, "head_dim": hidden // heads if hidden and heads else None}

@@ -15,7 +15,7 @@ from forerun.kernels.interface import ENTRY, AttentionMetadata, Kernels, KVLayer
 
 @dataclass(frozen=True)
 class HeadLayer:
-    """Made by `HeadLoader.layer`. Each method takes and returns [T, width] rows, one for each of the places."""
+    """A head's decoder layer, made by `HeadLoader.layer`. Its methods work on [T, width] rows, one to a place."""
 
     _kernels: Kernels
     _index: int  # among the proposer's KV layers
@@ -33,28 +33,27 @@ class HeadLayer:
     _anchored: bool
 
     def __call__(self, x: Tensor, places: Places) -> Tensor:
-        """The ordinary pre-norm layer."""
+        """Run the whole layer in the ordinary pre-norm order."""
         return self.feed_forward(x, self.attend(self.input_norm(x), places))
 
     def input_norm(self, x: Tensor) -> Tensor:
         return normalise(self._kernels, x, self._input_norm)[1]
 
     def store(self, x: Tensor, places: Places) -> None:
-        """Cache the keys and values of `x`, and no more."""
+        """Cache the keys and values of `x`, without attending."""
         self._store(x, places, None)
 
     def attend(self, x: Tensor, places: Places) -> Tensor:
         """Cache the keys and values of `x`, attend, and project the result."""
         queries = multiply(self._kernels, x, self._queries).unflatten(1, (-1, self._shape.key_dim))
         placed, pages = self._store(x, places, queries)
-        window, attended = None if self._anchored else self._window, torch.empty_like(queries)
-        self._kernels.paged_attention(
-            queries, pages, self._visible(placed), Scoring(self._shape.key_dim**-0.5, window), attended
-        )
+        scoring = Scoring(self._shape.key_dim**-0.5, None if self._anchored else self._window)
+        attended = torch.empty_like(queries)
+        self._kernels.paged_attention(queries, pages, self._visible(placed), scoring, attended)
         return multiply(self._kernels, attended.flatten(1), self._output)
 
     def feed_forward(self, residual: Tensor, attended: Tensor) -> Tensor:
-        """Their sum, plus the MLP of its norm."""
+        """Add `attended` to `residual`, then add the MLP's output for the norm of that sum."""
         total, normed = normalise(self._kernels, residual, self._mlp_norm, attended)
         gates = multiply(self._kernels, normed, self._gate_and_up).flatten(0, -2)
         activated = gates.new_empty(len(gates), self._down.inputs)
@@ -65,13 +64,12 @@ class HeadLayer:
         placed: object = places
         if not isinstance(placed, Placed) or placed.kv.shapes[self._index : self._index + 1] != (self._shape,):
             raise ValueError("a head's layer needs the places of a TensorProposer with Needs(kv_layers=head.kv_layers)")
-        if x.shape[:-1] != placed.rows.slots.shape:
-            raise ValueError(
-                f"a head's layer needs a row for each of {len(placed.rows.slots)} places, not {list(x.shape)}"
-            )
+        if x.shape[:-1] != (count := len(placed.rows.slots),):
+            raise ValueError(f"a head's layer needs a row for each of {count} places, not {list(x.shape)}")
         both = multiply(self._kernels, x, self._keys_and_values)
         keys, values = both.unflatten(1, (2, self._shape.heads, -1)).unbind(1)
-        pages, queries = placed.kv.layers[self._index], keys.clone() if queries is None else queries
+        pages = placed.kv.layers[self._index]
+        queries = keys.clone() if queries is None else queries  # the kernel always rotates some
         self._kernels.rotate_and_store(queries, keys, values, self._rotary(placed.reach), pages, placed.rows)
         return placed, pages
 

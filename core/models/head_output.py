@@ -16,14 +16,14 @@ class _Frontier(Protocol):
 
 @dataclass(frozen=True)
 class HeadOutput:
-    """Made by `HeadLoader.output`. Logits are over the draft vocabulary, and tokens are always the target's."""
+    """A head's output layer, made by `HeadLoader.output`. Logits are over the draft vocabulary, tokens the target's."""
 
     _project: Callable[[Tensor], Tensor]
     _ids: Tensor | None  # the target's id for each of the draft vocabulary's, if that is smaller
     _vocab_size: int
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[..., hidden_size] normed states to float32 logits."""
+        """Project normed states [..., hidden_size] to float32 logits."""
         return self._project(hidden).float()
 
     def tokens(self, indices: Tensor) -> Tensor:

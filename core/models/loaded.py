@@ -1,4 +1,4 @@
-"""A model ready to run, as the engine holds it and lends it to plugins."""
+"""A model ready to run, as the engine holds it and as plugins see it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from forerun.kernels.interface import AttentionMetadata, Kernels
 
 @dataclass(frozen=True)
 class Placed:
-    """What `forerun.Places` stands for."""
+    """The value behind the opaque `forerun.Places`: a pass's attention metadata and its KV cache."""
 
     rows: AttentionMetadata
     kv: PagedKV
@@ -27,17 +27,15 @@ class Placed:
 
 
 def in_range(kernels: Kernels, indices: Tensor, count: int) -> Tensor:
-    """A plugin's indices, flat, and safe to follow without reading them."""
+    """Flatten a plugin's indices and clamp them below `count`, which makes them safe without a device sync."""
     return indices.to(kernels.device, torch.int64).clamp(0, count - 1).flatten().contiguous()
 
 
-def _load_backbone(checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> CausalLM:
+def _load_causal_lm(checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> CausalLM:
     if llama.is_supported(checkpoint):
         with failing_as(f"cannot load model {checkpoint.name!r}"):
             return llama.LlamaModel(checkpoint, dtype, kernels, max_context, max_rows)
-    from forerun.core.models.transformers_model import (
-        TransformersModel,  # transformers' modelling code takes seconds to import
-    )
+    from forerun.core.models.transformers_model import TransformersModel  # it takes seconds to import
 
     return TransformersModel(checkpoint, dtype, kernels, max_context)
 
@@ -54,11 +52,14 @@ class LoadedModel:
         max_context: int,
         max_rows: int,
     ) -> None:
-        self.causal_lm = causal_lm = _load_backbone(checkpoint, dtype, kernels, max_context, max_rows)
-        self.name, self.max_context, self.kv_layers = checkpoint.name, max_context, causal_lm.kv_layers
+        self.causal_lm = causal_lm = _load_causal_lm(checkpoint, dtype, kernels, max_context, max_rows)
+        self.name = checkpoint.name
+        self.tokenizer = tokenizer
+        self.max_context, self.max_rows = max_context, max_rows
         self.vocab_size, self.hidden_size = causal_lm.vocab_size, causal_lm.hidden_size
-        self.num_layers, self.capturable = causal_lm.num_layers, causal_lm.capturable
-        self.tokenizer, self.max_rows, self._kernels = tokenizer, max_rows, kernels
+        self.num_layers, self.kv_layers = causal_lm.num_layers, causal_lm.kv_layers
+        self.capturable = causal_lm.capturable
+        self._kernels = kernels
         self.weight_dtype = weight_dtype(dtype, checkpoint.stored_dtype)
         ends = [*checkpoint.eos_token_ids(), tokenizer.wrapped.eos_token_id if tokenizer else None]
         self.eos_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
@@ -89,7 +90,6 @@ class LoadedModel:
         rows = None if rows is None else in_range(self._kernels, rows, count)
         shape = (count if rows is None else len(rows), self.vocab_size)
         logits = torch.empty(shape, dtype=torch.float32, device=self._kernels.device)
-        self.causal_lm.forward(
-            Inputs(in_range(self._kernels, ids, self.vocab_size), placed.rows), placed.kv, rows, logits
-        )
+        inputs = Inputs(in_range(self._kernels, ids, self.vocab_size), placed.rows)
+        self.causal_lm.forward(inputs, placed.kv, rows, logits)
         return logits

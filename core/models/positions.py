@@ -8,31 +8,29 @@ from torch import Tensor
 _WITHOUT_A_LIMIT = 2048
 
 
-def _rope_parameters(config: Any) -> list[dict[str, Any]]:
-    rope = getattr(config, "rope_parameters", None) or {}
-    return [rope] if "rope_type" in rope else [kind for kind in rope.values() if isinstance(kind, dict)]
-
-
 def context_limit(config: Any) -> tuple[int, str]:
     """The most positions that can be decoded exactly, and the reason for that limit."""
-    limit, reason = getattr(config, "max_position_embeddings", None) or _WITHOUT_A_LIMIT, "the model's context"
-    for rope in _rope_parameters(config):
-        kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings") or limit
+    limit = getattr(config, "max_position_embeddings", None) or _WITHOUT_A_LIMIT
+    table = getattr(config, "rope_parameters", None) or {}  # one set of parameters, or one for each kind of layer
+    for rope in [table] if "rope_type" in table else [one for one in table.values() if isinstance(one, dict)]:
+        kind = rope.get("rope_type")
+        original = rope.get("original_max_position_embeddings") or limit
         if kind == "yarn":
             limit = max(limit, int(original * (rope.get("factor") or 1)))
         elif kind in ("dynamic", "longrope"):
             reason = f"beyond it, {kind} RoPE follows the longest request in the batch, which would change the answer"
             return (min(limit, original) if kind == "longrope" else limit), reason
-    return limit, reason
+    return limit, "the model's context"
 
 
 def rotary_table(config: Any, head_dim: int, positions: int) -> Tensor:
-    """[positions, head_dim]: the cosines, then the sines."""
+    """Compute the RoPE table [positions, head_dim], whose rows hold the cosines, then the sines."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
-        frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+        gain = 1.0
     else:
         frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     angles = torch.arange(positions).float()[:, None] * frequencies.float()

@@ -23,7 +23,7 @@ from forerun.kernels.interface import BLOCK, Kernels, KVShape, Scoring
 _PAGED, _SURVEY = "forerun", "forerun_survey"
 _PROBE_TOKENS = 8
 
-# Not every model hands its keyword arguments down to attention, so the pass travels beside the call.
+# Not every model hands its keyword arguments down to attention, so the pass's attention is found here instead.
 _attention: ContextVar[Callable[..., Tensor]] = ContextVar("forerun_attention")
 
 
@@ -56,25 +56,26 @@ class _Pass:
     tapped: dict[int, Tensor] = field(default_factory=dict)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: None, options: dict[str, Any]) -> Tensor:
-        kernels, rows, layer = self.kernels, self.inputs.rows, self.kv.layers[self.calls]
+        kernels = self.kernels
+        layer = self.kv.layers[self.calls]
         queries, keys, values = (x[0].transpose(0, 1).to(kernels.dtype).contiguous() for x in (query, key, value))
         scale, sinks = options.get("scaling"), options.get("s_aux")
-        scoring = Scoring(
-            queries.shape[-1] ** -0.5 if scale is None else scale,
-            self.windows[self.calls],
-            options.get("softcap"),
-            None if sinks is None else sinks.to(kernels.dtype).contiguous(),
-        )
+        scale = queries.shape[-1] ** -0.5 if scale is None else scale
+        sinks = None if sinks is None else sinks.to(kernels.dtype).contiguous()
+        scoring = Scoring(scale, self.windows[self.calls], options.get("softcap"), sinks)
         self.calls += 1
         out = queries.new_empty(*queries.shape[:2], values.shape[-1])
-        kernels.rotate_and_store(queries, keys, values, None, layer, rows)
-        kernels.paged_attention(queries, layer, rows, scoring, out)
+        kernels.rotate_and_store(queries, keys, values, None, layer, self.inputs.rows)
+        kernels.paged_attention(queries, layer, self.inputs.rows, scoring, out)
         return out[None]
 
 
 class TransformersModel(CausalLM):
+    """Runs a model's own transformers code, with our paged attention and matrix products."""
+
     def __init__(self, checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int) -> None:
-        self._model, self._kernels = adopt(checkpoint, dtype, kernels), kernels
+        self._model = adopt(checkpoint, dtype, kernels)
+        self._kernels = kernels
         self._windows: list[int | None] = []
         try:
             with torch.no_grad():
@@ -115,12 +116,14 @@ class TransformersModel(CausalLM):
 
     def _probe(self, checkpoint: Checkpoint, length: int) -> None:
         """Refuse the model unless our way of running it gives its own logits. What it declares is not trusted."""
-        device, embedding = self._kernels.device, self._model.get_input_embeddings()
+        device = self._kernels.device
+        embedding = self._model.get_input_embeddings()
         tokens = [(7 * index + 3) % len(embedding.weight) for index in range(length)]
         ids = torch.tensor(tokens, device=device)
         self._use_attention("eager")
         expected = self._model(input_ids=ids[None], use_cache=False, return_dict=True).logits[0].float()
-        self.vocab_size, self.hidden_size = min(expected.shape[1], len(embedding.weight)), embedding.weight.shape[1]
+        self.vocab_size = min(expected.shape[1], len(embedding.weight))
+        self.hidden_size = embedding.weight.shape[1]
         self.num_layers = checkpoint.text_config.num_hidden_layers
         if self.vocab_size < expected.shape[1]:
             raise unsupported(checkpoint, "it can emit tokens that it cannot read")
@@ -129,28 +132,24 @@ class TransformersModel(CausalLM):
         blocks = BlockTable(2, 2, BLOCK, device)
         blocks.reserve(0, BLOCK)
         blocks.reserve(1, BLOCK)
-        kv, buffers = (
-            PagedKV(self.kv_layers, blocks, self._kernels),
-            InputBuffers(32, 2, blocks, self._kernels),
-        )
+        kv = PagedKV(self.kv_layers, blocks, self._kernels)
+        buffers = InputBuffers(32, 2, blocks, self._kernels)
         tolerance = (2e-4 if self._kernels.dtype == torch.float32 else 0.1) * float(expected.abs().max())
 
         def agrees(segment: Segment, position: int, draft: Tree = NO_DRAFT) -> bool:
             """Run the segment behind another request, and compare its last row."""
             nodes = fit(as_nodes([NO_DRAFT, draft]), 2, 2)
-            inputs, logits = buffers.fill([Segment(1, 0, tokens[::-1]), segment], nodes), torch.empty_like(expected[:1])
+            inputs = buffers.fill([Segment(1, 0, tokens[::-1]), segment], nodes)
+            logits = torch.empty_like(expected[:1])
             self.forward(inputs, kv, torch.tensor([len(inputs.ids) - 1], device=device), logits)
             return bool((logits[0] - expected[position]).abs().max() <= tolerance)
 
         last = length - 1
         fork = Tree((tokens[0], tokens[last]), (-1, -1))
-        if not (
-            agrees(Segment(0, 0, tokens[:last]), last - 1)
-            and agrees(Segment(0, last - 1, tokens[-2:-1], 2), last, fork)
-        ):
-            raise unsupported(
-                checkpoint, "a trial pass in pieces gave other logits: it has state outside attention, or own positions"
-            )
+        prefill = Segment(0, 0, tokens[:last])
+        if not (agrees(prefill, last - 1) and agrees(Segment(0, last - 1, tokens[-2:-1], nodes=2), last, fork)):
+            reason = "a trial pass in pieces gave other logits: it has state outside attention, or own positions"
+            raise unsupported(checkpoint, reason)
         self.takes_embeddings = agrees(Segment(0, 0, [0] * length, embeds=self.embed(ids)), last)
 
     def _decoder_layers(self) -> nn.ModuleList:
@@ -176,7 +175,7 @@ class TransformersModel(CausalLM):
         attention = _Pass(self._kernels, inputs, kv, self._windows)
         hooks = [self._tap(tap, attention.tapped) for tap in taps]
         if inputs.embedded:
-            # Replaced at the table, so that whatever the model does next treats both kinds of row alike.
+            # The rows are replaced in the table's output, so that the rest of the model treats all rows alike.
             table = self._model.get_input_embeddings()
             hooks.append(table.register_forward_hook(lambda _, __, output: overlay(output[0], inputs.embedded)))
         try:
