@@ -27,7 +27,7 @@ class Verdict:
 class Verification:
     """The target's view of the requests that have a draft. Treat its tensors as read-only.
 
-    A draft may be empty, as padding is. Whatever the verdict on it, the target's pick stands.
+    A draft may be empty, as padding is. An empty draft emits the target's pick, whatever the verdict.
     """
 
     draft: Draft  # its padding is token 0
@@ -62,29 +62,29 @@ class Verification:
         return Verdict(lengths, next_tokens, path)
 
     def ratio_test(self, block: bool = False) -> tuple[Tensor, Tensor]:
-        """Keep each token of a sampled chain with probability min(1, p / q), or with `block` judge each prefix whole.
+        """Keep each token of a sampled chain with probability min(1, p / q), or with `block` test each prefix whole.
 
-        It uses the draws of `uniform`. Returns how many are kept [B], and the logits [B, V] of what is then left of p.
+        The draws are those of `uniform`. Returns the number kept [B], and the residual distribution's logits [B, V].
         """
         if (probs := self.draft.probs) is None:
             raise ValueError("ratio_test() needs a draft with probs")
         return self._kernels.ratio_test(self._nodes, probs, self._logits, self._rows, self._noise(Stream.ACCEPT), block)
 
     def draw_lengths(self, rates: Tensor) -> Tensor:
-        """[B] lengths within each draft, more than i with probability `rates[i]`. The rates must not increase."""
+        """Draw [B] lengths within the drafts, each above i with probability `rates[i]`. The rates must not increase."""
         rates = rates.to(self.picks.device, torch.float32).flatten().contiguous()
         return self._kernels.draw_lengths(self._nodes.lengths, rates, self._noise(Stream.ACCEPT))
 
 
 class Acceptor(Checkable):
-    """Decides how much of each draft to keep. Its faults fail the requests that it was judging."""
+    """Decides how much of each draft to keep. Its faults fail the requests that it was verifying."""
 
     lossless: bool = False  # the output has exactly the target's distribution
-    trees: bool = False  # it can judge drafts that branch
-    # It emits the target's picks and nothing else, so a seed fixes the text whatever is drafted. A sampling proposer
+    trees: bool = False  # it can verify drafts that branch
+    # The acceptor emits only the target's picks, so a seed fixes the text whatever is drafted. A sampling proposer
     # then shares the target's noise, so that similar distributions give the same token.
     follows_picks: bool = False
-    follows_unsampled: bool = False  # it does so at least for drafts without `probs`
+    follows_unsampled: bool = False  # it follows the picks at least for drafts without `probs`
     capturable: bool = False  # `accept` keeps the rules of a `TensorProposer`, so a CUDA graph can replay it
 
     def accept(self, verification: Verification) -> Verdict:

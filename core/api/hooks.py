@@ -8,17 +8,13 @@ import pluggy
 PROJECT = "forerun"  # also the entry-point group
 hookimpl = pluggy.HookimplMarker(PROJECT)
 _hookspec = pluggy.HookspecMarker(PROJECT)
+Spellings = Mapping[tuple[str, str], Mapping[str, Any]]
 
 
 class Register(Protocol):
-    def __call__(
-        self,
-        name: str,
-        plugin: type,
-        *,
-        default: bool = False,
-        spellings: Mapping[tuple[str, str], Mapping[str, Any]] | None = None,
-    ) -> None:
+    """The function that each hook is given, to register its plugins with."""
+
+    def __call__(self, name: str, plugin: type, *, default: bool = False, spellings: Spellings | None = None) -> None:
         """Offer the class `plugin` under `name`.
 
         `default` makes it the choice when the user names none; one package's default proposers combine. `spellings`

@@ -44,16 +44,18 @@ class Span:
 
 @dataclass(frozen=True)
 class Observation:
+    """What the target has committed in one step."""
+
     spans: tuple[Span, ...]  # at most one for each completion
 
 
 class Observer(Plugin):
-    """Watches every request without changing any. One that raises is dropped."""
+    """Watches every request without changing any. An observer that raises is dropped."""
 
     taps: tuple[int, ...] = ()  # as in `Needs`
 
     def observe(self, observation: Observation) -> None:
-        """Shown each committed position once and in order, even if a preemption computes it again."""
+        """Receive each committed position once and in order, even if a preemption computes it again."""
 
     def finish(self, result: RequestOutput) -> None:
-        """Shown each request's final result."""
+        """Receive each request's final result."""

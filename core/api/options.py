@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, PositiveInt
 
 
 class DrafterOptions(BaseModel):
-    """The keys that vLLM has for a drafter."""
+    """The options of a proposer that loads a drafter, under vLLM's names."""
 
     model: Any = Field(description="The drafter: a Hub name or a folder.")
     revision: str | None = Field(default=None, description="Its branch, tag or commit on the Hub.")
@@ -26,7 +26,7 @@ class DrafterOptions(BaseModel):
 
 
 class HeadOptions(DrafterOptions):
-    """The same for a head, with ways to correct its config."""
+    """The options of a proposer that loads a head: a drafter's, and ways to correct the head's config."""
 
     quantization: Literal["int8", "none"] = Field(default="none", description="int8 rounds its weights, on a CPU.")
     layer_ids: list[int] | None = Field(
@@ -41,7 +41,7 @@ class HeadOptions(DrafterOptions):
 
 
 class TrainerOptions(BaseModel):
-    """The shape of a `TrainableHead`."""
+    """The options that set the shape of a `TrainableHead`."""
 
     draft_vocab_size: int | None = Field(
         default=None, ge=2, description="How many of the commonest tokens it can draft. Default: by the model's width."

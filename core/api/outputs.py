@@ -8,6 +8,8 @@ FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True)
 class Logprob:
+    """One token's log probability and rank at one position."""
+
     logprob: float  # a logit, in the two logits modes
     rank: int  # from 1
     decoded_token: str | None  # None without a tokenizer
@@ -18,6 +20,8 @@ TokenLogprobs: TypeAlias = dict[int, Logprob]  # the token itself first, then th
 
 @dataclass(frozen=True)
 class CompletionOutput:
+    """One of a request's completions, as far as it has been generated."""
+
     index: int
     text: str  # only ever grows, so a stream prints what is new
     token_ids: list[int]
@@ -25,7 +29,7 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the stop string or stop token that ended it
-    # For each of `token_ids`, the proposer that supplied it, or None for the model's own. No part of the answer.
+    # For each of `token_ids`, the proposer that supplied it, or None for the model's own. Equality ignores it.
     drafted_by: list[str | None] = field(compare=False)
 
 
@@ -34,19 +38,19 @@ class SpeculationStats:
     """Counts over decode passes, with or without a draft. A completion's first token comes from its prompt's pass."""
 
     target_passes: int
-    drafts: int  # those of the passes that had one
+    drafts: int  # the passes that had a draft
     emitted: int
     drafted: int
     accepted: int  # drafted tokens that were emitted
     drafted_per_position: list[int]  # by depth below the last committed token
     accepted_per_position: list[int]
-    accepted_by: dict[str, int]  # by proposer; a token that several drafted counts for the surest
+    accepted_by: dict[str, int]  # by proposer; a token that several drafted counts for the most confident
     proposer_faults: int
     lossless: bool  # if False, the text is not the model's own
 
     @property
     def tokens_per_pass(self) -> float:
-        """Plain decoding scores 1."""
+        """The mean number of tokens that a pass emits, which is 1 in plain decoding."""
         return self.emitted / self.target_passes if self.target_passes else 1.0
 
     @property
@@ -56,6 +60,8 @@ class SpeculationStats:
 
 @dataclass(frozen=True)
 class RequestOutput:
+    """A request's prompt and its completions so far."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int] | None  # None for a prompt of embeddings
@@ -64,12 +70,14 @@ class RequestOutput:
     speculation: SpeculationStats
     finished: bool
     error: str | None  # why it finished with "error"
-    error_is_own: bool  # its own parameters or processors caused that, and not a plugin
-    num_cached_tokens: int  # of the prompt, which the model did not have to run
+    error_is_own: bool  # the request's own parameters or processors caused the error, and not a plugin
+    num_cached_tokens: int  # prompt tokens that the model did not have to run
 
 
 @dataclass(frozen=True)
 class EngineStats:
+    """An engine's running totals and its current load."""
+
     speculation: SpeculationStats  # of all requests so far
     acceptor_faults: int
     observer_faults: int
@@ -79,5 +87,5 @@ class EngineStats:
     kv_tokens_used: int  # in whole pages
     kv_tokens_total: int
     kv_bytes_per_token: int
-    # In all steps so far: schedule, draft, prefill (passes that held a prompt), verify (all others) and commit.
+    # Summed over all steps: schedule, draft, prefill (passes that held a prompt), verify (all others) and commit.
     phase_seconds: dict[str, float]

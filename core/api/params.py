@@ -9,14 +9,16 @@ from forerun.core.config.user_files import parse_json
 from forerun.core.errors import RequestError, Whole, explain
 
 _GREEDY_BELOW = 1e-5
-_SCHEMA_DEPTH, _SCHEMA_REACH = 64, 1500  # of tables and lists
+_SCHEMA_DEPTH = 64  # of tables and lists
+_SCHEMA_REACH = 1500  # the most for its depth times its distinct $refs
 _FORM_CHARACTERS = 131_072
 _Text = Annotated[str, Field(min_length=1)]
 
 
 def _check_nesting(schema: Any) -> None:
     """llguidance follows references by recursion, and too long a chain of them would crash the process."""
-    level, depth, references = [schema], 0, set[str]()
+    level, depth = [schema], 0
+    references = set[str]()
     while tables := [one for one in level if isinstance(one, dict | list | tuple)]:
         if (depth := depth + 1) > _SCHEMA_DEPTH:
             raise ValueError(f"the schema is nested more than {_SCHEMA_DEPTH} deep; flatten it")
@@ -49,7 +51,7 @@ class StructuredOutputsParams(BaseModel):
 
     @property
     def json(self) -> dict[str, Any] | str | None:  # type: ignore[override]
-        """vLLM's name for it, which pydantic does not allow a field."""
+        """The schema under vLLM's name, which pydantic does not allow a field to have."""
         return self.json_schema
 
     def _schema_table(self) -> Any:

@@ -21,7 +21,7 @@ PLUGIN_API_VERSION = 1
 
 
 class Model(Protocol):
-    """A language model that the core lends: the target, or one that a plugin had it load."""
+    """A language model that a plugin may use: the target, or one from `Setup.load_model`."""
 
     name: str
     vocab_size: int  # rows of the embedding, padding included
@@ -35,16 +35,16 @@ class Model(Protocol):
         """Each token's text by id, or None if the model came without a tokenizer."""
 
     def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
-        """[T] ids to [T, hidden_size] input embeddings, or the `raw` rows of the table, which a few models scale.
+        """Map [T] ids to [T, hidden_size] input embeddings, or to the table's `raw` rows, which a few models scale.
 
-        Ids are clamped to the vocabulary, as none is read.
+        Ids are clamped to the vocabulary, because checking them would mean reading them on the host.
         """
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        """The last layer's [T, hidden_size] output, as `head` takes it."""
+        """Normalise the last layer's [T, hidden_size] output, ready for `head`."""
 
     def head(self, hidden: Tensor) -> Tensor:
-        """[T, hidden_size] normed states to [T, vocab_size] outputs of the last linear layer."""
+        """Map [T, hidden_size] normed states to [T, vocab_size] outputs of the last linear layer."""
 
     def run(self, places: Places, ids: Tensor, rows: Tensor | None = None) -> Tensor:
         """Run [T] ids, writing their KV. Returns the float32 logits after each of `rows`, or after all."""
@@ -70,19 +70,18 @@ class Setup:
     num_speculative_tokens: int | None  # as the user gave it
     max_num_seqs: int  # slots run from 0 up to this
     device: torch.device
-    share_history: bool  # what it learns of one request's text may serve others
+    share_history: bool  # what the plugin learns of one request's text may serve others
     _backend: _Backend | None
 
     @property
     def _engine(self) -> _Backend:
         if self._backend is None:
-            raise ConfigError(
-                "a plugin cannot load a model or a head outside forerun's engine; choose one that needs none"
-            )
+            problem = "a plugin cannot load a model or a head outside forerun's engine; choose one that needs none"
+            raise ConfigError(problem)
         return self._backend
 
     def load_model(self, model: Any, revision: str | None = None, quantization: str | None = None) -> Model:
-        """Load another with the engine's kernels and dtype. The arguments are as in `DrafterOptions`."""
+        """Load another model with the engine's kernels and dtype. The arguments are as in `DrafterOptions`."""
         return self._engine.load_model(model, revision, quantization)
 
     def open_head(
@@ -97,16 +96,16 @@ class Setup:
         return self._engine.open_head(model, revision, quantization, allow_other_weights)
 
     def identify(self) -> "ModelIdentity":
-        """The target. It reads every weight the first time, so call it while starting."""
+        """Return the target's identity. The first call reads every weight, so make it while starting."""
         return self._engine.identify()
 
     def taps_for(self, method: str) -> tuple[int, ...]:
-        """The layers that a method's trainer wants of the target."""
+        """Return the target's layers whose hidden states a method's trainer needs."""
         return self._engine.taps_for(method)
 
 
 def without_a_model(target: Any, nodes: int | None, slots: int, device: torch.device, share: bool = False) -> Setup:
-    """For a plugin that runs in another stack."""
+    """Make the `Setup` of a plugin that runs in another stack, and so cannot load models."""
     return Setup(None, target, nodes, slots, device, share, None)
 
 
@@ -119,15 +118,15 @@ class CheckSetup:
     hidden_size: int
     num_layers: int
     num_speculative_tokens: int
-    folder: Path  # an empty one, for its own files
+    folder: Path  # an empty folder for the plugin's own files
 
 
 class _NoOptions(BaseModel):
-    pass
+    """The options of a plugin that declares none."""
 
 
 class Plugin:
-    """One instance serves one engine, which calls it from one thread at a time."""
+    """The base of all plugins. An instance serves one engine, which calls it from one thread at a time."""
 
     Options: ClassVar[type[BaseModel]] = _NoOptions
     api_version: ClassVar[int] = 1  # the least PLUGIN_API_VERSION that it needs
@@ -140,6 +139,8 @@ class Plugin:
 
 
 class Checkable(Plugin):
+    """A plugin that `forerun check` can test."""
+
     @classmethod
     def options_to_check(cls, setup: CheckSetup) -> Sequence[Mapping[str, Any]]:
         """The sets of options that `forerun check` tries, unless its user gives one."""

@@ -36,11 +36,11 @@ class Needs:
     likeliest: Annotated[int, pydantic.Field(ge=0, le=MOST_LIKELIEST)] = 0  # tokens in each row of `Round.likeliest`
     warm_up: bool = False  # call `warm_up`
     prompt_embeds: bool = False  # fill `Admission.prompt_embeds`
-    lookahead: NonNegativeInt = 0  # passing KV entries that it writes, beyond one for each node
+    lookahead: NonNegativeInt = 0  # temporary KV entries that it writes, beyond one for each node
     max_context: PositiveInt | None = None  # a longer request goes on without drafts
     trees: bool = False  # whether its drafts may branch
     probs: bool = False  # whether they may be sampled, and carry `Draft.probs`
-    max_nodes: PositiveInt = 16  # the most that it is asked for, when the budget sets itself
+    max_nodes: PositiveInt = 16  # the most nodes that it is asked for, when the budget sets itself
 
 
 def _padded(rows: Iterable[Iterable[Any]], convert: Callable[[Any], Any], dtype: type) -> tuple[Tensor, list[int]]:
@@ -92,18 +92,23 @@ class Admission:
 def _best_first(
     root: _State, children: _Children[_State], floors: Sequence[float], branching: bool
 ) -> list[tuple[int, int, float]]:
-    """Up to a node for each floor: its token, parent and confidence."""
-    nodes, offers, order, state, reach = list[tuple[int, int, float]](), list[Any](), itertools.count(), root, 1.0
+    """Grow one tree, likeliest path first, by up to one node for each floor. Each is (token, parent, confidence)."""
+    nodes: list[tuple[int, int, float]] = []
+    candidates: list[Any] = []  # a heap
+    order = itertools.count()  # breaks ties
+    state, reach = root, 1.0  # the newest node, and the chance that its whole path is accepted
     for index, floor in enumerate(floors):
         floor = floor if index else 0  # the first node is always offered, so that its confidence gets calibrated
         if reach > floor:
             for token, confidence, child in children(state):
-                heapq.heappush(offers, (-reach * confidence, next(order), (token, index - 1, confidence), child))
-        if not offers or -offers[0][0] < floor:
+                heapq.heappush(candidates, (-reach * confidence, next(order), (token, index - 1, confidence), child))
+        if not candidates or -candidates[0][0] < floor:
             break
-        unlikeliness, _, node, state = heapq.heappop(offers)
+        negated_reach, _, node, state = heapq.heappop(candidates)
         nodes.append(node)
-        reach, offers = -unlikeliness, offers if branching else []
+        reach = -negated_reach
+        if not branching:
+            candidates.clear()
     return nodes
 
 
@@ -160,20 +165,20 @@ class Proposer(Checkable):
 
     @classmethod
     def recognises(cls, checkpoint: CheckpointInfo) -> int:
-        """How surely a checkpoint is this method's, when only `model` is given. 0 is not at all."""
+        """Rate how surely a checkpoint is this method's, when only `model` is given. 0 means that it is not."""
         return 0
 
     def warm_up(self, samples: Sequence[Sample]) -> None:
-        """Called once before any request, if its needs say so and the user has not skipped the warm-up."""
+        """Called once before any request, if `Needs.warm_up` is set and the user has not skipped the warm-up."""
 
     def add(self, admission: Admission) -> None:
-        """A completion takes a slot."""
+        """Called when a completion is given a slot."""
 
     def remove(self, slot: int) -> None:
-        """Its completion has finished or been preempted."""
+        """Called when a slot's completion has finished or been preempted."""
 
     def observe(self, observation: Observation) -> None:
-        """Shown each committed position once and in order, prompts included, before the next draft that follows it."""
+        """Receive each committed position once and in order, prompts included, before any draft that follows it."""
 
     def propose(self, proposal: Proposal) -> Draft:
         """Draft for each slot, in order. The core may skip or repeat this call, so later drafts must not rely on it."""

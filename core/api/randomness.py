@@ -6,6 +6,8 @@ from enum import IntEnum
 
 
 class Stream(IntEnum):
+    """The purpose of a random draw. Draws for different purposes are independent."""
+
     TARGET = 0  # keyed by the position of the token that is drawn
     # The rest are keyed by the position that a draft follows. Block verification looks at draws beyond the tokens that
     # it keeps, so a later round that met the same draws again would be biased.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class LogitsRule(ABC):
-    """A rule such as a grammar. Drafts are tried on forks; only committed tokens advance a completion's own copy."""
+    """A logits processor with state. Drafts are tried on forks; only committed tokens advance a completion's copy."""
 
     @abstractmethod
     def apply(self, logits: Tensor) -> Tensor:
@@ -16,8 +16,8 @@ class LogitsRule(ABC):
 
     @abstractmethod
     def advance(self, token: int) -> None:
-        """Take one more output token."""
+        """Move past one more output token."""
 
     def fork(self) -> Self:
-        """An independent copy. Override it if a deep copy is slow."""
+        """Return an independent copy. Override this if a deep copy is slow."""
         return copy.deepcopy(self)

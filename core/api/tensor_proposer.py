@@ -43,7 +43,7 @@ class Frontier:
     _promising: Callable[[Tensor], bool]
 
     def place(self, start: int, count: int = 1, parents: Tensor | None = None) -> Places:
-        """Places for [B * count] rows: each request's passing rows `start` onwards, which follow the rows it has read.
+        """Places for [B * count] rows: each request's temporary rows from `start` on, which follow those it has read.
 
         They form a chain, or else the tree that `parents` [B, start + count] gives. A request has room for its limit
         plus `Needs.lookahead` of them, and any more are padding. Each call overwrites the places of the last.
@@ -55,18 +55,18 @@ class Frontier:
         return self._sample(logits, depth)
 
     def promising(self, confidence: Tensor) -> bool:
-        """Whether chains with this `confidence` [B, nodes so far] are worth another node. On a GPU, always."""
+        """Whether chains with this `confidence` [B, nodes so far] are worth another node. Always True on a GPU."""
         return self._promising(confidence)
 
 
 class TensorProposer(Proposer):
-    """Define `read` and `draft` instead of `propose`. Both work on the device alone, and may use `Needs.kv_layers`.
+    """A proposer that runs on the device alone. Define `read` and `draft` instead of `propose`.
 
-    They are recorded in CUDA graphs and replayed without Python. So they must not read a tensor's values, make one from
-    host data, or depend on anything that changes between calls but the contents of tensors.
+    Both may use `Needs.kv_layers`. CUDA graphs record them and replay them without Python, so they must not read a
+    tensor's values, make one from host data, or depend on anything that changes between calls but tensors' contents.
     """
 
-    capturable: bool = True  # if False, they always run as Python
+    capturable: bool = True  # if False, `read` and `draft` always run as Python
 
     def read(self, reading: Reading) -> Any:
         """Take in committed rows, in order, though some may come twice. Returns whatever `draft` needs of them."""

@@ -27,7 +27,7 @@ class TrainingBatch:
         return (self.supervised & (self.positions > 0)).nonzero()[:, 0]
 
     def ahead(self, rows: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        """Each of `rows` with those that follow it, [len(rows), depth]; and which are supervised without a gap."""
+        """Return [len(rows), depth] runs of rows from each of `rows` on, and which are supervised without a gap."""
         following = (rows[:, None] + torch.arange(depth, device=rows.device)).clamp(max=len(self.tokens) - 1)
         return following, self.supervised[following].cumprod(1).bool()
 
@@ -44,7 +44,7 @@ class TrainingSetup:
     target_config: Any  # the transformers config of its text model
     embedding: Tensor  # [V, H] the raw rows of the target's table
     output: Tensor  # [V, H] the weight of its last linear layer
-    token_counts: Tensor  # [V] int64: how often each was in a reply
+    token_counts: Tensor  # [V] int64: how often each token was in a reply
     typical_length: int  # nine in ten sequences have no more tokens, or had when training first began
     sample: TrainingBatch  # to take statistics from
 
@@ -73,7 +73,7 @@ class Trainer(Plugin):
         return tuple(sorted(set(usual)))
 
     def attempt(self, batch: TrainingBatch) -> Attempt:
-        """Draft from each of `batch.anchors` that it can. While `module.training`, some of them will do."""
+        """Draft from every one of `batch.anchors` that allows it. While `module.training`, a subset is enough."""
         raise NotImplementedError(f"{type(self).__name__} must define attempt()")
 
     def config(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from forerun.core.api.proposer import Draft, Needs
 from forerun.core.attention.tree import Tree
 from forerun.kernels.interface import DraftTensors
 
-# What `vet` finds, from 1 on.
+# The faults that `vet` finds, which it numbers from 1.
 REASONS = (
     "a length is negative or above its limit",
     "a token is outside the vocabulary",
@@ -25,9 +25,8 @@ def require_integers(tensor: Any, name: str, rows: int, ndim: int) -> Tensor:
     if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"{name} must be an int64 tensor, not {getattr(tensor, 'dtype', type(tensor).__name__)}")
     if tensor.ndim != ndim or len(tensor) != rows:
-        raise ValueError(
-            f"{name} has shape {list(tensor.shape)}; it needs {ndim} axes, and a row for each of {rows} requests"
-        )
+        shape = list(tensor.shape)
+        raise ValueError(f"{name} has shape {shape}; it needs {ndim} axes, and a row for each of {rows} requests")
     return tensor
 
 
@@ -55,10 +54,12 @@ def _drawable(probs: Tensor, tokens: Tensor) -> Tensor:
 def read_draft(
     draft: Any, limits: Sequence[int], needs: Needs, vocab_size: int, proposer: str
 ) -> list[tuple[Tree, Tensor | None]]:
-    """Each request's draft on the host, with its probs."""
+    """Check a proposer's draft on the host, and return each request's tree with its probs."""
     _check_form(draft, len(limits), needs, vocab_size)
-    all_tokens, all_parents = draft.tokens.tolist(), None if draft.parents is None else draft.parents.tolist()
-    all_confidence, drafts = None if draft.confidence is None else draft.confidence.float().tolist(), []
+    all_tokens = draft.tokens.tolist()
+    all_parents = None if draft.parents is None else draft.parents.tolist()
+    all_confidence = None if draft.confidence is None else draft.confidence.float().tolist()
+    drafts = []
     for row, (length, limit) in enumerate(zip(draft.lengths.tolist(), limits, strict=True)):
         if not 0 <= length <= min(limit, len(all_tokens[row])):
             raise ValueError(f"it drafted {length} tokens, with a limit of {min(limit, len(all_tokens[row]))}")
@@ -74,23 +75,25 @@ def read_draft(
         probs = None if draft.probs is None else draft.probs[row, :length].to(torch.float32, copy=True)
         if probs is not None and not _drawable(probs, draft.tokens[row, :length].to(probs.device).long()).all():
             raise ValueError(REASONS[4])
-        drafts.append((tree := Tree(tuple(tokens), tuple(parents), confidence, (proposer,) * length), probs))
+        tree = Tree(tuple(tokens), tuple(parents), confidence, (proposer,) * length)
         if tree.branches and not needs.trees:
             raise ValueError("a draft that branches needs Needs(trees=True)")
+        drafts.append((tree, probs))
     return drafts
 
 
 def vet(draft: Any, limits: Tensor, width: int, needs: Needs, probs: Tensor) -> tuple[DraftTensors, Tensor]:
-    """The same checks on the device. Returns the drafts, the bad ones emptied, and the number of each one's reason.
+    """Make the checks of `read_draft` on the device, without a sync, and copy the draft's distributions to `probs`.
 
-    Their distributions are copied to `probs`.
+    Returns the drafts, with the bad ones emptied, and the number of each one's fault in `REASONS`, or 0.
     """
     _check_form(draft, len(limits), needs, probs.shape[2])
     if draft.parents is not None and not needs.trees:
         raise ValueError("a draft with parents needs Needs(trees=True)")
     tokens = draft.tokens[:, :width].long()
     order = torch.arange(tokens.shape[1], device=limits.device)
-    used, known = order < draft.lengths[:, None], tokens.clamp(0, probs.shape[2] - 1)
+    used = order < draft.lengths[:, None]
+    known = tokens.clamp(0, probs.shape[2] - 1)
     parents = None if draft.parents is None else draft.parents[:, :width].long()
     flaws = {1: known != tokens}
     if parents is not None:

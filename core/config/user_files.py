@@ -16,25 +16,23 @@ _SPACE = re.compile(r"\s*")
 
 def read_text(path: Path, kind: str, most_bytes: int) -> str:
     """Return a file's text with Unix line ends. `kind` is what errors call the file."""
+    source = f"{kind} {path}"
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(most_bytes + 1)
         if len(data) > most_bytes:
-            raise ConfigError(
-                f"{kind} {path} is over {most_bytes >> 20} MB, the most that is read; check that it is the right file"
-            )
+            limit = f"{most_bytes >> 20} MB"
+            raise ConfigError(f"{source} is over {limit}, the most that is read; check that it is the right file")
         text = data.decode(json.detect_encoding(data))  # it knows every byte-order mark
     except OSError as error:
-        raise ConfigError(f"cannot read {kind} {path}: {error.strerror}") from None
+        raise ConfigError(f"cannot read {source}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = len((data[: error.start] + b".").splitlines())
-        raise ConfigError(f"{kind} {path}, line {line}: this is not {error.encoding} text; save it as UTF-8") from None
+        raise ConfigError(f"{source}, line {line}: this is not {error.encoding} text; save it as UTF-8") from None
     text = re.sub(r"\r\n?", "\n", text).replace("\n\N{BYTE ORDER MARK}", "\n")  # files may have been joined
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise ConfigError(
-            f"{kind} {path}, line {line}: this holds NUL, as UTF-16 within UTF-8 does; save it all as UTF-8"
-        )
+        raise ConfigError(f"{source}, line {line}: this holds NUL, as UTF-16 within UTF-8 does; save it all as UTF-8")
     return text
 
 

@@ -25,9 +25,8 @@ def _as_function(processor: Any) -> _Function:
         parameters = inspect.signature(processor).parameters.values()
     except (TypeError, ValueError):
         parameters = {}.values()
-    names = [
-        p.name for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
+    positional = [one for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    names = [one.name for one in positional if one.default is one.empty]
     if names == ["input_ids", "scores"]:  # a transformers LogitsProcessor
         return lambda prompt, output, x: processor(torch.tensor([prompt + output], device=x.device).long(), x[None])[0]
     if len(names) == 2 and not isinstance(processor, type):
@@ -40,7 +39,10 @@ def _as_function(processor: Any) -> _Function:
     )
 
 
-def _start(rule: LogitsRule) -> LogitsRule:
+def _start(rule: Any) -> LogitsRule | _Function:
+    """Make one completion's own copy of a rule, or give a function the common signature."""
+    if not isinstance(rule, LogitsRule):
+        return _as_function(rule)
     try:
         return rule.fork()
     except Exception as error:
@@ -54,6 +56,8 @@ def _replace(row: Tensor, result: Any) -> None:
 
 
 class Processors:
+    """One completion's logit bias, penalties, banned tokens and custom processors."""
+
     def __init__(
         self,
         params: SamplingParams,
@@ -62,24 +66,23 @@ class Processors:
         banned: Sequence[list[int]],
         last: Sequence[LogitsRule],
     ) -> None:
-        """The `last` rules follow the user's own, which so cannot undo them."""
-        self._params, self._prompt, self._stop_ids, self._banned = params, prompt, list(stop_ids), banned
+        """The `last` rules run after the user's processors, so that those cannot undo them."""
+        self._params, self._prompt = params, prompt
+        self._stop_ids, self._banned = list(stop_ids), banned
         self._output: list[int] = []
         self._penalised = bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
         self._counts = Counter(dict.fromkeys(prompt if self._penalised else (), 0))  # uses in the output
-        self._own = [
-            _start(p) if isinstance(p, LogitsRule) else _as_function(p) for p in (*params.logits_processors, *last)
-        ]
+        self._custom = [_start(processor) for processor in (*params.logits_processors, *last)]
 
     @property
     def active(self) -> bool:
         early = len(self._output) < self._params.min_tokens
-        return bool(early or self._params.logit_bias or self._penalised or self._banned or self._own)
+        return bool(early or self._params.logit_bias or self._penalised or self._banned or self._custom)
 
     def commit(self, token: int) -> None:
         self._output.append(token)
         self._counts[token] += 1
-        for processor in self._own:
+        for processor in self._custom:
             if isinstance(processor, LogitsRule):
                 processor.advance(token)
 
@@ -88,17 +91,17 @@ class Processors:
 
         Such a row fails the request only if it is reached: plain decoding would never have shown it to the processor.
         """
-        params, paths = self._params, [draft.tokens_to(row) for row in range(len(logits))]
-        if params.logit_bias:
-            logits[:, list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+        paths = [draft.tokens_to(row) for row in range(len(logits))]
+        if bias := self._params.logit_bias:
+            logits[:, list(bias)] += logits.new_tensor(list(bias.values()))
         if self._penalised:
             self._penalise(logits, paths)
         for row, path in enumerate(paths):
             if excluded := self._excluded(path):
                 logits[row, excluded] = -torch.inf
         failures: dict[int, str] = {}
-        for processor in self._own:
-            self._apply_own(processor, logits, draft, failures)
+        for processor in self._custom:
+            self._apply_one(processor, logits, draft, failures)
         return failures
 
     def _penalise(self, logits: Tensor, paths: list[list[int]]) -> None:
@@ -123,22 +126,20 @@ class Processors:
                 excluded.append(last)
         return excluded
 
-    def _apply_own(
-        self, processor: LogitsRule | _Function, logits: Tensor, draft: Tree, failures: dict[int, str]
-    ) -> None:
+    def _apply_one(self, rule: LogitsRule | _Function, logits: Tensor, draft: Tree, failures: dict[int, str]) -> None:
         forks: dict[int, LogitsRule] = {}
         for row, parent in enumerate((None, *(node + 1 for node in draft.parents))):
             if row in failures or parent in failures:
                 failures.setdefault(row, failures.get(parent or 0, ""))
                 continue
             try:
-                if isinstance(processor, LogitsRule):
-                    forks[row] = (processor if parent is None else forks[parent]).fork()
+                if isinstance(rule, LogitsRule):
+                    forks[row] = (rule if parent is None else forks[parent]).fork()
                     if row:
                         forks[row].advance(draft.tokens[row - 1])
                     _replace(logits[row], forks[row].fork().apply(logits[row]))
                 else:
-                    _replace(logits[row], processor(self._prompt, self._output + draft.tokens_to(row), logits[row]))
+                    _replace(logits[row], rule(self._prompt, self._output + draft.tokens_to(row), logits[row]))
             except Exception as error:
                 failures[row] = processor_failure(error)
 

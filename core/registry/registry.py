@@ -39,7 +39,7 @@ class Registration:
     plugin: type[Any]
     package: str
     default: bool
-    spellings: Mapping[tuple[str, str], Mapping[str, Any]]
+    spellings: hooks.Spellings
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name!r}"
