@@ -1,1 +1,1 @@
-"""The plugin author's kit: `forerun check`, and the same as a pytest suite."""
+"""Checks for plugin authors: `forerun check`, and the same checks as a pytest suite."""

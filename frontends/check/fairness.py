@@ -1,4 +1,4 @@
-"""Whether draws came from the distributions that they should have, each of which may depend on those before."""
+"""Tests whether tokens were drawn from given distributions, each of which may depend on the earlier draws."""
 
 import math
 
@@ -6,21 +6,23 @@ from torch import Tensor
 from torch.nn import functional
 
 _FALSE_ALARM = 1e-8  # at most, for each comparison
-_MOST_FOR_PAIRS = 16  # tokens in the vocabulary
+_MOST_FOR_PAIRS = 16  # the largest vocabulary in which pairs of tokens are counted too
 
 
 def _worst_count(hits: Tensor, chances: Tensor) -> tuple[int, float, float] | None:
-    """Of [N, events], the event whose count is furthest beyond chance by Freedman's inequality, if any is beyond it."""
-    seen, expected, variance = hits.sum(0), chances.sum(0), (chances * (1 - chances)).sum(0)
+    """Return the event of [N, events] that most exceeds Freedman's bound, with its seen and expected counts."""
+    seen, expected = hits.sum(0), chances.sum(0)
+    variance = (chances * (1 - chances)).sum(0)
     excess = (seen - expected).abs()
     evidence = excess**2 / (2 * variance + 2 * excess / 3 + 1e-9)
     worst = int(evidence.argmax())
     return (worst, float(seen[worst]), float(expected[worst])) if evidence[worst] > math.log(2 / _FALSE_ALARM) else None
 
 
-def unfairness(probs: Tensor, drawn: Tensor, before: Tensor) -> str | None:
-    """How [N] draws depart from [N, V] distributions, if they do. `before` [N] is the token that each followed."""
-    probs, size = probs.double(), probs.shape[1]
+def find_bias(probs: Tensor, drawn: Tensor, before: Tensor) -> str | None:
+    """Say how [N] draws depart from [N, V] distributions, if they do. `before` [N] is the token before each draw."""
+    probs = probs.double()
+    size = probs.shape[1]
     hits, after = functional.one_hot(drawn, size).double(), functional.one_hot(before, size)
     ranked, order = probs.sort(dim=1, descending=True, stable=True)
 
@@ -29,7 +31,7 @@ def unfairness(probs: Tensor, drawn: Tensor, before: Tensor) -> str | None:
 
     events = {
         "a token that has no chance": among(probs == 0),
-        "one of the {count} likeliest tokens": (hits.gather(1, order).cumsum(1), ranked.cumsum(1).clamp(max=1)),
+        "{likeliest}": (hits.gather(1, order).cumsum(1), ranked.cumsum(1).clamp(max=1)),
         "token {token}": (hits, probs),
         "a token with an id up to {token}": (hits.cumsum(1), probs.cumsum(1).clamp(max=1)),
         "the same token as the one before": among(after),
@@ -40,7 +42,7 @@ def unfairness(probs: Tensor, drawn: Tensor, before: Tensor) -> str | None:
     for name, tables in events.items():
         if worst := _worst_count(*tables):
             index, seen, expected = worst
-            event = name.format(count=index + 1, token=index % size, earlier=index // size)
-            event = event.replace("one of the 1 likeliest tokens", "the likeliest token")
+            likeliest = f"one of the {index + 1} likeliest tokens" if index else "the likeliest token"
+            event = name.format(likeliest=likeliest, token=index % size, earlier=index // size)
             return f"{event} came {seen:.0f} times in {len(drawn)} draws, where about {expected:.0f} are due"
     return None

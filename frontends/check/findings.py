@@ -1,10 +1,9 @@
-"""What the kit checks, and what it found."""
+"""The list of checks, and their results."""
 
 import textwrap
 from dataclasses import dataclass, field
 from typing import Literal
 
-NEVER_DRAFTED = "it never drafted; give it options under which it does"
 CLAIMS = {
     "exceptions": "it starts, and raises nothing",
     "inputs": "it leaves its inputs as they were",
@@ -24,6 +23,8 @@ CLAIMS = {
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check of one plugin."""
+
     plugin: str  # its kind and name
     check: str
     status: Literal["passed", "failed", "skipped"]
@@ -37,6 +38,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class CheckReport:
+    """Every finding of a `forerun.check` call. Print it for a readable report."""
+
     findings: tuple[Finding, ...]
 
     @property
@@ -51,17 +54,17 @@ class CheckReport:
         lines = []
         for plugin in dict.fromkeys(finding.plugin for finding in self.findings):
             lines += [plugin, *(str(finding) for finding in self.findings if finding.plugin == plugin)]
-        idle = any(finding.detail == NEVER_DRAFTED for finding in self.findings)
+        idle = any(finding.check == "drafts" and finding.status == "skipped" for finding in self.findings)
         good = "Nothing failed, but it never drafted, so its drafts are UNCHECKED." if idle else "It passes."
         return "\n".join([*lines, good if self.passed else f"It fails {len(self.failures)} of the checks."])
 
 
 @dataclass
-class Notes:
-    """For each check, over all sets of options: its first failure, or else a pass, or else why it was skipped."""
+class FindingLog:
+    """Keeps one finding per check over all sets of options: the first failure, or else a pass, or else a skip."""
 
     plugin: str
-    circumstances: str = ""  # of what is being run
+    circumstances: str = ""  # describes the current run, and is added to a failure's detail
     _findings: dict[str, Finding] = field(default_factory=dict)
 
     def failed(self, check: str) -> bool:

@@ -8,11 +8,11 @@ from forerun.frontends.check.findings import CLAIMS, CheckReport
 
 
 class PluginSuite:
-    """Subclass it as `TestSomething` and set `name`. pytest then runs one test for each of `forerun check`'s checks."""
+    """A pytest suite with one test for each of `forerun check`'s checks. Subclass it as `TestMine` and set `name`."""
 
     name: ClassVar[str]
     options: ClassVar[Mapping[str, Any] | None] = None
-    plugins: ClassVar[Sequence[object]] = ()  # if it is not installed
+    plugins: ClassVar[Sequence[object]] = ()  # for a plugin that is not installed
     _report: ClassVar[CheckReport]
 
     def pytest_generate_tests(self, metafunc: Any) -> None:

@@ -13,7 +13,7 @@ from scipy import stats
 import forerun
 from forerun import Draft, Needs, Verdict
 from forerun.core.registry.registry import Registry
-from forerun.frontends.check.fairness import unfairness
+from forerun.frontends.check.fairness import find_bias
 from forerun.plugins.acceptance.rejection import Rejection
 from support import plugin
 
@@ -295,12 +295,28 @@ def test_the_command_reports_and_exits(cli, monkeypatch):
         forerun.check("needy", plugins=[plugin(needy=Needy)])
 
 
+def test_the_words_of_a_plugins_own_error_bring_no_hint_and_are_not_rewritten():
+    class Picky(Summing):
+        class Options(BaseModel):
+            size: int = 0
+
+            def model_post_init(self, _):
+                if self.size % 2:
+                    raise ValueError("an even size is required")
+
+    with pytest.raises(forerun.ConfigError, match=r"an even size is required$"):
+        forerun.check("picky", {"size": 1}, plugins=[plugin(picky=Picky)])
+    odd = type("Odd", (Summing,), {"needs": "check:proposer"})
+    [failure] = forerun.check("recorder", plugins=[plugin(recorder=odd)]).failures
+    assert "recorder'" in failure.detail and "not 'check:proposer'" in failure.detail
+
+
 def test_fair_draws_pass_and_the_smallest_error_that_the_manual_states_does_not():
-    dice = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     for size, _ in itertools.product((2, 8, 256), range(10)):
-        probs = (2 * torch.randn(2000, size, generator=dice)).softmax(1)
-        assert unfairness(probs, probs.multinomial(1, generator=dice)[:, 0], torch.arange(2000) % size) is None
+        probs = (2 * torch.randn(2000, size, generator=generator)).softmax(1)
+        assert find_bias(probs, probs.multinomial(1, generator=generator)[:, 0], torch.arange(2000) % size) is None
     drawn, before = torch.arange(19_200) % 8, torch.arange(19_200) // 8 % 8
-    assert unfairness(even := torch.full((19_200, 8), 1 / 8), drawn, before) is None
-    drawn[torch.randperm(19_200, generator=dice)[:440]] = 0  # 2 points more
-    assert stats.binomtest(int((drawn == 0).sum()), 19_200, 1 / 8).pvalue < 1e-8 and unfairness(even, drawn, before)
+    assert find_bias(even := torch.full((19_200, 8), 1 / 8), drawn, before) is None
+    drawn[torch.randperm(19_200, generator=generator)[:440]] = 0  # 2 points more
+    assert stats.binomtest(int((drawn == 0).sum()), 19_200, 1 / 8).pvalue < 1e-8 and find_bias(even, drawn, before)
