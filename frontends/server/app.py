@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's routes, as a FastAPI app."""
 
 import time
 from importlib import metadata
@@ -17,15 +17,17 @@ from forerun.frontends.server.bodies import ChatBody, CompletionBody, HeadBody
 from forerun.frontends.server.options import ServerOptions
 from forerun.frontends.server.service import Service
 
-_PROBLEMS = 4  # in one message
+_PROBLEMS = 4  # the most that one error message lists
 
 
 def _invalid(request: Request, error: RequestValidationError) -> wire.Refusal:
     path = request.url.path
     fields = (ChatBody if "chat" in path else HeadBody if "head" in path else CompletionBody).model_fields
-    said, param = [], None
+    said = []
+    param = None
     for problem in error.errors()[:_PROBLEMS]:
-        place, message = ".".join(map(str, problem["loc"][1:]))[:100], problem["msg"].removeprefix("Value error, ")
+        place = ".".join(map(str, problem["loc"][1:]))[:100]
+        message = str(problem["ctx"]["error"]) if problem["type"] == "value_error" else problem["msg"]
         if problem["type"] == "json_invalid" or isinstance(problem.get("input"), bytes):
             return wire.Refusal(400, "the body must be valid JSON, sent with Content-Type: application/json")
         if problem["type"] == "extra_forbidden" and "." not in place:
@@ -48,10 +50,8 @@ def start_service(settings: Settings, options: ServerOptions) -> Service:
 
 def make_app(service: Service) -> FastAPI:
     # No documentation pages: they would have a browser fetch scripts from elsewhere.
-    app, started = (
-        FastAPI(title="forerun", version=metadata.version("forerun"), docs_url=None, redoc_url=None),
-        time.time(),
-    )
+    app = FastAPI(title="forerun", version=metadata.version("forerun"), docs_url=None, redoc_url=None)
+    started = int(time.time())
     app.add_middleware(wire.Guard, options=service.options)
 
     async def refuse(request: Request, error: Exception) -> Response:
@@ -62,7 +62,7 @@ def make_app(service: Service) -> FastAPI:
 
     def card() -> dict[str, Any]:
         sizes = {"max_model_len": service.engine.max_model_len}
-        return {"id": service.name, "object": "model", "created": int(started), "owned_by": "forerun", **sizes}
+        return {"id": service.name, "object": "model", "created": started, "owned_by": "forerun", **sizes}
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:

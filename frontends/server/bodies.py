@@ -11,7 +11,7 @@ _Number: TypeAlias = Annotated[float, Field(strict=True)]
 _Phrase: TypeAlias = Annotated[str, Field(min_length=1, max_length=256)]
 _Count: TypeAlias = Annotated[StrictInt, Field(ge=0)]
 
-# What we do not have, with the values that ask for none of it.
+# The fields that forerun does not support, each with the values that are allowed because they ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tools", "functions", "tool_calls"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
@@ -26,19 +26,20 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
 }
 
-
-# transformers would take these for itself.
+# transformers would read these as its own arguments, and not pass them to the template.
 _NOT_FOR_TEMPLATES = {"chat_template", "tools", "documents", "tokenize", "tokenizer_kwargs", "padding", "truncation"}
 _NOT_FOR_TEMPLATES |= {"max_length", "return_dict", "return_tensors", "return_assistant_tokens_mask"}
 
 
 class _Table(BaseModel):
+    """A JSON object in a request, which refuses unknown and unsupported fields."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _given(cls, table: Any) -> Any:
-        """A null means that a field is not given."""
+        """Drop null fields, which count as not given, and unsupported fields that ask for nothing."""
         if not isinstance(table, dict):
             return table
         for key in table.keys() & _UNSUPPORTED.keys():
@@ -48,11 +49,15 @@ class _Table(BaseModel):
 
 
 class _TextPart(_Table):
+    """One piece of a message's content."""
+
     type: Literal["text"]
     text: str
 
 
 class _Message(_Table):
+    """One chat message, of text only."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_TextPart]
     name: str | None = None
@@ -72,12 +77,16 @@ class _Message(_Table):
 
 
 class _StreamOptions(_Table):
+    """Whether a stream reports its token counts."""
+
     include_usage: StrictBool = False
     continuous_usage_stats: StrictBool = False
     include_obfuscation: Literal[False] = False
 
 
 class _Schema(_Table):
+    """The JSON Schema that a reply must match."""
+
     name: str | None = None
     description: str | None = None
     strict: StrictBool | None = None  # the schema is always enforced
@@ -85,6 +94,8 @@ class _Schema(_Table):
 
 
 class _ResponseFormat(_Table):
+    """The form of the reply: free text, any JSON object, or JSON that matches a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
 
@@ -96,6 +107,8 @@ class _ResponseFormat(_Table):
 
 
 class Body(_Table):
+    """The fields that chat and completion requests share."""
+
     model: str | None = None
     n: Annotated[StrictInt, Field(ge=1, le=MOST_CHOICES)] = 1
     temperature: Annotated[_Number, Field(ge=0)] = 1.0
@@ -122,7 +135,7 @@ class Body(_Table):
     stream_options: _StreamOptions | None = None
     echo: StrictBool = False
     cache_salt: str | None = None
-    # They label a request for its sender, and ask for nothing.
+    # These two label a request for its sender, and ask for nothing.
     user: str | None = None
     metadata: dict[str, str] | None = None
 
@@ -139,13 +152,14 @@ class Body(_Table):
     def _params(self, **own: Any) -> SamplingParams:
         values = {name: getattr(self, name) for name in Body.model_fields.keys() & SamplingParams.model_fields.keys()}
         if (form := self.response_format) and form.type != "text":
-            values["structured_outputs"] = (
-                {"json": form.json_schema.body} if form.json_schema else {"json_object": True}
-            )
+            schema = form.json_schema
+            values["structured_outputs"] = {"json": schema.body} if schema else {"json_object": True}
         return SamplingParams(**values | own)
 
 
 class ChatBody(Body):
+    """A request to /v1/chat/completions."""
+
     messages: Annotated[list[_Message], Field(min_length=1)]
     max_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[StrictInt, Field(ge=1)] | None = None
@@ -177,6 +191,8 @@ class ChatBody(Body):
 
 
 class CompletionBody(Body):
+    """A request to /v1/completions."""
+
     prompt: str | list[str] | list[_Count] | list[list[_Count]] | None = None
     prompt_embeds: str | list[str] | None = None
     max_tokens: _Count = 16
@@ -203,12 +219,13 @@ class CompletionBody(Body):
 
     def params(self) -> SamplingParams:
         wanted = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
-        return self._params(
-            max_tokens=self.max_tokens or 1, logprobs=self.logprobs, prompt_logprobs=max(wanted, default=None)
-        )
+        most = max(wanted, default=None)
+        return self._params(max_tokens=self.max_tokens or 1, logprobs=self.logprobs, prompt_logprobs=most)
 
 
 class HeadBody(BaseModel):
+    """A request to /v1/replace_head."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     head: str = Field(min_length=1, max_length=1024, description="A folder in the server's --heads-dir.")

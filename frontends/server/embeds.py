@@ -33,7 +33,7 @@ def _check_archive(data: bytes) -> None:
 
 
 def read_embeds(text: str) -> Tensor:
-    """The engine checks its shape before it copies it, or makes it dense."""
+    """Decode the tensor. The engine checks its shape before copying it or making it dense."""
     try:
         _check_archive(data := base64.b64decode(text, validate=True))
         with torch.sparse.check_sparse_tensor_invariants():
@@ -41,7 +41,6 @@ def read_embeds(text: str) -> Tensor:
         if not isinstance(tensor, Tensor):
             raise ValueError(f"it holds a {type(tensor).__name__}")
     except Exception as error:  # bad bytes fail in many ways
-        raise RequestError(
-            f"prompt_embeds cannot be read ({describe(error)}); send base64 of torch.save of one tensor of floats"
-        ) from None
+        hint = "send base64 of torch.save of one tensor of floats"
+        raise RequestError(f"prompt_embeds cannot be read ({describe(error)}); {hint}") from None
     return tensor

@@ -14,9 +14,11 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 
 
 
 class Metrics:
+    """The Prometheus metrics of one server: its own counts of requests, and the engine's statistics."""
+
     def __init__(self, model: str) -> None:
-        self._model, self._registry = model, CollectorRegistry()
-        self._stats: EngineStats | None = None
+        self._model = model
+        self._registry = CollectorRegistry(auto_describe=False)  # so that only `render` leads to `collect`
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
@@ -35,8 +37,9 @@ class Metrics:
 
     @contextmanager
     def request(self) -> Iterator[Callable[[RequestOutput], None]]:
-        """Gives a function to show each result to."""
-        start, begun = time.perf_counter(), False
+        """Time one request. Yields a function to call with each of its results."""
+        start = time.perf_counter()
+        begun = False
 
         def record(result: RequestOutput) -> None:
             nonlocal begun
@@ -54,9 +57,10 @@ class Metrics:
         self._latency.observe(time.perf_counter() - start)
 
     def collect(self) -> Iterator[Metric]:
-        if (stats := self._stats) is None:
-            return
-        counts, counter, gauge = stats.speculation, CounterMetricFamily, GaugeMetricFamily
+        """Yield the engine's statistics. The registry calls this during `render`."""
+        stats = self._stats
+        counts = stats.speculation
+        counter, gauge = CounterMetricFamily, GaugeMetricFamily
         for kind, name, meaning, value in (
             (counter, "spec_decode_num_drafts", "Decode passes of one completion that had a draft.", counts.drafts),
             (counter, "spec_decode_num_draft_tokens", "Drafted tokens that were verified.", counts.drafted),

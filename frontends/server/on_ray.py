@@ -15,6 +15,8 @@ _NAME = "forerun"
 
 
 class _Replica:
+    """One Ray Serve replica, with its own engine and routes."""
+
     async def __init__(self, settings: Settings, options: ServerOptions) -> None:  # type: ignore[misc]
         from forerun.frontends.server.app import start_service
 
@@ -33,7 +35,7 @@ class _Replica:
             self._service.engine.close()
 
 
-def _resources(settings: Settings, replicas: int, cluster: dict[str, float]) -> dict[str, Any]:
+def _resources(settings: Settings, replicas: int, cluster: dict[str, float], nodes: list[Any]) -> dict[str, Any]:
     if settings.device not in ("auto", "cpu", "cuda"):
         raise ConfigError("setting 'device': Ray gives each replica its own GPU; choose auto, cpu or cuda")
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and settings.kernels != "cpu" and "GPU" in cluster)
@@ -42,15 +44,13 @@ def _resources(settings: Settings, replicas: int, cluster: dict[str, float]) -> 
         raise ConfigError(f"each replica needs a {kind}, and the cluster has {have}; lower --ray-replicas")
     if on_gpu:
         return {"num_gpus": 1}
-    import ray
-
     # Ray gives a replica a thread for each of its CPUs.
-    sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    sizes = [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
     return {"num_cpus": max(n for n in range(1, max(sizes) + 1) if sum(size // n for size in sizes) >= replicas)}
 
 
 def serve_on_ray(settings: Settings, options: ServerOptions, replicas: int, address: str | None) -> None:
-    """Until it is interrupted. It then takes its application off the cluster."""
+    """Serve until interrupted, and then take the application off the cluster."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
@@ -72,7 +72,7 @@ def serve_on_ray(settings: Settings, options: ServerOptions, replicas: int, addr
             num_replicas=replicas,
             max_ongoing_requests=options.max_queue + 1,  # so that it is the replica that answers 429
             graceful_shutdown_timeout_s=DRAIN_SECONDS,
-            ray_actor_options=_resources(settings, replicas, ray.cluster_resources()),
+            ray_actor_options=_resources(settings, replicas, ray.cluster_resources(), ray.nodes()),
         )
         serve.start(http_options={"host": options.host, "port": options.port})
         try:
@@ -81,7 +81,7 @@ def serve_on_ray(settings: Settings, options: ServerOptions, replicas: int, addr
             while True:
                 time.sleep(3600)
         except RuntimeError as error:
-            raise ConfigError(f"the replicas failed to start: {str(error).strip().splitlines()[-1]}") from None
+            raise ConfigError(f"the replicas failed to start: {error}") from None
         except KeyboardInterrupt:
             pass
         finally:

@@ -2,11 +2,13 @@
 
 from pydantic import BaseModel, ConfigDict, DirectoryPath, Field
 
-DRAIN_SECONDS = 600  # that open requests get after a signal
+DRAIN_SECONDS = 600  # how long open requests may go on after a signal
 _BODY_BYTES, _EMBEDS_BODY_BYTES = 4 << 20, 128 << 20
 
 
 class ServerOptions(BaseModel):
+    """The flags of `forerun serve` that are not engine settings."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")

@@ -26,7 +26,7 @@ def _best(row: TokenLogprobs, count: int) -> list[int]:
 
 @dataclass
 class _Sent:
-    """Of one choice."""
+    """How much of one choice has been sent to the client."""
 
     characters: int = 0
     tokens: int = 0
@@ -38,8 +38,10 @@ class _Sent:
 
 
 class Reply(ABC):
-    _prefix: str
-    _kinds: tuple[str, str]  # whole, and streamed
+    """Turns the engine's results for one request into a whole JSON reply, or into a stream's chunks."""
+
+    _prefix: str  # of the reply's id
+    _kinds: tuple[str, str]  # the "object" of a whole reply, and of a chunk
 
     def __init__(self, body: ChatBody | CompletionBody, model: str, vocabulary: Vocabulary, lengths: list[int]) -> None:
         """`lengths` are those of the prompts that are embeddings, which come first."""
@@ -56,7 +58,7 @@ class Reply(ABC):
 
     @abstractmethod
     def _piece(self, result: RequestOutput, output: CompletionOutput, sent: _Sent) -> Json:
-        """The fields of a choice, for what has not been sent."""
+        """Return the fields of a choice that hold what has not been sent yet."""
 
     def _choices(self, number: int, result: RequestOutput) -> Iterator[Json]:
         self._results[number] = result
@@ -64,10 +66,8 @@ class Reply(ABC):
             sent = self._sent.setdefault(index := number * self._body.n + output.index, _Sent())
             if self._silent and output.finish_reason:
                 output = CompletionOutput(output.index, "", [], output.logprobs and [], None, "length", None, [])
-            news = (
-                len(output.text) > sent.characters or len(output.logprobs or ()) > sent.tokens or output.finish_reason
-            )
-            if news and not sent.finished:
+            grown = len(output.text) > sent.characters or len(output.logprobs or ()) > sent.tokens
+            if (grown or output.finish_reason) and not sent.finished:
                 reasons = {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
                 yield {"index": index, **self._piece(result, output, sent), **reasons}
                 sent.characters, sent.tokens = len(output.text), len(output.token_ids)
@@ -94,11 +94,11 @@ class Reply(ABC):
         return counts | {"prompt_tokens_details": details}
 
     def _speculation(self) -> Json:
-        """Under the names that vLLM's clients look for, and under llama.cpp's."""
+        """The draft counts, under the names that vLLM's clients look for and under llama.cpp's."""
         counts = [result.speculation for result in self._results.values()]
-        drafts, drafted, accepted = (
-            sum(getattr(one, key) for one in counts) for key in ("drafts", "drafted", "accepted")
-        )
+        drafts = sum(one.drafts for one in counts)
+        drafted = sum(one.drafted for one in counts)
+        accepted = sum(one.accepted for one in counts)
         figures = {
             "num_spec_steps": drafts,
             "num_draft_tokens": drafted,
@@ -108,17 +108,15 @@ class Reply(ABC):
             "target_passes": sum(one.target_passes for one in counts),
             "lossless": all(one.lossless for one in counts),
         }
-        return {
-            "metrics": {"speculative_decoding": figures},
-            "timings": {"draft_n": drafted, "draft_n_accepted": accepted},
-        }
+        timings = {"draft_n": drafted, "draft_n_accepted": accepted}
+        return {"metrics": {"speculative_decoding": figures}, "timings": timings}
 
     def whole(self, results: Sequence[RequestOutput]) -> Json:
         choices = [choice for number, result in enumerate(results) for choice in self._choices(number, result)]
         return self._head | {"choices": choices, "usage": self._usage()} | self._speculation()
 
     def chunks(self, number: int, result: RequestOutput, last: bool) -> list[Json]:
-        """For a new result of prompt `number`. The `last` result's final chunk carries the counts."""
+        """Return the chunks for a new result of prompt `number`. The `last` result's final chunk has the counts."""
         options = self._body.stream_options
         chunks: list[Json] = [self._head | {"choices": [choice]} for choice in self._choices(number, result)]
         if options and (options.include_usage or options.continuous_usage_stats):
@@ -131,12 +129,18 @@ class Reply(ABC):
 
 
 class ChatReply(Reply):
-    _prefix, _kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    """The reply to a chat request."""
+
+    _prefix = "chatcmpl"
+    _kinds = ("chat.completion", "chat.completion.chunk")
     _body: ChatBody
 
     def _entry(self, row: TokenLogprobs, token: int) -> Json:
         text, data = self._vocabulary.text_of(token), self._vocabulary.bytes_of(token)
         return {"token": text, "logprob": _finite(row[token].logprob), "bytes": list(data)}
+
+    def _top_logprobs(self, row: TokenLogprobs) -> Json:
+        return {"top_logprobs": [self._entry(row, token) for token in _best(row, self._body.top_logprobs)]}
 
     def _echo(self) -> str:
         last = self._body.messages[-1]
@@ -145,15 +149,12 @@ class ChatReply(Reply):
         return last.content if isinstance(last.content, str) else "\n".join(part.text for part in last.content)
 
     def _piece(self, result: RequestOutput, output: CompletionOutput, sent: _Sent) -> Json:
-        text, logprobs = output.text[sent.characters :], None
+        text = output.text[sent.characters :]
         message = {"content": text} if sent.begun else {"role": "assistant", "content": self._echo() + text}
+        logprobs = None
         if output.logprobs is not None:
-            content = [
-                self._entry(row, token)
-                | {"top_logprobs": [self._entry(row, t) for t in _best(row, self._body.top_logprobs)]}
-                for token, row in zip(output.token_ids[sent.tokens :], output.logprobs[sent.tokens :], strict=True)
-            ]
-            logprobs = {"content": content}
+            pairs = zip(output.token_ids[sent.tokens :], output.logprobs[sent.tokens :], strict=True)
+            logprobs = {"content": [self._entry(row, token) | self._top_logprobs(row) for token, row in pairs]}
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
 
     def whole(self, results: Sequence[RequestOutput]) -> Json:
@@ -161,26 +162,30 @@ class ChatReply(Reply):
 
 
 class CompletionReply(Reply):
-    _prefix, _kinds = "cmpl", ("text_completion", "text_completion")
+    """The reply to a completion request."""
+
+    _prefix = "cmpl"
+    _kinds = ("text_completion", "text_completion")
     _body: CompletionBody
 
+    def _top_logprobs(self, row: TokenLogprobs, token: int) -> Json:
+        shown = [*_best(row, self._body.logprobs or 0), token]
+        return {self._vocabulary.text_of(one): _finite(row[one].logprob) for one in shown}
+
     def _logprobs(self, tokens: Sequence[int], rows: Sequence[TokenLogprobs | None], sent: _Sent) -> Json:
-        words, offsets = self._vocabulary, []
+        offsets = []
         for token in tokens:
             offsets.append(sent.offset)
-            piece = sent.decoder.decode(words.bytes_of(token))
+            piece = sent.decoder.decode(self._vocabulary.bytes_of(token))
             if not sent.text.startswith(piece, sent.offset):  # a special token that was left out, or an added space
-                piece = "" if words.is_added(token) else piece if sent.offset else piece.removeprefix(" ")
+                unspaced = piece if sent.offset else piece.removeprefix(" ")
+                piece = "" if token in self._vocabulary.added_tokens else unspaced
             sent.offset += len(piece)
         pairs = list(zip(tokens, rows, strict=True))
         return {
-            "tokens": [words.text_of(token) for token in tokens],
+            "tokens": [self._vocabulary.text_of(token) for token in tokens],
             "token_logprobs": [row and _finite(row[token].logprob) for token, row in pairs],
-            "top_logprobs": [
-                row
-                and {words.text_of(t): _finite(row[t].logprob) for t in (*_best(row, self._body.logprobs or 0), token)}
-                for token, row in pairs
-            ],
+            "top_logprobs": [row and self._top_logprobs(row, token) for token, row in pairs],
             "text_offset": offsets,
         }
 

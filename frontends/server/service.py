@@ -1,4 +1,4 @@
-"""Takes a checked body through the engine."""
+"""Runs a validated request through the engine."""
 
 import asyncio
 import os
@@ -21,10 +21,8 @@ from forerun.frontends.server.replies import ChatReply, CompletionReply, Json, R
 from forerun.frontends.server.vocabulary import Vocabulary
 
 
-async def _merged(
-    streams: Sequence[AsyncGenerator[RequestOutput, None]],
-) -> AsyncGenerator[tuple[int, RequestOutput], None]:
-    """Each stream's results with its number, as they come."""
+async def _merged(streams: Sequence[AsyncGenerator[RequestOutput]]) -> AsyncGenerator[tuple[int, RequestOutput]]:
+    """Yield the results of all streams as they come, each with its stream's number."""
     waiting = {asyncio.ensure_future(anext(stream)): number for number, stream in enumerate(streams)}
     try:
         while waiting:
@@ -42,24 +40,27 @@ async def _merged(
 
 
 class Service:
+    """The work behind the routes: one engine, its limit on open completions, and its metrics."""
+
     def __init__(self, engine: AsyncEngine, model: str, options: ServerOptions) -> None:
         if engine.tokenizer is None:
             raise ConfigError(f"{model!r} has no tokenizer, which a server needs; name one with --tokenizer")
-        self.engine, self.options, self.name = engine, options, options.served_model_name or model
-        self.metrics, self._vocabulary, self._open = Metrics(self.name), Vocabulary(engine.tokenizer), 0
+        self.engine, self.options = engine, options
+        self.name = options.served_model_name or model
+        self.metrics = Metrics(self.name)
+        self._vocabulary = Vocabulary(engine.tokenizer)
+        self._open = 0  # completions that are running or waiting
 
     def require_model(self, name: str | None) -> None:
         if name not in (None, self.name):
-            raise wire.Refusal(
-                404, f"the model {name!r:.80} is not served; ask for {self.name!r}", "model", "model_not_found"
-            )
+            message = f"the model {name!r:.80} is not served; ask for {self.name!r}"
+            raise wire.Refusal(404, message, param="model", code="model_not_found")
 
     @contextmanager
     def _queued(self, choices: int) -> Iterator[None]:
         if choices > (most := self.options.max_queue):
-            raise RequestError(
-                f"this server takes at most {most} completions at once; lower 'n', or send fewer prompts"
-            )
+            problem = f"this server takes at most {most} completions at once"
+            raise RequestError(f"{problem}; lower 'n', or send fewer prompts")
         if self._open + choices > most:
             raise wire.Refusal(429, f"the server has {self._open} of its {most} completions open; try again shortly")
         self._open += choices
@@ -74,19 +75,19 @@ class Service:
             prompt = await self.engine.chat_prompt(messages, **body.template_options())
             return [prompt], ChatReply(body, self.name, self._vocabulary, [])
         if body.embeds() and not self.options.enable_prompt_embeds:
-            raise wire.Refusal(
-                400, "'prompt_embeds' is off; start the server with --enable-prompt-embeds", "prompt_embeds"
-            )
+            message = "'prompt_embeds' is off; start the server with --enable-prompt-embeds"
+            raise wire.Refusal(400, message, param="prompt_embeds")
         tensors = [await asyncio.to_thread(read_embeds, text) for text in body.embeds()]
         lengths = [tensor.shape[-2] if tensor.ndim > 1 else 0 for tensor in tensors]
         prompts = [*({"prompt_embeds": tensor} for tensor in tensors), *body.prompts()]
         return prompts, CompletionReply(body, self.name, self._vocabulary, lengths)
 
-    async def _run(self, body: ChatBody | CompletionBody) -> AsyncGenerator[list[Json], None]:
-        """A stream's chunks as they come, or else one whole reply."""
+    async def _run(self, body: ChatBody | CompletionBody) -> AsyncGenerator[list[Json]]:
+        """Yield a stream's chunks in batches as they come, or else one batch that holds the whole reply."""
         count = 1 if isinstance(body, ChatBody) else len(body.prompts()) + len(body.embeds())
         with self._queued(count * body.n), self.metrics.request() as record:
-            params, (prompts, reply) = body.params(), await self._prompts(body)
+            params = body.params()
+            prompts, reply = await self._prompts(body)
             streams = [self.engine.generate({**prompt, "cache_salt": body.cache_salt}, params) for prompt in prompts]
             finished: dict[int, RequestOutput] = {}
             async with aclosing(_merged(streams)) as results:
@@ -113,9 +114,4 @@ class Service:
 
     def answer(self, body: ChatBody | CompletionBody) -> Response:
         self.require_model(body.model)
-
-        async def only() -> Json:
-            [[reply]] = [batch async for batch in self._run(body)]
-            return reply
-
-        return wire.streamed(self._run(body)) if body.stream else wire.whole(only)
+        return wire.streamed(self._run(body)) if body.stream else wire.whole(self._run(body))

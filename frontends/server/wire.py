@@ -16,17 +16,17 @@ from forerun.core.errors import EngineDeadError, RequestError
 from forerun.frontends.server.options import ServerOptions
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+EXPECTED = (HTTPException, RequestError, EngineDeadError)  # the errors that are answered in OpenAI's shape
 _SILENT_SECONDS = 30
-_OPEN = ("/health", "/metrics")
+_OPEN = ("/health", "/metrics")  # the routes that need no key
 
 
 class Refusal(HTTPException):
+    """An HTTP error, with the `param` and `code` of OpenAI's error object."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(status, message, {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status))
         self.param, self.code = param, code
-
-
-EXPECTED = (HTTPException, RequestError, EngineDeadError)
 
 
 def _status(error: Exception) -> int:
@@ -36,9 +36,8 @@ def _status(error: Exception) -> int:
 def _error(error: Exception) -> dict[str, Any]:
     kind = _TYPES.get(status := _status(error), "invalid_request_error" if status < 500 else "server_error")
     message = error.detail if isinstance(error, HTTPException) else str(error)
-    return {
-        "error": {"message": message, "type": kind, **{key: getattr(error, key, None) for key in ("param", "code")}}
-    }
+    details = {key: getattr(error, key, None) for key in ("param", "code")}
+    return {"error": {"message": message, "type": kind, **details}}
 
 
 def _encode(content: Any) -> bytes:
@@ -57,23 +56,24 @@ class Guard:
     """Middleware that checks the key, and the body's size, before any of the body is parsed."""
 
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
-        self._app, self._key, self._limit = app, options.api_key, options.body_limit
+        self.app, self.options = app, options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        headers, size, arriving = Headers(scope=scope), 0, True
-        too_large = Refusal(413, f"the request is larger than {self._limit} bytes; send less")
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if self._key and scope["path"] not in _OPEN:
-            right = secrets.compare_digest(key.strip().encode("latin-1"), self._key.encode())
+            return await self.app(scope, receive, send)
+        headers = Headers(scope=scope)
+        if self.options.api_key and scope["path"] not in _OPEN:
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            right = secrets.compare_digest(key.strip().encode("latin-1"), self.options.api_key.encode())
             if scheme.lower() != "bearer" or not right:
-                refusal = Refusal(
-                    401, "the API key is missing or wrong; send it as a bearer token", code="invalid_api_key"
-                )
-                return await error_response(refusal)(scope, receive, send)
-        if (declared := headers.get("content-length", "")).isdecimal() and int(declared) > self._limit:
+                message = "the API key is missing or wrong; send it as a bearer token"
+                return await error_response(Refusal(401, message, code="invalid_api_key"))(scope, receive, send)
+        limit = self.options.body_limit
+        too_large = Refusal(413, f"the request is larger than {limit} bytes; send less")
+        if (declared := headers.get("content-length", "")).isdecimal() and int(declared) > limit:
             return await error_response(too_large)(scope, receive, send)
+        size = 0
+        arriving = True
 
         async def counted() -> Message:
             nonlocal size, arriving
@@ -83,15 +83,15 @@ class Guard:
             except TimeoutError:
                 raise Refusal(408, f"no more of the body came for {_SILENT_SECONDS} seconds; send it again") from None
             arriving = message.get("more_body", False)
-            if (size := size + len(message.get("body", b""))) > self._limit:
+            if (size := size + len(message.get("body", b""))) > limit:
                 raise too_large
             return message
 
-        return await self._app(scope, counted, send)
+        return await self.app(scope, counted, send)
 
 
 class Answer(Response):
-    """Does a request's work for only as long as its client is there."""
+    """A response that does its request's work, and cancels it if the client leaves. The app's handlers get errors."""
 
     def __init__(self, work: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
         super().__init__()
@@ -117,11 +117,12 @@ def _events(chunks: list[Any]) -> bytes:
     return b"".join(b"data: " + _encode(chunk) + b"\n\n" for chunk in chunks)
 
 
-def streamed(batches: AsyncGenerator[list[Any], None]) -> Answer:
-    """The status waits for the first batch of chunks, so that a request which is refused gets its 4xx."""
+def streamed(batches: AsyncGenerator[list[Any]]) -> Answer:
+    """Send server-sent events. The status waits for the first batch, so that a refused request gets its 4xx."""
 
     async def work(scope: Scope, receive: Receive, send: Send) -> None:
-        begun, ending = False, b""
+        begun = False
+        ending = b""
         try:
             async with aclosing(batches):
                 async for chunks in batches:
@@ -133,19 +134,16 @@ def streamed(batches: AsyncGenerator[list[Any], None]) -> Answer:
                         await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
         except EXPECTED as error:
             if not begun:
-                return await error_response(error)(scope, receive, send)
+                raise
             ending = _events([_error(error)])
-        return await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
 
     return Answer(work)
 
 
-def whole(make: Callable[[], Awaitable[Any]]) -> Answer:
+def whole(batches: AsyncGenerator[list[Any]]) -> Answer:
     async def work(scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            response = json_response(await make())
-        except EXPECTED as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+        [[reply]] = [batch async for batch in batches]
+        await json_response(reply)(scope, receive, send)
 
     return Answer(work)
