@@ -20,6 +20,8 @@ _KEYS = ("messages", "turns", "prompt", "text")
 
 @dataclass(frozen=True)
 class Question:
+    """One prompt as chat messages, with its id and category from the file."""
+
     id: str
     category: str
     messages: tuple[dict[str, Any], ...]
@@ -42,13 +44,13 @@ def _is_json_table(text: str) -> bool:
 
 
 def _entries(path: Path) -> Iterator[tuple[int, int, Any]]:
-    """Each with its line and its number."""
-    text, suffix, source = read_text(path, "prompt file", _MOST_BYTES), path.suffix.lower(), f"prompt file {path}"
+    """Yield each entry of the file as (its line, its number, the entry), whatever the file's format."""
+    text = read_text(path, "prompt file", _MOST_BYTES)
+    source = f"prompt file {path}"
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if suffix in _OTHER_FORMATS:
-        raise ConfigError(
-            f"{source}: {suffix} is not supported; give plain text with a prompt on each line, or JSON Lines"
-        )
+    if (suffix := path.suffix.lower()) in _OTHER_FORMATS:
+        hint = "give plain text with a prompt on each line, or JSON Lines"
+        raise ConfigError(f"{source}: {suffix} is not supported; {hint}")
     whole = _is_json_table(text) and (suffix not in (".jsonl", ".ndjson") or len(lines) > 1)
     by_line = suffix in (".jsonl", ".ndjson") or (lines and _is_json_table(lines[0][1]))
     meant_as_json = suffix == ".json" or re.match(r'\s*((\[\s*)?\{\s*"|\[ *\n)', text)

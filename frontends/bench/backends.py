@@ -1,9 +1,10 @@
-"""What a race needs of an engine, and forerun's own lane."""
+"""The interface of an engine that is timed, and forerun's own implementation of it."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import forerun
@@ -13,6 +14,8 @@ from forerun.frontends.prompt_files import Question
 
 @dataclass(frozen=True)
 class Task:
+    """One tokenized prompt to time, with its seed."""
+
     question: Question
     ids: list[int]
     raw: str | None  # the text, if no chat template was applied
@@ -21,6 +24,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Load:
+    """The conditions of one trial. Its fields are also keys in the report."""
+
     concurrency: int
     temperature: float
     max_tokens: int
@@ -28,27 +33,29 @@ class Load:
 
 @dataclass
 class Reply:
-    """Its times are on its lane's own clock."""
+    """One reply and its timings, which are read from its backend's own clock."""
 
     start: float
     first: float | None = None
     end: float = 0.0
     tokens: int = 0
-    first_tokens: int = 1  # that arrived at `first`
+    first_tokens: int = 1  # how many tokens arrived at `first`
     text: str = ""
     ids: list[int] | None = None  # if they can be compared with plain decoding's
     speculation: forerun.SpeculationStats | None = None
 
     def note(self, now: float, tokens: int) -> None:
-        self.first, self.end, self.tokens = now if self.first is None else self.first, now, tokens
+        self.first = now if self.first is None else self.first
+        self.end = now
+        self.tokens = tokens
 
 
 @dataclass
 class Clock:
-    """Runs only during its lane's turns."""
+    """A stopwatch that runs only inside `with`, during its backend's turns."""
 
     _before: float = 0.0
-    _since: float | None = field(default=None, repr=False)
+    _since: float | None = None
 
     def now(self) -> float:
         return self._before + (0 if self._since is None else time.perf_counter() - self._since)
@@ -57,23 +64,26 @@ class Clock:
         self._since = time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
-        self._before, self._since = self.now(), None
+        self._before = self.now()
+        self._since = None
 
 
 class Backend(ABC):
+    """An engine that can be timed."""
+
     name: str
     batches = True  # it serves requests side by side; if not, it takes them one at a time at any concurrency
     restarts = True  # `restart` makes it forget every prompt
 
     def restart(self, load: Load, longest: int) -> None:  # noqa: B027
-        """`longest` is the most tokens in a prompt."""
+        """Start afresh for `load`. `longest` is the most tokens in a prompt."""
 
     @abstractmethod
     def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
         """Add each task's reply to `replies`, in order. Yields wherever it can pause."""
 
     def describe(self) -> dict[str, Any]:
-        """For the report."""
+        """Extra keys for this backend's row in the report."""
         return {}
 
     def phase_seconds(self) -> dict[str, float]:
@@ -84,10 +94,11 @@ class Backend(ABC):
 
 
 class ForerunBackend(Backend):
-    """Its engines share one loaded model with the other such lanes."""
+    """A forerun engine with one speculative config. All such backends share one loaded model."""
 
     def __init__(self, name: str, target: Any, settings: Settings, config: dict[str, Any]) -> None:
-        self.name, self._target = name, target
+        self.name = name
+        self._target = target
         self._settings = settings.model_copy(update={"speculative_config": config})
         self._engine: Any = None
 
@@ -100,21 +111,22 @@ class ForerunBackend(Backend):
         self._engine = engine_on(self._target, self._settings.model_copy(update={"kv_cache_tokens": needed}))
 
     def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
+        params = partial(forerun.SamplingParams, temperature=load.temperature, max_tokens=load.max_tokens)
         running = 0
         while running or len(replies) < len(tasks):
             for task in tasks[len(replies) : len(replies) + load.concurrency - running]:
-                params = forerun.SamplingParams(
-                    temperature=load.temperature, max_tokens=load.max_tokens, seed=task.seed
-                )
+                request = ({"prompt_token_ids": task.ids}, params(seed=task.seed))
                 replies.append(Reply(clock.now()))
-                self._engine.add_request(str(len(replies) - 1), {"prompt_token_ids": task.ids}, params)
+                self._engine.add_request(str(len(replies) - 1), *request)
                 running += 1
             for result in self._engine.step():
                 if result.error:
                     raise forerun.RequestError(f"{self.name} failed on a prompt: {result.error}")
-                reply, output = replies[int(result.request_id)], result.outputs[0]
+                reply = replies[int(result.request_id)]
+                output = result.outputs[0]
                 reply.note(clock.now(), len(output.token_ids))
-                reply.text, reply.ids, reply.speculation = output.text, output.token_ids, result.speculation
+                reply.text, reply.ids = output.text, output.token_ids
+                reply.speculation = result.speculation
                 running -= result.finished
             yield
 

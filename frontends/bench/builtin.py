@@ -80,7 +80,7 @@ _KINDS = {
         "How many tiles of 20 cm by 20 cm cover a floor of 3 m by 4 m?",
         "The mean of five numbers is 14. Four of them are 9, 12, 15 and 20. Find the fifth.",
     ),
-    # Turned by three, so that no passage comes soon after its summary.
+    # Rotated by three, so that no passage comes soon after its summary.
     "reading": tuple(f"{_PASSAGES[index - 3]}\n\n{_QUESTIONS[index - 3]}" for index in range(6)),
 }
 

@@ -1,8 +1,9 @@
-"""Shows a race's figures as tables and as a plot."""
+"""Shows the trials' figures as tables and as a plot."""
 
 import sys
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 _Row = Mapping[str, Any]
-_POSITIONS = 6  # shown in a table
+_POSITIONS = 6  # how many draft positions a table shows
 _PIPE_WIDTH = 200
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 
@@ -30,59 +31,57 @@ def _name(trial: _Row, row: _Row) -> str:
     return row["engine"] + " (one at a time)" * alone + " (lossy)" * (row["lossless"] is False)
 
 
-def _tables(trial: _Row) -> list[Table]:
-    def table(title: str, rows: Sequence[_Row], columns: Mapping[str, Callable[[_Row], str]]) -> Table:
-        result = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        result.add_column("engine", overflow="fold")
-        for heading in columns:
-            result.add_column(Text(heading), justify="right", no_wrap=True)
-        for row in rows:
-            result.add_row(*map(Text, [_name(trial, row), *(cell(row) for cell in columns.values())]))
-        return result
+def _numbers(values: _Row) -> dict[str, str]:
+    return {heading: _number(value) for heading, value in values.items()}
 
-    def phase(name: str) -> Callable[[_Row], str]:
-        return lambda row: _number(row["phase_seconds"][name])
 
-    def category(name: str) -> Callable[[_Row], str]:
-        return lambda row: _number(row["speedup_by_category"][name])
-
-    rows, count = trial["engines"], len(trial["prompts"])
-    speed: dict[str, Callable[[_Row], str]] = {
-        "decode\ntok/s": lambda row: _number(row["decode_tokens_per_second"], 1),
-        "speed-\nup": lambda row: _number(row["speedup"]),
-        "least to\nmost": lambda row: "-".join(map(_number, (row["speedup_spread"] or ())[::2])),
-        "overall\ntok/s": lambda row: _number(row["overall_tokens_per_second"], 1),
-        "overall\nspeed-up": lambda row: _number(row["overall_speedup"]),
-        "first\ntoken, ms": lambda row: _number(1e3 * row["first_token_seconds"], 0),
-        "same\ntext": lambda row: "" if row["same_text"] is None else f"{row['same_text']}/{count}",
+def _speed_cells(row: _Row, prompts: int) -> dict[str, str]:
+    return {
+        "decode\ntok/s": _number(row["decode_tokens_per_second"], 1),
+        "speed-\nup": _number(row["speedup"]),
+        "least to\nmost": "-".join(map(_number, (row["speedup_spread"] or ())[::2])),
+        "overall\ntok/s": _number(row["overall_tokens_per_second"], 1),
+        "overall\nspeed-up": _number(row["overall_speedup"]),
+        "first\ntoken, ms": _number(1e3 * row["first_token_seconds"], 0),
+        "same\ntext": "" if row["same_text"] is None else f"{row['same_text']}/{prompts}",
     }
-    drafts: dict[str, Callable[[_Row], str]] = {
-        "tokens\nper pass": lambda row: _number(row["tokens_per_pass"]),
-        "nodes\nper pass": lambda row: _number(row["nodes_per_pass"], 1),
-        "% of passes that accept\nposition 1, 2 ...": lambda row: " ".join(
-            f"{100 * share:.0f}" for share in row["acceptance_by_position"][:_POSITIONS]
-        ),
+
+
+def _draft_cells(row: _Row) -> dict[str, str]:
+    shares = row["acceptance_by_position"][:_POSITIONS]
+    return {
+        "tokens\nper pass": _number(row["tokens_per_pass"]),
+        "nodes\nper pass": _number(row["nodes_per_pass"], 1),
+        "% of passes that accept\nposition 1, 2 ...": " ".join(f"{100 * share:.0f}" for share in shares),
     }
-    ours = [row for row in rows if row["phase_seconds"]]
-    tables = [
-        table(_title(trial), rows, speed),
-        table("Drafts", ours[1:], drafts),
-        table("Seconds by phase", ours, {name: phase(name) for name in rows[0]["phase_seconds"]}),
-    ]
-    if len(kinds := rows[0]["speedup_by_category"]) > 1:
-        tables.append(table("Speed-up by category", rows[1:], {name: category(name) for name in kinds}))
-    return [one for one in tables if one.row_count]
+
+
+def _print_table(trial: _Row, title: str, rows: Sequence[_Row], cells: Callable[[_Row], dict[str, str]]) -> None:
+    """Print a line for each engine in `rows`, if there are any. `cells` gives a line's texts by heading."""
+    if not rows:
+        return
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("engine", overflow="fold")
+    for heading in cells(rows[0]):
+        table.add_column(Text(heading), justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(Text, [_name(trial, row), *cells(row).values()]))
+    Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH, highlight=False).print(table)
 
 
 def print_tables(trials: Sequence[_Row]) -> None:
-    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH, highlight=False)
     for trial in trials:
-        for table in _tables(trial):
-            console.print(table)
+        rows = trial["engines"]
+        ours = [row for row in rows if row["phase_seconds"]]
+        _print_table(trial, _title(trial), rows, partial(_speed_cells, prompts=len(trial["prompts"])))
+        _print_table(trial, "Drafts", ours[1:], _draft_cells)
+        _print_table(trial, "Seconds by phase", ours, lambda row: _numbers(row["phase_seconds"]))
+        if len(rows[0]["speedup_by_category"]) > 1:
+            _print_table(trial, "Speed-up by category", rows[1:], lambda row: _numbers(row["speedup_by_category"]))
 
 
 def save_plot(model: str, trials: Sequence[_Row], path: Path) -> None:
-    """For each load: every engine's rate, and how deep its drafts are accepted."""
+    """Plot, for each load, every engine's rate and how deep its drafts are accepted."""
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -93,8 +92,8 @@ def save_plot(model: str, trials: Sequence[_Row], path: Path) -> None:
         figure.suptitle(model)
         panels = figure.subplots(len(trials), 2, squeeze=False, width_ratios=(2, 1))
         for trial, (rates, depths) in zip(trials, panels, strict=True):
-            rows, alone = trial["engines"], trial["concurrency"] == 1
-            kind, gain = ("decode", "speedup") if alone else ("overall", "overall_speedup")
+            rows = trial["engines"]
+            kind, gain = ("decode", "speedup") if trial["concurrency"] == 1 else ("overall", "overall_speedup")
             colours = [f"C{index % 10}" if row["phase_seconds"] else "0.7" for index, row in enumerate(rows)]
             bars = rates.barh(range(len(rows)), [row[f"{kind}_tokens_per_second"] or 0 for row in rows], color=colours)
             rates.bar_label(bars, [f"{_number(row[gain])} x" if row[gain] else "" for row in rows], padding=3)

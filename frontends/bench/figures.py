@@ -1,4 +1,4 @@
-"""Turns a race's timings into figures, as plain data for JSON."""
+"""Turns the trials' timings into figures, as plain data for JSON."""
 
 import statistics
 from collections import Counter
@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from forerun.frontends.bench.backends import Reply
-from forerun.frontends.bench.race import Run, Trial
+from forerun.frontends.bench.trials import Run, Trial
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:
@@ -16,11 +16,7 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
 
 def _decode_rate(replies: Iterable[Reply]) -> float | None:
     """The tokens after each reply's first, over the time after it."""
-    spans = [
-        (reply.tokens - reply.first_tokens, reply.end - reply.first)
-        for reply in replies
-        if reply.tokens and reply.first is not None
-    ]
+    spans = [(r.tokens - r.first_tokens, r.end - r.first) for r in replies if r.tokens and r.first is not None]
     return _ratio(sum(tokens for tokens, _ in spans), sum(seconds for _, seconds in spans))
 
 
@@ -42,7 +38,8 @@ def _speculation(replies: Sequence[Reply]) -> dict[str, Any]:
 
 
 def _figures(trial: Trial, run: Run) -> dict[str, Any]:
-    plain, replies = trial.runs[0], run.replies
+    plain = trial.runs[0]
+    replies = run.replies
     pairs = list(zip(replies, plain.replies, strict=True))
     # Side by side with other requests, a reply's own rate cannot be compared with that of one which ran alone.
     comparable = run.backend.batches or trial.load.concurrency == 1
@@ -79,9 +76,7 @@ def _figures(trial: Trial, run: Run) -> dict[str, Any]:
 def summarise(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     return [
         {
-            "concurrency": trial.load.concurrency,
-            "temperature": trial.load.temperature,
-            "max_tokens": trial.load.max_tokens,
+            **vars(trial.load),
             "prompts": [task.question.id for task in trial.tasks],
             "engines": [_figures(trial, run) for run in trial.runs],
         }

@@ -1,4 +1,4 @@
-"""Lanes for other engines: transformers, llama-cpp-python and OpenAI-compatible servers."""
+"""Backends for other engines: transformers, llama-cpp-python and OpenAI-compatible servers."""
 
 import json
 import re
@@ -22,14 +22,18 @@ _TIMEOUT = 900  # seconds of silence from a server
 
 
 class TransformersBackend(Backend):
-    name, batches = "transformers", False
+    """transformers' own `generate`, one request at a time."""
+
+    name = "transformers"
+    batches = False
 
     def __init__(self, target: Any, revision: str | None, dtype: str) -> None:
         from transformers import AutoModelForCausalLM
 
         if target.checkpoint.dummy:
             raise ConfigError("--transformers needs real weights; drop it, or --load-format")
-        self._tokenizer, self._stops = target.model.tokenizer.wrapped, sorted(target.model.eos_ids)
+        self._tokenizer = target.model.tokenizer.wrapped
+        self._stops = sorted(target.model.eos_ids)
         model = AutoModelForCausalLM.from_pretrained(target.checkpoint.name, revision=revision, dtype=dtype)
         self._model = model.to(target.kernels.device)
 
@@ -37,6 +41,8 @@ class TransformersBackend(Backend):
         import torch
 
         class Streamer:
+            """Notes when each token arrives."""
+
             calls = 0
 
             def put(self, _: Any) -> None:
@@ -61,6 +67,8 @@ class TransformersBackend(Backend):
 
 
 class LlamaCppOptions(BaseModel):
+    """The value of one `--llama-cpp` flag."""
+
     model_config = ConfigDict(extra="forbid")
 
     model: FilePath
@@ -82,6 +90,8 @@ class LlamaCppOptions(BaseModel):
 
 
 class LlamaCppBackend(Backend):
+    """llama-cpp-python on a GGUF file, one request at a time, with or without its own speculation."""
+
     batches = False
 
     def __init__(self, options: LlamaCppOptions, target: Any) -> None:
@@ -91,14 +101,16 @@ class LlamaCppBackend(Backend):
             raise ConfigError("--llama-cpp needs llama-cpp-python; install it with pip, or drop the flag") from None
         mode = f" + {options.draft_model.stem}" if options.draft_model else " + lookup" * options.prompt_lookup
         mode += f" k={options.num_speculative_tokens}" if "num_speculative_tokens" in options.model_fields_set else ""
-        self.name, self._options, self._target = f"llama.cpp {options.model.stem}{mode}", options, target
+        self.name = f"llama.cpp {options.model.stem}{mode}"
+        self._options, self._target = options, target
         self._model: Any = None
 
     def _load(self, path: Path, context: int, **options: Any) -> Any:
         import torch
         from llama_cpp import Llama
 
-        threads, layers = torch.get_num_threads(), -1 if self._target.kernels.device.type == "cuda" else 0
+        threads = torch.get_num_threads()
+        layers = -1 if self._target.kernels.device.type == "cuda" else 0
         options |= {"n_threads": threads, "n_threads_batch": threads, "n_gpu_layers": layers, "flash_attn": True}
         try:
             model = Llama(str(path), n_ctx=context, verbose=False, **options)
@@ -112,19 +124,20 @@ class LlamaCppBackend(Backend):
         import numpy as np
         from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-        options, context = self._options, max(longest + load.max_tokens + 128, 2048)
-        count, self._model = options.num_speculative_tokens, None
-        drafter: Any = LlamaPromptLookupDecoding(3, count) if options.prompt_lookup else None
-        if options.draft_model:
-            small = self._load(options.draft_model, context)
+        self._model = None  # freed before the next is loaded
+        context = max(longest + load.max_tokens + 128, 2048)
+        count = self._options.num_speculative_tokens
+        drafter: Any = LlamaPromptLookupDecoding(3, count) if self._options.prompt_lookup else None
+        if self._options.draft_model:
+            small = self._load(self._options.draft_model, context)
 
             def drafter(tokens: Any) -> Any:
                 return np.fromiter(islice(small.generate(tokens.tolist(), temp=0), count), np.intc)
 
-        self._model = self._load(options.model, context, draft_model=drafter, logits_all=drafter is not None)
+        self._model = self._load(self._options.model, context, draft_model=drafter, logits_all=drafter is not None)
 
     def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
-        ours, sampling = self._target.model, {"temp": load.temperature, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+        sampling = {"temp": load.temperature, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
         for task in tasks:
             replies.append(reply := Reply(clock.now()))
             self._model.set_seed(task.seed)
@@ -132,19 +145,22 @@ class LlamaCppBackend(Backend):
             for token in islice(self._model.generate(task.ids, **sampling), load.max_tokens):
                 tokens.append(token)
                 reply.note(clock.now(), len(tokens))
-                if token in ours.eos_ids:
+                if token in self._target.model.eos_ids:
                     break
                 yield
-            reply.text = ours.tokenizer.wrapped.decode(tokens, skip_special_tokens=True)
+            reply.text = self._target.model.tokenizer.wrapped.decode(tokens, skip_special_tokens=True)
 
 
 class ServerBackend(Backend):
+    """An OpenAI-compatible server, timed through streamed requests."""
+
     restarts = False
 
     def __init__(self, url: str, api_key: str | None, model: str) -> None:
         if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url):
             raise ConfigError("--url takes an address such as http://127.0.0.1:8000; give any key with --api-key")
-        self.name, self._key = url, api_key
+        self.name = url
+        self._key = api_key
         self._base = re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", url, count=1) + "/v1"
         self.tokenizer: Any = None  # to be set before it runs
         with self._open("models") as response:
@@ -178,11 +194,13 @@ class ServerBackend(Backend):
             raise RequestError(f"{problem}; check --url, and that the server is up") from error
 
     def _ask(self, task: Task, load: Load, clock: Clock) -> tuple[Reply, str]:
-        """With the text that came first."""
+        """Stream one reply. Also return its first piece of text."""
         body = {"model": self._model, "temperature": load.temperature, "max_tokens": load.max_tokens, "seed": task.seed}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"messages": task.question.messages} if task.raw is None else {"prompt": task.raw}
-        reply, counted, opening = Reply(clock.now()), None, ""
+        reply = Reply(clock.now())
+        counted = None
+        opening = ""
         with self._open("chat/completions" if task.raw is None else "completions", body) as response:
             for line in response:
                 if not line.startswith(b"data:") or (data := line[5:].strip()) == b"[DONE]":
@@ -193,7 +211,8 @@ class ServerBackend(Backend):
                     delta = choice.get("delta") or {}
                     thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
                     if piece := thought + (delta.get("content") or choice.get("text") or ""):
-                        reply.text, opening = reply.text + piece, opening or piece
+                        reply.text += piece
+                        opening = opening or piece
                         reply.note(clock.now(), 0)
                 counted = (event.get("usage") or {}).get("completion_tokens", counted)
         if counted is None:
@@ -204,12 +223,9 @@ class ServerBackend(Backend):
     def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
         # A server cannot be paused, so it yields only where no request is open.
         for group in [[task] for task in tasks] if load.concurrency == 1 else [list(tasks)]:
-            pool = ThreadPoolExecutor(load.concurrency)
-            try:
+            with ThreadPoolExecutor(load.concurrency) as pool:  # on an error, `map` cancels the rest
                 for reply, opening in pool.map(lambda task: self._ask(task, load, clock), group):
                     # A server may send several tokens at once.
                     reply.first_tokens = min(max(len(self.tokenizer.encode(opening, False)), 1), reply.tokens)
                     replies.append(reply)
-            finally:
-                pool.shutdown(cancel_futures=True)
             yield

@@ -15,7 +15,7 @@ _DEFAULT_COUNT = 12  # of the built-in prompts
 def load_questions(
     path: Path | None, ids: Sequence[str], categories: Sequence[str], limit: int | None, needed: int
 ) -> list[Question]:
-    """Those chosen, none twice. Unless told, it takes all of a file, or as many of ours as are `needed`."""
+    """Return the chosen prompts, none twice. By default: all of a file, or as many built-in ones as are `needed`."""
     if path is None:
         numbered = enumerate(PROMPTS, 1)
         questions = [Question(str(n), kind, ({"role": "user", "content": text},)) for n, (kind, text) in numbered]
@@ -25,18 +25,16 @@ def load_questions(
     for category in set(categories) - (known := {question.category for question in questions}):
         raise ConfigError(unknown("category", category, known - {""}))
     for name in set(ids) - {question.id for question in questions}:
-        raise ConfigError(
-            f"no prompt has the id {name!r}; an id is a 'question_id' or an 'id', or else its number in the file"
-        )
+        hint = "an id is a 'question_id' or an 'id', or else its number in the file"
+        raise ConfigError(f"no prompt has the id {name!r}; {hint}")
     questions = [one for name in ids for one in questions if one.id == name] if ids else questions
     questions = [one for one in questions if not categories or one.category in categories]
     distinct: dict[str, Question] = {}
     for question in questions:
         distinct.setdefault(json.dumps(question.messages), question)
     if repeats := len(questions) - len(distinct):
-        print(
-            f"note: {repeats} repeated prompts are left out, as an engine would draft them from memory", file=sys.stderr
-        )
+        note = f"note: {repeats} repeated prompts are left out, as an engine would draft them from memory"
+        print(note, file=sys.stderr)
     if not distinct:
         raise ConfigError(f"{path or 'the built-in set'} has no prompts of those; give at least one")
     return list(distinct.values())[:limit]

@@ -10,7 +10,7 @@ import typer
 
 import forerun
 
-# Each one's module, which has a function of its name, and its summary.
+# Each command's module, which has a function of the command's name, and its summary.
 COMMANDS = {
     "generate": ("generate", "Stream the model's reply to a prompt, then print the speed on standard error."),
     "serve": ("serve", "Serve OpenAI's chat and completions API."),
@@ -24,7 +24,7 @@ COMMANDS = {
 
 
 def make_app(wanted: Collection[str]) -> typer.Typer:
-    """Any other command is only listed."""
+    """Build the app, importing only the `wanted` commands. The others are only listed."""
     summary = "Speculative decoding that never changes the answer."
     app = typer.Typer(help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for name, (module, summary) in COMMANDS.items():
@@ -41,7 +41,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal cannot show
     try:
         make_app([word for word in sys.argv[1:] if word in COMMANDS][:1])(prog_name="forerun")
-    except Exception as error:
+    except Exception as error:  # naming ForerunError here would import it on every exit, even from --help
         if not isinstance(error, forerun.ForerunError | OSError):
             raise
         print(f"error: {error}", file=sys.stderr)

@@ -3,6 +3,7 @@
 import json
 import platform
 from contextlib import ExitStack
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,11 +14,11 @@ from forerun.core.errors import ConfigError
 from forerun.frontends.bench import display, peers
 from forerun.frontends.bench.backends import Backend, ForerunBackend
 from forerun.frontends.bench.figures import summarise
-from forerun.frontends.bench.race import make_tasks, race
-from forerun.frontends.cli import bench_arguments as takes
+from forerun.frontends.bench.trials import make_tasks, run_trials
+from forerun.frontends.cli import bench_flags
 from forerun.frontends.cli.flags import ConfigFile
 
-_PEERS = "Other engines"
+_peer_option = partial(typer.Option, rich_help_panel="Other engines")
 
 
 def _machine(target: Any) -> dict[str, Any]:
@@ -31,43 +32,38 @@ def _machine(target: Any) -> dict[str, Any]:
     }
 
 
-@takes.race_flags
+@bench_flags.settings_flags
 def bench(
-    method: takes.Methods = None,
-    concurrency: takes.Concurrencies = None,
-    temperature: takes.Temperatures = None,
-    max_tokens: takes.MaxTokens = 128,
-    prompts: takes.Prompts = None,
-    ids: takes.Ids = None,
-    category: takes.Categories = None,
-    limit: takes.Limit = None,
-    raw: takes.Raw = False,
+    method: bench_flags.Methods = None,
+    concurrency: bench_flags.Concurrencies = None,
+    temperature: bench_flags.Temperatures = None,
+    max_tokens: bench_flags.MaxTokens = 128,
+    prompts: bench_flags.Prompts = None,
+    ids: bench_flags.Ids = None,
+    category: bench_flags.Categories = None,
+    limit: bench_flags.Limit = None,
+    raw: bench_flags.Raw = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "--out", help="Also write the JSON to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the figures in this PNG, SVG or PDF file.")] = None,
-    transformers: Annotated[
-        bool, typer.Option("--transformers", help="Also time transformers' generate().", rich_help_panel=_PEERS)
-    ] = False,
+    transformers: Annotated[bool, _peer_option("--transformers", help="Also time transformers' generate().")] = False,
     llama_cpp: Annotated[
-        list[str] | None,
-        typer.Option(metavar="GGUF|JSON", help="Also time llama-cpp-python. Repeatable.", rich_help_panel=_PEERS),
+        list[str] | None, _peer_option(metavar="GGUF|JSON", help="Also time llama-cpp-python. Repeatable.")
     ] = None,
-    url: Annotated[
-        list[str] | None,
-        typer.Option(help="Also time an OpenAI-compatible server. Repeatable.", rich_help_panel=_PEERS),
-    ] = None,
-    api_key: Annotated[str | None, typer.Option(help="For that server.", rich_help_panel=_PEERS)] = None,
+    url: Annotated[list[str] | None, _peer_option(help="Also time an OpenAI-compatible server. Repeatable.")] = None,
+    api_key: Annotated[str | None, _peer_option(help="For that server.")] = None,
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
-    settings = takes.read_settings(config, flags)
-    loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
-    questions = takes.choose_questions(prompts, ids, category, limit, loads, restarts=not url)
-    takes.require_output(output, "--output", [".json"], [prompts, config])
-    takes.require_output(plot, "--plot", display.PLOT_FORMATS)
+    settings = bench_flags.read_settings(config, flags)
+    loads = bench_flags.read_loads(concurrency, temperature, max_tokens, settings)
+    questions = bench_flags.choose_questions(prompts, ids, category, limit, loads, restarts=not url)
+    bench_flags.require_output(output, "--output", [".json"], [prompts, config])
+    bench_flags.require_output(plot, "--plot", display.PLOT_FORMATS)
     if api_key and not url:
         raise ConfigError("--api-key has no effect without --url; drop it")
-    configs = takes.read_methods(method or [takes.DEFAULT] * (not takes.names_a_method(settings)), settings)
+    default = [] if bench_flags.names_a_method(settings) else [bench_flags.DEFAULT]
+    configs = bench_flags.read_methods(method or default, settings)
     gguf = [peers.LlamaCppOptions.parse(text) for text in llama_cpp or ()]
     servers = [peers.ServerBackend(address, api_key, str(settings.model)) for address in dict.fromkeys(url or ())]
 
@@ -83,7 +79,7 @@ def bench(
     with ExitStack() as cleanup:
         for backend in backends:
             cleanup.callback(backend.close)
-        trials = summarise(race([*backends, *servers], tasks, loads))
+        trials = summarise(run_trials([*backends, *servers], tasks, loads))
 
     given = settings.model_dump(mode="json", exclude_unset=True, exclude={"model", "speculative_config"})
     about = {"model": target.model.name, "settings": given, "machine": _machine(target)}

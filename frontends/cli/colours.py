@@ -12,16 +12,15 @@ _COLOURS = ("green", "blue", "magenta", "yellow", "cyan", "red")
 
 
 class Painter:
-    """It paints the reply's own text, so stop strings and unfinished characters are held back as usual."""
+    """Colours the reply's own text, so stop strings and unfinished characters are held back as usual."""
 
     def __init__(self, tokenizer: object | None, params: forerun.SamplingParams) -> None:
         """Without a tokenizer, the text is the ids with spaces between."""
-        self._tokenizer, self._skip_special = (
-            Tokenizer(tokenizer) if tokenizer is not None else None,
-            params.skip_special_tokens,
-        )
+        self._tokenizer = None if tokenizer is None else Tokenizer(tokenizer)
+        self._skip_special = params.skip_special_tokens
         self._colours: dict[str, str] = {}
-        self._owners: dict[int, tuple[Detokenizer | None, list[str | None], int]] = {}  # of characters, by completion
+        # By completion: its detokenizer, the proposer of each character, and how many tokens have been read.
+        self._states: dict[int, tuple[Detokenizer | None, list[str | None], int]] = {}
 
     def _mark(self, proposer: str | None, text: str) -> str:
         if proposer is None:
@@ -32,22 +31,23 @@ class Painter:
         return typer.style(text, fg=colour, underline=True)
 
     def paint(self, result: forerun.RequestOutput, index: int, text: str, start: int) -> str:
-        """`text[start:]` of one completion."""
-        if index not in self._owners:
-            prompt, tokenizer = result.prompt_token_ids or [], self._tokenizer
-            self._owners[index] = Detokenizer(tokenizer, prompt, self._skip_special) if tokenizer else None, [], 0
-        (detokenizer, owners, seen), output = self._owners[index], result.outputs[index]
+        """Return `text[start:]` of completion `index`, coloured."""
+        if index not in self._states:
+            prompt = result.prompt_token_ids or []
+            detokenizer = Detokenizer(self._tokenizer, prompt, self._skip_special) if self._tokenizer else None
+            self._states[index] = detokenizer, [], 0
+        detokenizer, owners, seen = self._states[index]
+        output = result.outputs[index]
         for token, proposer in zip(output.token_ids[seen:], output.drafted_by[seen:], strict=True):
-            owners += (
-                [proposer] * len(detokenizer.push(token)) if detokenizer else [proposer] * len(str(token)) + [None]
-            )
-        self._owners[index] = detokenizer, owners, len(output.token_ids)
+            owners += [proposer] * len(detokenizer.push(token) if detokenizer else str(token))
+            if not detokenizer:
+                owners.append(None)  # the space after an id
+        self._states[index] = detokenizer, owners, len(output.token_ids)
         runs = groupby(range(start, len(text)), lambda place: owners[place] if place < len(owners) else None)
         return "".join(self._mark(proposer, "".join(text[place] for place in places)) for proposer, places in runs)
 
     def legend(self, result: forerun.RequestOutput) -> str:
         counts = result.speculation.accepted_by
         own = sum(len(output.token_ids) for output in result.outputs) - sum(counts.values())
-        return ", ".join(
-            [*(self._mark(name, f"{count} from {name}") for name, count in counts.items()), f"{own} not drafted"]
-        )
+        drafted = [self._mark(name, f"{count} from {name}") for name, count in counts.items()]
+        return ", ".join([*drafted, f"{own} not drafted"])

@@ -26,19 +26,18 @@ def _any_of(schemas: list[_Schema]) -> _Schema:
 
 
 def _properties(model: type[BaseModel], owner: str, definitions: _Schema) -> _Schema:
-    """What it refers to goes into `definitions`, under its owner's name."""
+    """The schemas of a model's fields. The types that they refer to go into `definitions`, under `owner`'s name."""
     try:
         schema = model.model_json_schema(ref_template=f"#/$defs/{owner}.{{model}}")
     except Exception:  # it has a type that JSON cannot describe
         return {field.alias or name: {} for name, field in model.model_fields.items()}
     definitions |= {f"{owner}.{name}": one for name, one in schema.get("$defs", {}).items()}
-    return {
-        name: {key: one[key] for key in one if key != "title"} for name, one in schema.get("properties", {}).items()
-    }
+    properties = schema.get("properties", {})
+    return {name: {key: one[key] for key in one if key != "title"} for name, one in properties.items()}
 
 
 def _options(plugins: list[Registration], definitions: _Schema) -> _Schema:
-    """Several may share a key, and vLLM's configs write null for any that is not set."""
+    """The schemas of the plugins' options. Plugins may share a key, and vLLM's configs write null for an unset one."""
     forms: dict[str, list[_Schema]] = {}
     for one in plugins:
         spelt = [(key, {"const": value}) for key, value in one.spellings]
@@ -47,18 +46,18 @@ def _options(plugins: list[Registration], definitions: _Schema) -> _Schema:
     return {name: _any_of([*schemas, {"type": "null"}]) for name, schemas in sorted(forms.items())}
 
 
-def config_schema(registry: Registry) -> _Schema:
+def config_schema() -> _Schema:
+    registry = Registry()
     proposers, acceptors, observers = (
         [one for _, one in sorted(registry.registered[kind].items())] for kind in ("proposer", "acceptor", "observer")
     )
-    definitions, names = _Schema(), [one.name for one in proposers]
+    names = [one.name for one in proposers]
+    definitions: _Schema = {}
     definitions["proposer"] = _table(_options(proposers, definitions) | _LIMITS | {"method": {"enum": names}})
     listed = {"type": "array", "minItems": 1, "items": {"anyOf": [{"enum": names}, {"$ref": "#/$defs/proposer"}]}}
+    one_or_several = [{"enum": [*names, NO_METHOD, None]}, listed]
     choices = {
-        "method": {
-            "description": "A proposer, or a list to combine.",
-            "anyOf": [{"enum": [*names, NO_METHOD, None]}, listed],
-        },
+        "method": {"description": "A proposer, or a list to combine.", "anyOf": one_or_several},
         "acceptance": {"description": "The acceptor.", "enum": [*(one.name for one in acceptors), None]},
     }
     switches = {name: {"enum": [False, None]} for name in SWITCHES}

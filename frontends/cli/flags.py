@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args,
 
 import typer
 from pydantic import BaseModel, Field
+from pydantic.fields import FieldInfo
 
 from forerun.core.config.settings import Settings
 from forerun.core.config.spelling import fold_keys
@@ -16,7 +17,7 @@ from forerun.core.config.user_files import parse_json
 from forerun.core.errors import ConfigError
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
-_SETTINGS_PANEL = "Settings"
+_ALIASES = {"speculative_config": ["-sc"]}
 ConfigFile: TypeAlias = Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of settings.")]
 
 
@@ -34,61 +35,56 @@ def _flag_type(annotation: Any) -> tuple[Any, str | None]:
     return annotation if annotation in (bool, int, float) else str, None
 
 
-def flags_from(
-    model: type[BaseModel], panel: str, skip: Collection[str] = (), aliases: Mapping[str, str] | None = None
-) -> Callable[[_Command], _Command]:
+def _parameter(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
+    """The keyword parameter from which typer makes a field's flag."""
+    kind, metavar = _flag_type(field.annotation)
+    flag = name.replace("_", "-")
+    names = [f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}", *_ALIASES.get(name, ())]
+    notes = [field.description or ""]
+    if metavar == "NAME":
+        notes.append(f"One of {', '.join(get_args(field.annotation))}.")
+    if get_origin(kind) is list:
+        notes.append("Repeatable.")
+    elif isinstance(field.default, int | float | str):
+        notes.append(f"Default: {field.default}.")
+    option = typer.Option(*names, help=" ".join(notes), metavar=metavar, rich_help_panel=panel, show_default=False)
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def flags_from(model: type[BaseModel], panel: str, skip: Collection[str] = ()) -> Callable[[_Command], _Command]:
     """Give a command that takes `**flags` one flag for each field. A flag that is not given arrives as None."""
 
     def decorate(command: _Command) -> _Command:
         parameters = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
-        for name, field in model.model_fields.items():
-            if name in skip:
-                continue
-            (kind, metavar), flag = _flag_type(field.annotation), name.replace("_", "-")
-            names = [f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"]
-            names += [aliases[name]] if aliases and name in aliases else []
-            notes = [field.description or ""]
-            if metavar == "NAME":
-                notes.append(f"One of {', '.join(get_args(field.annotation))}.")
-            if get_origin(kind) is list:
-                notes.append("Repeatable.")
-            elif isinstance(field.default, int | float | str):
-                notes.append(f"Default: {field.default}.")
-            option = typer.Option(
-                *names, help=" ".join(notes), metavar=metavar, rich_help_panel=panel, show_default=False
-            )
-            annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-            parameters.append(
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-            )
+        parameters += [_parameter(name, field, panel) for name, field in model.model_fields.items() if name not in skip]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return command
 
     return decorate
 
 
-def settings_flags(command: _Command, skip: Collection[str] = ()) -> _Command:
-    return flags_from(Settings, _SETTINGS_PANEL, skip, aliases={"speculative_config": "-sc"})(command)
-
-
 class _Shortcuts(BaseModel):
+    """Flags that each set one key of the speculative config."""
+
     spec_method: str | None = Field(default=None, description="Sets 'method' in the speculative config.")
     spec_model: str | None = Field(default=None, description="Sets its 'model'.")
     spec_tokens: int | None = Field(default=None, description="Sets its 'num_speculative_tokens'.")
 
 
-def speculation_flags(command: _Command) -> _Command:
-    return flags_from(_Shortcuts, _SETTINGS_PANEL)(command)
+def engine_flags(command: _Command) -> _Command:
+    """Give a command a flag for every setting, and the `--spec-*` shortcuts."""
+    return flags_from(_Shortcuts, "Settings")(flags_from(Settings, "Settings")(command))
 
 
 def with_shortcuts(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that were given, for a command with `settings_flags` and `speculation_flags`."""
-    config, method = flags["speculative_config"], flags["spec_method"]
+    """The settings that were given to a command with `engine_flags`, with the shortcuts merged in."""
+    config = flags["speculative_config"]
     table = {} if config is None else parse_json(config, "--speculative-config")
     if not isinstance(table, dict):
         raise ConfigError(f'--speculative-config must be a JSON object such as {{"method": ...}}, not {config}')
     table = fold_keys(table, "--speculative-config")
-    values = (method and method_names(method), flags["spec_model"], flags["spec_tokens"])
+    values = (flags["spec_method"] and method_names(flags["spec_method"]), flags["spec_model"], flags["spec_tokens"])
     for key, value in zip(("method", "model", "num_speculative_tokens"), values, strict=True):
         if value is not None and table.setdefault(key, value) != value:
             raise ConfigError(f"{key!r} is set both in --speculative-config and by its own flag; drop one")
@@ -96,7 +92,7 @@ def with_shortcuts(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def method_names(text: str) -> str | list[str]:
-    """A flag's `method`, in which commas or plus signs join several."""
+    """Read a flag's `method`, in which commas or plus signs join several names."""
     names = [name.strip() for name in re.split("[,+]", text)]
     return names if names[1:] else text
 

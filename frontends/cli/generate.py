@@ -4,7 +4,6 @@ import atexit
 import dataclasses
 import gc
 import json
-import math
 import sys
 import time
 from pathlib import Path
@@ -16,7 +15,7 @@ import forerun
 from forerun.core.api.params import SamplingParams
 from forerun.core.config.user_files import parse_json
 from forerun.frontends.cli.colours import Painter
-from forerun.frontends.cli.flags import ConfigFile, flags_from, given, settings_flags, speculation_flags, with_shortcuts
+from forerun.frontends.cli.flags import ConfigFile, engine_flags, flags_from, given, with_shortcuts
 
 
 def _read_params(flags: dict[str, Any], as_json: bool) -> SamplingParams:
@@ -32,9 +31,8 @@ def _read_prompt(argument: str) -> str:
     try:
         text = sys.stdin.read() if argument == "-" else argument
     except UnicodeDecodeError as error:
-        raise forerun.RequestError(
-            f"standard input is not {error.encoding} at byte {error.start}; convert it"
-        ) from None
+        problem = f"standard input is not {error.encoding} at byte {error.start}"
+        raise forerun.RequestError(f"{problem}; convert it") from None
     if not text:
         raise forerun.RequestError("the prompt is empty; give some text")
     return text
@@ -58,22 +56,27 @@ def _text_prompt(engine: "forerun.Engine", text: str, raw: bool) -> Any:
 
 @dataclasses.dataclass
 class _Printer:
+    """Prints each completion's text as it grows."""
+
     as_ids: bool
     painter: Painter | None
     printed: dict[int, int] = dataclasses.field(default_factory=dict)  # characters, by completion
 
     def print_new(self, result: forerun.RequestOutput, index: int = 0) -> None:
-        output, start = result.outputs[index], self.printed.get(index, 0)
+        output = result.outputs[index]
+        start = self.printed.get(index, 0)
         text = " ".join(map(str, output.token_ids)) if self.as_ids else output.text
         print(self.painter.paint(result, index, text, start) if self.painter else text[start:], end="", flush=True)
         self.printed[index] = len(text)
 
 
 def _run(engine: "forerun.Engine", printer: _Printer | None) -> tuple["forerun.RequestOutput", dict[str, float | None]]:
-    start, first, first_count = time.perf_counter(), None, 0
+    start = time.perf_counter()
+    first, first_count = None, 0  # when the first tokens came, and how many
     while True:
         for result in engine.step():
-            now, count = time.perf_counter(), sum(len(output.token_ids) for output in result.outputs)
+            now = time.perf_counter()
+            count = sum(len(output.token_ids) for output in result.outputs)
             if first is None:
                 first, first_count = now, count
             if printer:
@@ -93,23 +96,18 @@ def _start(config: Path | None, settings: dict[str, Any]) -> "forerun.Engine":
         atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no infinity, so an excluded token's logprob is written as -9999, as in OpenAI's API."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return -9999.0 if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def _as_json(result: "forerun.RequestOutput", timing: dict[str, float | None]) -> str:
-    data, counts = dataclasses.asdict(result), result.speculation
+    data = dataclasses.asdict(result)
+    counts = result.speculation
     data["speculation"] |= {"tokens_per_pass": counts.tokens_per_pass, "acceptance_rate": counts.acceptance_rate}
-    return json.dumps(_finite(data | {"timing": timing}))
+    # JSON has no infinity, so an excluded token's logprob is written as -9999, as in OpenAI's API.
+    finite = json.loads(json.dumps(data), parse_constant=lambda _: -9999.0)
+    return json.dumps(finite | {"timing": timing})
 
 
 def _summary(result: "forerun.RequestOutput", timing: dict[str, float | None]) -> str:
-    counts, tokens = result.speculation, sum(len(output.token_ids) for output in result.outputs)
+    counts = result.speculation
+    tokens = sum(len(output.token_ids) for output in result.outputs)
     rate = timing["tokens_per_second"] or tokens / (timing["seconds"] or 1)
     return (
         f"{tokens} tokens, {rate:.1f} tokens per second, {counts.tokens_per_pass:.2f} tokens per pass "
@@ -118,8 +116,7 @@ def _summary(result: "forerun.RequestOutput", timing: dict[str, float | None]) -
     )
 
 
-@speculation_flags
-@settings_flags
+@engine_flags
 @flags_from(SamplingParams, "Sampling", skip=["logits_processors", "max_tokens"])
 def generate(
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
@@ -140,7 +137,8 @@ def generate(
     ] = None,
     **flags: Any,
 ) -> None:
-    params, settings = _read_params(flags | {"max_tokens": max_tokens}, as_json), with_shortcuts(flags)
+    params = _read_params(flags | {"max_tokens": max_tokens}, as_json)
+    settings = with_shortcuts(flags)
     text = _read_prompt(prompt)
     by_ids = _id_prompt(text) if as_ids else None
     if show_drafts and as_json:

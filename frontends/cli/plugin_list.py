@@ -2,15 +2,14 @@
 
 import json
 import textwrap
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-if TYPE_CHECKING:
-    from forerun.core.registry.registry import Registry
 
+def _installed() -> list[dict[str, Any]]:
+    from forerun.core.registry.registry import Registry  # it imports torch, which --help must not wait for
 
-def _installed(registry: "Registry") -> list[dict[str, Any]]:
     return [
         {
             "kind": one.kind,
@@ -28,7 +27,7 @@ def _installed(registry: "Registry") -> list[dict[str, Any]]:
             },
             "also_chosen_by": [{key: value} for key, value in one.spellings],
         }
-        for registered in registry.registered.values()
+        for registered in Registry().registered.values()
         for _, one in sorted(registered.items())
     ]
 
@@ -37,13 +36,12 @@ def plugins(
     as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
     schema: Annotated[bool, typer.Option("--schema", help="Print a JSON Schema of config files for them.")] = False,
 ) -> None:
-    from forerun.core.registry.registry import Registry  # it imports torch, which --help must not wait for
-    from forerun.frontends.cli.config_schema import config_schema
-
     if schema:
-        print(json.dumps(config_schema(Registry()), indent=2))
+        from forerun.frontends.cli.config_schema import config_schema
+
+        print(json.dumps(config_schema(), indent=2))
         return
-    installed = _installed(Registry())
+    installed = _installed()
     if as_json:
         print(json.dumps(installed, default=str))
         return

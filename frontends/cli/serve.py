@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -12,14 +13,14 @@ from pydantic import ValidationError
 
 from forerun.core.config.settings import API_KEY_VARIABLE, Settings, load_settings
 from forerun.core.errors import ConfigError, explain
-from forerun.frontends.cli.flags import ConfigFile, flags_from, given, settings_flags, speculation_flags, with_shortcuts
+from forerun.frontends.cli.flags import ConfigFile, engine_flags, flags_from, given, with_shortcuts
 from forerun.frontends.server.options import DRAIN_SECONDS, ServerOptions
 
-_RAY = "Ray Serve"
+_ray_option = partial(typer.Option, rich_help_panel="Ray Serve")
 
 
 def _bind(options: ServerOptions) -> socket.socket:
-    """Before the model loads, so that a port in use is refused at once. It listens only when all is ready."""
+    """Bind the port without listening yet, so that one in use is refused before the model loads."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
@@ -43,24 +44,18 @@ def _serve_here(settings: Settings, options: ServerOptions) -> None:
             # uvicorn drains on a signal and then raises it again, which would skip closing the plugins.
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
             print(f"Serving {service.name} on http://{f'[{host}]' if ':' in host else host}:{port}", file=sys.stderr)
-            uvicorn.Server(
-                uvicorn.Config(
-                    make_app(service), log_level="warning", lifespan="off", timeout_graceful_shutdown=DRAIN_SECONDS
-                )
-            ).run([bound])
+            app = make_app(service)
+            config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=DRAIN_SECONDS)
+            uvicorn.Server(config).run([bound])
 
 
-@speculation_flags
-@settings_flags
+@engine_flags
 @flags_from(ServerOptions, "Server")
 def serve(
     config: ConfigFile = None,
-    ray_replicas: Annotated[
-        int | None, typer.Option(min=1, help="Run this many engines under Ray Serve.", rich_help_panel=_RAY)
-    ] = None,
+    ray_replicas: Annotated[int | None, _ray_option(min=1, help="Run this many engines under Ray Serve.")] = None,
     ray_address: Annotated[
-        str | None,
-        typer.Option(help="Of an existing cluster, or 'auto'. Default: start one here.", rich_help_panel=_RAY),
+        str | None, _ray_option(help="Of an existing cluster, or 'auto'. Default: start one here.")
     ] = None,
     **flags: Any,
 ) -> None:

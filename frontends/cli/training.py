@@ -4,7 +4,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,17 +12,11 @@ import typer
 import forerun
 from forerun.core.config.settings import Settings
 from forerun.core.config.user_files import parse_json
-from forerun.frontends.cli.flags import (
-    ConfigFile,
-    flags_from,
-    given,
-    settings_flags,
-    speculation_flags,
-    with_shortcuts,
-)
+from forerun.frontends.cli.flags import ConfigFile, engine_flags, flags_from, given, with_shortcuts
 from forerun.frontends.prompt_files import read_questions
 from forerun.training.options import TRAINING_SETTINGS, CollectOptions, TrainOptions
 
+_PROMPTS_HELP = "Text with a prompt on each line, or JSON Lines. Default: the model writes its own."
 _ENDINGS = {
     "prompts": "every prompt has its reply",
     "minutes": "the time is up; run it again to add more",
@@ -33,7 +26,7 @@ _ENDINGS = {
 
 @contextmanager
 def _resumable() -> Iterator[None]:
-    """Lets a scheduler's request to stop end the work as tidily as Ctrl-C does."""
+    """Let SIGTERM, which job schedulers send, end the work as tidily as Ctrl-C does."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -44,17 +37,10 @@ def _resumable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-@speculation_flags
-@settings_flags
+@engine_flags
 @flags_from(CollectOptions, "Collecting")
 def collect(
-    prompts: Annotated[
-        Path | None,
-        typer.Option(
-            help="Text with a prompt on each line, or JSON Lines. Default: the model writes its own.",
-            rich_help_panel="Collecting",
-        ),
-    ] = None,
+    prompts: Annotated[Path | None, typer.Option(help=_PROMPTS_HELP, rich_help_panel="Collecting")] = None,
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
@@ -68,7 +54,7 @@ def collect(
     )
 
 
-@partial(settings_flags, skip=Settings.model_fields.keys() - TRAINING_SETTINGS)
+@flags_from(Settings, "Settings", skip=Settings.model_fields.keys() - TRAINING_SETTINGS)
 @flags_from(TrainOptions, "Training")
 def train(config: ConfigFile = None, **flags: Any) -> None:
     keywords = given(flags, Settings) | given(flags, TrainOptions)

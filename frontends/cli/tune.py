@@ -17,31 +17,29 @@ from forerun.core.errors import ConfigError, ForerunError
 from forerun.frontends.bench import display
 from forerun.frontends.bench.backends import ForerunBackend
 from forerun.frontends.bench.figures import summarise
-from forerun.frontends.bench.race import make_tasks, race
-from forerun.frontends.cli import bench_arguments as takes
+from forerun.frontends.bench.trials import make_tasks, run_trials
+from forerun.frontends.cli import bench_flags
 from forerun.frontends.cli.flags import ConfigFile, given
 
 _STAND_IN = "filler"  # it drafts nothing real
 
 
 def _lasting(model: str) -> str:
-    """A name that means the same from any working folder."""
+    """Return a name for the model that means the same from any working folder."""
     return os.path.abspath(model) if os.path.isdir(model) else model
 
 
 def _candidates(drafters: Sequence[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Those that the user's drafters make, and those of the installed proposers that need no option."""
+    """The speculative configs to try: those with the user's drafters, and those of proposers that need no option."""
     from forerun.core.registry.registry import Registry
 
     installed = list(Registry().registered["proposer"].values())
     defaults: list[Any] = [one.name for one in installed if one.default]
-    ready = [
-        one for one in installed if not any(field.is_required() for field in one.plugin.Options.model_fields.values())
-    ]
+    ready = [one for one in installed if not any(f.is_required() for f in one.plugin.Options.model_fields.values())]
     names = [one.name for one in ready if one.name != _STAND_IN]
     lists = [defaults, *([name, *defaults] for name in names if name not in defaults)]
     loaded = [config for name in drafters for config in ({"model": name}, {"method": [{"model": name}, *defaults]})]
-    return loaded, [*({"method": members} for members in lists if members[1:]), *({"method": name} for name in names)]
+    return loaded, [*({"method": several} for several in lists if several[1:]), *({"method": name} for name in names)]
 
 
 def _scores(trials: Sequence[Mapping[str, Any]]) -> dict[str, float]:
@@ -54,39 +52,40 @@ def _scores(trials: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     }
 
 
-@takes.race_flags
+@bench_flags.settings_flags
 def tune(
     out: Annotated[Path, typer.Option(help="The TOML, YAML or JSON config file to write.")] = Path("forerun.toml"),
     force: Annotated[bool, typer.Option("--force", help="Replace that file if it exists.")] = False,
     drafter: Annotated[
         list[str] | None, typer.Option(help="A draft model or head to try, alone and with the default. Repeatable.")
     ] = None,
-    method: takes.Methods = None,
-    concurrency: takes.Concurrencies = None,
-    temperature: takes.Temperatures = None,
-    max_tokens: takes.MaxTokens = 128,
-    prompts: takes.Prompts = None,
-    ids: takes.Ids = None,
-    category: takes.Categories = None,
-    limit: takes.Limit = None,
-    raw: takes.Raw = False,
+    method: bench_flags.Methods = None,
+    concurrency: bench_flags.Concurrencies = None,
+    temperature: bench_flags.Temperatures = None,
+    max_tokens: bench_flags.MaxTokens = 128,
+    prompts: bench_flags.Prompts = None,
+    ids: bench_flags.Ids = None,
+    category: bench_flags.Categories = None,
+    limit: bench_flags.Limit = None,
+    raw: bench_flags.Raw = False,
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
-    settings = takes.read_settings(config, flags)
-    loads = takes.read_loads(concurrency, temperature, max_tokens, settings)
-    questions = takes.choose_questions(prompts, ids, category, limit, loads, restarts=True)
-    takes.require_output(out, "--out", SUFFIXES, [prompts])
+    settings = bench_flags.read_settings(config, flags)
+    loads = bench_flags.read_loads(concurrency, temperature, max_tokens, settings)
+    questions = bench_flags.choose_questions(prompts, ids, category, limit, loads, restarts=True)
+    bench_flags.require_output(out, "--out", SUFFIXES, [prompts])
     if out.exists() and not force:
         raise ConfigError(f"{out} exists; name another file with --out, or replace it with --force")
     loaded, installed = _candidates([_lasting(name) for name in drafter or ()])
-    asked = [*takes.read_methods(method or (), settings).values(), *takes.adjusted(loaded, settings)]
-    configs = takes.by_name([*asked, *takes.adjusted(installed, settings)])
+    asked = [*bench_flags.read_methods(method or (), settings).values(), *bench_flags.adjusted(loaded, settings)]
+    configs = bench_flags.by_name([*asked, *bench_flags.adjusted(installed, settings)])
 
     from forerun.core.registry.plugin_set import load_target  # it imports torch, which --help must not wait for
 
-    target, backends = load_target(settings), []
+    target = load_target(settings)
     tasks = make_tasks(questions, target.model, raw, max_tokens)
+    backends = []
     with ExitStack() as cleanup:
         for name, table in configs.items():
             cleanup.callback((backend := ForerunBackend(name, target, settings, table)).close)
@@ -97,11 +96,11 @@ def tune(
                 if table in asked:
                     raise
                 print(f"note: {name} is passed over: {error}", file=sys.stderr)
-        trials = summarise(race(backends, tasks, loads))
+        trials = summarise(run_trials(backends, tasks, loads))
 
     display.print_tables(trials)
     best, speedup = max(_scores(trials).items(), key=lambda pair: pair[1])
-    # Variables belong to this machine, so only the model is taken from them.
+    # Environment variables belong to this machine, so only the model is taken from them.
     named = {"model", *given(flags, Settings), *map(fold, read_config(config).table if config else ())}
     kept = settings.model_dump(mode="json", include=named, exclude_none=True)
     kept |= {key: _lasting(kept[key]) for key in ("model", "tokenizer") if key in kept}

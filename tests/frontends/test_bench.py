@@ -13,7 +13,7 @@ from forerun.frontends.bench.backends import Clock, ForerunBackend, Load, Reply,
 from forerun.frontends.bench.builtin import PROMPTS
 from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.prompts import load_questions
-from forerun.frontends.bench.race import Run, Trial
+from forerun.frontends.bench.trials import Run, Trial
 from forerun.frontends.prompt_files import Question
 from support import PLAIN, greedy
 
@@ -82,9 +82,9 @@ def test_prompts_are_chosen_by_id_and_category_and_none_comes_twice_or_from_the_
 
 def test_figures_are_those_worked_out_by_hand():
     def run(name, seconds, *replies):
-        lane = ForerunBackend.__new__(ForerunBackend)
-        lane.name, lane.describe = name, dict
-        return Run(lane, Clock(seconds), [Reply(*times, tokens=len(ids), ids=ids) for *times, ids in replies])
+        backend = ForerunBackend.__new__(ForerunBackend)
+        backend.name, backend.describe = name, dict
+        return Run(backend, Clock(seconds), [Reply(*times, tokens=len(ids), ids=ids) for *times, ids in replies])
 
     plain = run("plain", 10, (0, 1, 5, [1] * 5), (5, 8, 10, [2] * 3))
     fast = run("fast", 8, (0, 1, 2, [1] * 5), (2, 4, 8, [3] * 3))

@@ -31,6 +31,12 @@ def test_json_holds_what_the_python_api_gives_for_the_same_flags(cli, text_model
         assert printed["cumulative_logprob"] == output.cumulative_logprob and len(printed["logprobs"]) == 12
 
 
+def test_json_writes_an_excluded_tokens_logprob_as_a_finite_number(cli, text_model):
+    flags = "--top-k 1 --logprobs 2 --logprobs-mode processed_logprobs --max-tokens 1 --no-warm-up --json hi"
+    [row] = json.loads(cli("generate", "--model", text_model, *flags.split())[1])["outputs"][0]["logprobs"]
+    assert [entry["logprob"] for entry in row.values()] == [0, -9999]
+
+
 def test_a_flag_beats_the_config_file_and_generation_runs_to_the_contexts_end(cli, text_model, tmp_path):
     (tmp_path / "c.yaml").write_text(f"model: {text_model}\nmax_model_len: 100\n")
     _, out, _ = cli(

@@ -1,7 +1,8 @@
-"""Runs lanes over the same prompts in short turns, so that a machine whose speed drifts slows all of them alike."""
+"""Runs backends over the same prompts in short turns, so that a machine whose speed drifts slows all of them alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 from tqdm import tqdm
@@ -11,13 +12,13 @@ from forerun.frontends.bench.backends import Backend, Clock, Load, Reply, Task
 from forerun.frontends.prompt_files import Question
 
 _TURN_SECONDS = 0.5
-_OPENER = Question("", "", ({"role": "user", "content": "Name two colours."},))
-_OPENER_TOKENS = 8
+_WARM_UP = Question("", "", ({"role": "user", "content": "Name two colours."},))
+_WARM_UP_TOKENS = 8
 
 
 @dataclass
 class Run:
-    """One lane under one load."""
+    """One backend's replies and timings under one load."""
 
     backend: Backend
     clock: Clock = field(default_factory=Clock)
@@ -27,27 +28,28 @@ class Run:
 
 @dataclass(frozen=True)
 class Trial:
+    """Every backend's run over the same tasks under one load."""
+
     load: Load
     tasks: Sequence[Task]
     runs: Sequence[Run]  # the first is plain decoding's
 
 
 def make_tasks(questions: Sequence[Question], model: Any, raw: bool, max_tokens: int) -> list[Task]:
-    """With the untimed opener first."""
+    """Tokenize the questions. The first task is an extra one, for the untimed warm-up."""
     if (tokenizer := model.tokenizer) is None:
         raise ConfigError(f"{model.name!r} has no tokenizer for the prompts; name one with --tokenizer")
-    tasks, chat = [], bool(tokenizer.wrapped.chat_template) and not raw
-    for seed, question in enumerate([_OPENER, *questions]):
+    chat = bool(tokenizer.wrapped.chat_template) and not raw
+    tasks = []
+    for seed, question in enumerate([_WARM_UP, *questions]):
         try:
             if not chat and (len(question.messages) > 1 or not isinstance(question.messages[0]["content"], str)):
                 raise RequestError("a conversation needs a chat template; give plain text, or choose a chat model")
             text = tokenizer.render_chat(question.messages, {}) if chat else question.messages[0]["content"]
             ids = tokenizer.encode(text, special_tokens=not chat)
             if seed and len(ids) + max_tokens > model.max_context:
-                raise RequestError(
-                    f"its {len(ids)} tokens and {max_tokens} more exceed the context of {model.max_context}; "
-                    "lower --max-tokens, or leave it out"
-                )
+                problem = f"its {len(ids)} tokens and {max_tokens} more exceed the context of {model.max_context}"
+                raise RequestError(f"{problem}; lower --max-tokens, or leave it out")
         except RequestError as error:
             raise RequestError(f"prompt {question.id}: {error}") from None
         tasks.append(Task(question, ids, None if chat else text, seed))
@@ -59,29 +61,20 @@ def prompts_needed(loads: Sequence[Load], restarts: bool) -> int:
     return max(concurrencies) if restarts else sum(concurrencies)
 
 
-def require_prompts(count: int, loads: Sequence[Load], restarts: bool) -> None:
-    if count < (needed := prompts_needed(loads, restarts)):
-        reason = "" if restarts else ", as a server cannot be made to forget them between loads"
-        raise ConfigError(
-            f"no engine may see a prompt twice, so this needs {needed} prompts{reason}, and there are {count}; "
-            "give more with --prompts, or lower --concurrency"
-        )
+def _split(tasks: Sequence[Task], loads: Sequence[Load]) -> list[Sequence[Task]]:
+    """Give each load tasks of its own: as many as its concurrency, and an even share of the rest."""
+    spare = range(len(tasks) - prompts_needed(loads, restarts=False))
+    sizes = [load.concurrency + len(spare[index :: len(loads)]) for index, load in enumerate(loads)]
+    return [tasks[start:end] for start, end in pairwise([0, *accumulate(sizes)])]
 
 
-def _deal(tasks: Sequence[Task], loads: Sequence[Load]) -> list[Sequence[Task]]:
-    """A share of the tasks for each load."""
-    spare, hands, start = len(tasks) - prompts_needed(loads, restarts=False), [], 0
-    for index, load in enumerate(loads):
-        hands.append(tasks[start : (start := start + load.concurrency + len(range(index, spare, len(loads))))])
-    return hands
-
-
-def _run_heat(backends: Sequence[Backend], tasks: Sequence[Task], load: Load) -> Trial:
-    runs, before = [Run(backend) for backend in backends], [backend.phase_seconds() for backend in backends]
+def _run_trial(backends: Sequence[Backend], tasks: Sequence[Task], load: Load) -> Trial:
+    runs = [Run(backend) for backend in backends]
+    before = [backend.phase_seconds() for backend in backends]
     going = {index: run.backend.run(tasks, load, run.clock, run.replies) for index, run in enumerate(runs)}
 
     def progress(index: int) -> float:
-        """In tasks."""
+        """How many tasks a backend has done, with fractions for the open ones."""
         replies = runs[index].replies
         done, open_ones = replies[: -load.concurrency], replies[-load.concurrency :]
         return len(done) + sum(reply.tokens for reply in open_ones) / load.max_tokens
@@ -104,14 +97,14 @@ def _run_heat(backends: Sequence[Backend], tasks: Sequence[Task], load: Load) ->
     return Trial(load, tasks, runs)
 
 
-def race(backends: Sequence[Backend], tasks: Sequence[Task], loads: Sequence[Load]) -> list[Trial]:
-    """`tasks` are from `make_tasks`. Every load gets fresh engines, or if one cannot restart, fresh prompts."""
-    opener, *timed = tasks
-    hands = [timed] * len(loads) if all(backend.restarts for backend in backends) else _deal(timed, loads)
+def run_trials(backends: Sequence[Backend], tasks: Sequence[Task], loads: Sequence[Load]) -> list[Trial]:
+    """Time the tasks from `make_tasks`. Every load gets fresh engines, or if one cannot restart, fresh prompts."""
+    warm_up, *timed = tasks
+    shares = [timed] * len(loads) if all(backend.restarts for backend in backends) else _split(timed, loads)
     trials: list[Trial] = []
-    for load, hand in zip(loads, hands, strict=True):
+    for load, share in zip(loads, shares, strict=True):
         for backend in (backend for backend in backends if backend.restarts or not trials):
             backend.restart(load, max(len(task.ids) for task in tasks))
-            list(backend.run([opener], Load(1, load.temperature, min(_OPENER_TOKENS, load.max_tokens)), Clock(), []))
-        trials.append(_run_heat(backends, hand, load))
+            list(backend.run([warm_up], Load(1, load.temperature, min(_WARM_UP_TOKENS, load.max_tokens)), Clock(), []))
+        trials.append(_run_trial(backends, share, load))
     return trials

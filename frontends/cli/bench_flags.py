@@ -1,4 +1,4 @@
-"""What `bench` and `tune` both take, and the checks that come before any model is loaded."""
+"""The flags that `bench` and `tune` share, and the checks on them that come before any model is loaded."""
 
 import math
 import os
@@ -15,37 +15,27 @@ from forerun.core.config.user_files import parse_json
 from forerun.core.errors import ConfigError
 from forerun.frontends.bench.backends import Load
 from forerun.frontends.bench.prompts import load_questions
-from forerun.frontends.bench.race import prompts_needed, require_prompts
-from forerun.frontends.cli.flags import given, method_names, settings_flags
+from forerun.frontends.bench.trials import prompts_needed
+from forerun.frontends.cli.flags import flags_from, given, method_names
 from forerun.frontends.prompt_files import Question
 
 _Number = TypeVar("_Number", int, float)
 PLAIN, DEFAULT = "plain", "default"
-_PROMPTS = "Prompts"
-race_flags = partial(settings_flags, skip=("trace", "logprobs_mode", "max_logprobs"))
 _SHORT = {"num_speculative_tokens": "k"}
+_Values: TypeAlias = Sequence[str] | None  # of a repeatable flag
 
-
-def _option(*names: str, help: str, panel: str | None = None, **options: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **options)
-
-
-Methods: TypeAlias = Annotated[
-    list[str] | None,
-    _option(
-        "--method",
-        "-m",
-        metavar="NAME|JSON",
-        help="A method, several joined by commas, a whole speculative config, or 'default'. Repeatable.",
-    ),
-]
+settings_flags = flags_from(Settings, "Settings", skip=("trace", "logprobs_mode", "max_logprobs"))
+_option = partial(typer.Option, show_default=False)
+_prompt_option = partial(_option, rich_help_panel="Prompts")
+_METHOD_HELP = "A method, several joined by commas, a whole speculative config, or 'default'. Repeatable."
+Methods: TypeAlias = Annotated[list[str] | None, _option("--method", "-m", metavar="NAME|JSON", help=_METHOD_HELP)]
 Prompts: TypeAlias = Annotated[
-    Path | None, _option(help="Text with a prompt on each line, JSON Lines or JSON. Default: our own.", panel=_PROMPTS)
+    Path | None, _prompt_option(help="Text with a prompt on each line, JSON Lines or JSON. Default: our own.")
 ]
-Ids: TypeAlias = Annotated[list[str] | None, _option(help="Take only these, joined by commas.", panel=_PROMPTS)]
-Categories: TypeAlias = Annotated[list[str] | None, _option(help="Take only these kinds.", panel=_PROMPTS)]
-Limit: TypeAlias = Annotated[int | None, _option(help="Take only the first so many.", panel=_PROMPTS, min=1)]
-Raw: TypeAlias = Annotated[bool, _option("--raw", help="Apply no chat template.", panel=_PROMPTS)]
+Ids: TypeAlias = Annotated[list[str] | None, _prompt_option(help="Take only these, joined by commas.")]
+Categories: TypeAlias = Annotated[list[str] | None, _prompt_option(help="Take only these kinds.")]
+Limit: TypeAlias = Annotated[int | None, _prompt_option(help="Take only the first so many.", min=1)]
+Raw: TypeAlias = Annotated[bool, _prompt_option("--raw", help="Apply no chat template.")]
 MaxTokens: TypeAlias = Annotated[int, _option(help="Most tokens in a reply. Default: 128.", min=2)]
 Concurrencies: TypeAlias = Annotated[
     list[str] | None, _option(metavar="N,N", help="Requests at once; each figure is run. Default: 1.")
@@ -53,12 +43,12 @@ Concurrencies: TypeAlias = Annotated[
 Temperatures: TypeAlias = Annotated[list[str] | None, _option(metavar="T,T", help="Each is run. Default: 0.")]
 
 
-def _words(values: Sequence[str] | None) -> list[str]:
-    """Of a flag that may be repeated, or joined by commas."""
+def _words(values: _Values) -> list[str]:
+    """The distinct values of a flag that may be repeated, or joined by commas."""
     return list(dict.fromkeys(word.strip() for value in values or () for word in value.split(",") if word.strip()))
 
 
-def _numbers(values: Sequence[str] | None, flag: str, kind: Callable[[str], _Number], least: _Number) -> list[_Number]:
+def _numbers(values: _Values, flag: str, kind: Callable[[str], _Number], least: _Number) -> list[_Number]:
     try:
         numbers = [kind(word) for word in _words(values)]
     except ValueError:
@@ -68,26 +58,26 @@ def _numbers(values: Sequence[str] | None, flag: str, kind: Callable[[str], _Num
     return numbers or [least]
 
 
-def read_loads(
-    concurrency: Sequence[str] | None, temperature: Sequence[str] | None, max_tokens: int, settings: Settings
-) -> list[Load]:
-    counts, trials = _numbers(concurrency, "--concurrency", int, 1), _numbers(temperature, "--temperature", float, 0.0)
+def read_loads(concurrency: _Values, temperature: _Values, max_tokens: int, settings: Settings) -> list[Load]:
+    counts = _numbers(concurrency, "--concurrency", int, 1)
+    temperatures = _numbers(temperature, "--temperature", float, 0.0)
     if max(counts) > settings.max_num_seqs:
         raise ConfigError(f"--concurrency {max(counts)} exceeds max_num_seqs ({settings.max_num_seqs}); raise that")
-    return [Load(count, trial, max_tokens) for count in counts for trial in trials]
+    return [Load(count, one, max_tokens) for count in counts for one in temperatures]
 
 
 def choose_questions(
-    path: Path | None,
-    ids: Sequence[str] | None,
-    categories: Sequence[str] | None,
-    limit: int | None,
-    loads: Sequence[Load],
-    restarts: bool,
+    path: Path | None, ids: _Values, categories: _Values, limit: int | None, loads: Sequence[Load], restarts: bool
 ) -> list[Question]:
-    """Enough for the loads. `restarts` is whether every engine can be made to forget them between loads."""
-    questions = load_questions(path, _words(ids), _words(categories), limit, prompts_needed(loads, restarts))
-    require_prompts(len(questions), loads, restarts)
+    """Choose enough prompts for the loads. `restarts` says that every engine can forget them between loads."""
+    needed = prompts_needed(loads, restarts)
+    questions = load_questions(path, _words(ids), _words(categories), limit, needed)
+    if len(questions) < needed:
+        reason = "" if restarts else ", as a server cannot be made to forget them between loads"
+        raise ConfigError(
+            f"no engine may see a prompt twice, so this needs {needed} prompts{reason}, "
+            f"and there are {len(questions)}; give more with --prompts, or lower --concurrency"
+        )
     return questions
 
 
@@ -122,7 +112,7 @@ def names_a_method(settings: Settings) -> bool:
 
 
 def adjusted(configs: Iterable[dict[str, Any]], settings: Settings) -> list[dict[str, Any]]:
-    """A speculative config in the settings that names no method adjusts each of these."""
+    """Lay each config over the settings' speculative config, if that names no method of its own."""
     below = {} if names_a_method(settings) else settings.speculative_config
     return [config if fold(config.get("method", "")) == "none" else below | config for config in configs]
 
@@ -139,10 +129,8 @@ def read_methods(methods: Sequence[str], settings: Settings) -> dict[str, dict[s
             configs.append(fold_keys(table, "--method") if isinstance(table, dict) else {"method": table})
         elif fold(text) != PLAIN:
             configs.append({} if fold(text) == DEFAULT else {"method": method_names(text)})
-    configs, registry = (
-        adjusted(configs, settings) + [settings.speculative_config] * names_a_method(settings),
-        Registry(),
-    )
+    configs = adjusted(configs, settings) + [settings.speculative_config] * names_a_method(settings)
+    registry = Registry()
     for config in configs:
         with settings.model_copy(update={"speculative_config": config}).blamed():
             select(registry, config)
@@ -150,7 +138,7 @@ def read_methods(methods: Sequence[str], settings: Settings) -> dict[str, dict[s
 
 
 def require_output(path: Path | None, flag: str, suffixes: Collection[str], inputs: Iterable[Path | None] = ()) -> None:
-    """A race can take long, so a file that cannot be written is refused before it."""
+    """Refuse a file that cannot be written, before the long wait for the trials."""
     if path is None:
         return
     if path.suffix.lower() not in suffixes:
