@@ -10,24 +10,20 @@ from torch import Tensor
 
 from forerun.core import warm_up
 from forerun.core.api.plugin import Setup
+from forerun.core.api.proposer import Sample
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.attention.buffers import InputBuffers
 from forerun.core.attention.kv_cache import BlockTable, PagedKV, bytes_per_token, pages_for
 from forerun.core.config.settings import Settings
+from forerun.core.config.spelling import fold
 from forerun.core.device import hardware
 from forerun.core.device.graphs import CudaGraphRunner
-from forerun.core.engine.observing import Observing
-from forerun.core.engine.replacing import Heads
+from forerun.core.engine.core import EngineCore
+from forerun.core.engine.observing import Observers
+from forerun.core.engine.replacing import HeadReplacer
 from forerun.core.engine.trace import Trace
-from forerun.core.registry.plugin_set import (
-    LoadedProposer,
-    PluginSet,
-    Target,
-    close_plugin,
-    load_target,
-    make_setup,
-    start_plugins,
-)
+from forerun.core.engine.warm_up_writer import write_samples
+from forerun.core.registry.plugin_set import PluginSet, Target, close_plugin, load_target, make_setup, start_plugins
 from forerun.core.registry.registry import Registry
 from forerun.core.registry.selection import select, select_observer
 from forerun.core.scheduler.counters import SpecDecodeCounters
@@ -36,9 +32,10 @@ from forerun.core.scheduler.prefix_cache import PrefixCache
 from forerun.core.scheduler.scheduler import SCORED_ROWS, DraftPolicy, Scheduler
 from forerun.core.spec_decode.budget import STEP_NODES, Budget
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
+from forerun.core.spec_decode.draft_sampler import DraftSampler
 from forerun.core.spec_decode.proposer_runner import ProposerRunner
 from forerun.core.spec_decode.speculator import Speculator
-from forerun.core.worker.logprobs import Scorer
+from forerun.core.worker.logprobs import LogprobScorer
 from forerun.core.worker.memory import Demand, size_cache
 from forerun.core.worker.model_runner import ModelRunner
 from forerun.core.worker.sampler import Sampler
@@ -50,163 +47,140 @@ _KNEES = {"cpu": 7.0, "cuda": 100.0}  # where `PassCost` starts from
 
 
 @dataclass(frozen=True)
-class Parts:
-    input_processor: InputProcessor
-    scheduler: Scheduler
-    speculator: Speculator | None
-    prefix_cache: PrefixCache | None
-    heads: Heads | None
-    runner: ModelRunner
-    observing: Observing
-    total: SpecDecodeCounters
-    kv_bytes_per_token: int
-    cleanup: ExitStack
-
-
-@dataclass(frozen=True)
 class _Builder:
+    """Builds an `EngineCore` from a loaded model and started plugins."""
+
     settings: Settings
     target: Target
-    plugin_set: PluginSet
+    plugins: PluginSet
     setup: Setup
+    used: int  # bytes of the device's memory that loading the models took
 
     @property
     def _graphs(self) -> bool:
         return self.target.kernels.capturable and not self.settings.enforce_eager
 
-    @property
-    def _rows(self) -> int:
-        """A model that engines share may have been loaded for more."""
-        return min(self.target.model.max_rows, self.settings.max_num_batched_tokens)
-
-    def _source(
-        self,
-        member: LoadedProposer,
-        policy: DraftPolicy,
-        context: int,
-        blocks: BlockTable,
-        probs: Tensor,
-        total: SpecDecodeCounters,
-    ) -> ProposerRunner:
-        model, kernels, acceptor = self.target.model, self.target.kernels, self.plugin_set.acceptor
-        name, proposer, needs, shares_noise = member.name, member.proposer, member.needs, acceptor.follows_picks
-        most, reach, on_device, notice = (
-            min(member.most, policy.nodes),
-            member.method.reach(needs.max_context, context),
-            None,
-            None,
-        )
-        if isinstance(proposer, TensorProposer):
-            own = dataclasses.replace(policy, nodes=most, lookahead=needs.lookahead, max_context=reach)
-            sizes = (self.settings.max_num_seqs, self._rows, model.hidden_size)
-            manner = (self._graphs, shares_noise, self.plugin_set.fixed_nodes is not None)
-            kv = PagedKV(needs.kv_layers, blocks, kernels)
-            on_device = DeviceDrafter(name, proposer, kernels, kv, own, *sizes, probs, *manner)
-        advises = acceptor.lossless and not self.target.checkpoint.dummy
-        if reach < context and not member.method.max_model_len:  # the user has not asked for it
-            notice = f"{name} drafts only up to {reach} tokens, its own context; longer requests go on without it"
-        label = member.method.label
-        return ProposerRunner(
-            label, name, proposer, kernels, on_device, probs, most, reach, shares_noise, total, advises, notice
-        )
-
-    def build(self, used: int, cleanup: ExitStack) -> Parts:
-        """`used` is the memory that loading the models took."""
-        settings, plugin_set, model, kernels = self.settings, self.plugin_set, self.target.model, self.target.kernels
-        acceptor, members, device, slots = (
-            plugin_set.acceptor,
-            plugin_set.members,
-            kernels.device,
-            settings.max_num_seqs,
-        )
-        rows, vocab_size, needs = self._rows, model.vocab_size, [member.needs for member in members]
-        nodes = min(
-            plugin_set.fixed_nodes or max((one.most for one in members), default=0), rows - 1, model.max_context
-        )
-        sampled = any(one.probs for one in needs)
+    def _demand(self) -> tuple[Demand, int]:
+        """Return the sizes of the largest step, and `DraftPolicy.seeded_nodes`."""
+        model, acceptor, fixed = self.target.model, self.plugins.acceptor, self.plugins.fixed_nodes
+        slots = self.settings.max_num_seqs
+        rows = min(model.max_rows, self.settings.max_num_batched_tokens)  # a shared model may have room for more
+        nodes = min(fixed or max((one.most for one in self.plugins.members), default=0), rows - 1, model.max_context)
+        sampled = any(one.needs.probs for one in self.plugins.members)
         replays = acceptor.follows_picks or (acceptor.follows_unsampled and not sampled)
-        seeded = 0 if replays else nodes if plugin_set.fixed_nodes else min(nodes, _SEEDED_NODES)
-        step_nodes = slots * nodes if plugin_set.fixed_nodes else min(slots * nodes, STEP_NODES + slots * seeded)
+        seeded = 0 if replays else nodes if fixed else min(nodes, _SEEDED_NODES)
+        step_nodes = slots * nodes if fixed else min(slots * nodes, STEP_NODES + slots * seeded)
         logit_rows = min(rows, slots + step_nodes + SCORED_ROWS)
-        demand = Demand(rows, logit_rows, slots, nodes, sampled, model.hidden_size, vocab_size, kernels.dtype.itemsize)
-        token_bytes = sum(bytes_per_token(kv, kernels) for kv in (model.kv_layers, *(one.kv_layers for one in needs)))
-        lookahead = max((one.lookahead for one in needs), default=0)
-        cache_tokens, context = size_cache(settings, device, used, demand, model.max_context, lookahead, token_bytes)
-        sized = device.type != "cpu" or settings.kv_cache_tokens or settings.gpu_memory_utilization
-        keep = None if sized else pages_for(_KEPT_BYTES // token_bytes)
-        blocks = BlockTable(pages_for(cache_tokens), slots, context + lookahead, device, keep)
-        reach = max((one.method.reach(one.needs.max_context, context) for one in members), default=context)
-        policy = DraftPolicy(len(members), nodes, lookahead, reach, seeded)
-        probs = hardware.zeros((slots if sampled else 0, nodes, vocab_size), torch.float32, device)
-        total, speculator, sources = SpecDecodeCounters(), None, []
-        if members and nodes:
-            sources = [self._source(member, policy, context, blocks, probs, total) for member in members]
-            budget = None if plugin_set.fixed_nodes else Budget([one.most for one in sources], _KNEES[device.type])
-            speculator = Speculator(sources, budget, plugin_set.chains)
-        kv, sampler = PagedKV(model.kv_layers, blocks, kernels), Sampler(logit_rows, vocab_size, kernels)
-        taps = [*(one.taps for one in needs), *(observer.taps for observer in plugin_set.observers.values())]
-        runner = ModelRunner(
+        itemsize = self.target.kernels.dtype.itemsize
+        return Demand(rows, logit_rows, slots, nodes, sampled, model.hidden_size, model.vocab_size, itemsize), seeded
+
+    def _speculator(
+        self, demand: Demand, context: int, blocks: BlockTable, sampler: DraftSampler, counters: SpecDecodeCounters
+    ) -> Speculator:
+        runners = []
+        for loaded in self.plugins.members if demand.nodes else ():
+            nodes = min(loaded.most, demand.nodes)
+            reach = loaded.method.reach(loaded.needs.max_context, context)
+            on_device = None
+            if isinstance(loaded.proposer, TensorProposer):
+                on_device = DeviceDrafter(
+                    name=loaded.name,
+                    proposer=loaded.proposer,
+                    sampler=sampler,
+                    kv=PagedKV(loaded.needs.kv_layers, blocks, self.target.kernels),
+                    demand=dataclasses.replace(demand, nodes=nodes),
+                    max_context=reach,
+                    graphs=self._graphs,
+                    fixed_width=self.plugins.fixed_nodes is not None,
+                )
+            runner = ProposerRunner(
+                proposer=loaded.proposer,
+                label=loaded.method.label,
+                name=loaded.name,
+                vocab_size=demand.vocab_size,
+                max_nodes=nodes,
+                max_context=reach,
+                sampler=sampler,
+                on_device=on_device,
+                counters=counters,
+                advises=self.plugins.acceptor.lossless and not self.target.checkpoint.dummy,
+                warns_at_limit=reach < context and not loaded.method.max_model_len,  # the user has not asked for it
+            )
+            runners.append(runner)
+        knee = _KNEES[self.target.kernels.device.type]
+        budget = Budget([one.max_nodes for one in runners], knee) if runners and not self.plugins.fixed_nodes else None
+        return Speculator(runners, budget, self.plugins.chains)
+
+    def _model_runner(self, demand: Demand, blocks: BlockTable, probs: Tensor) -> ModelRunner:
+        model, kernels, plugins = self.target.model, self.target.kernels, self.plugins
+        kv = PagedKV(model.kv_layers, blocks, kernels)
+        sampler = Sampler(demand.logit_rows, model.vocab_size, kernels)
+        taps = [*(one.needs.taps for one in plugins.members), *(one.taps for one in plugins.observers.values())]
+        return ModelRunner(
             model=model.causal_lm,
             kernels=kernels,
-            buffers=InputBuffers(rows, nodes if plugin_set.trees else 0, blocks, kernels),
+            buffers=InputBuffers(demand.rows, demand.nodes if plugins.trees else 0, blocks, kernels),
             kv=kv,
             sampler=sampler,
-            verifier=Verifier(plugin_set.acceptor_name, acceptor, kernels, sampler, kv.pages, probs),
-            scorer=Scorer(kernels, model.tokenizer, settings.logprobs_mode),
+            verifier=Verifier(plugins.acceptor_name, plugins.acceptor, kernels, sampler, kv.pages, probs),
+            scorer=LogprobScorer(kernels, model.tokenizer, self.settings.logprobs_mode),
             taps=tuple(sorted(set[int]().union(*taps))),
-            graph_runner=CudaGraphRunner("the model's pass", device),
-            graphs=self._graphs and model.capturable,
-            slots=slots,
-            nodes=nodes,
+            graph_runner=CudaGraphRunner("the model's pass", kernels.device),
+            graph_limits=demand if self._graphs and model.capturable else None,
         )
-        observers = dict(plugin_set.observers)
+
+    def build(self, cleanup: ExitStack) -> EngineCore:
+        settings, model, kernels = self.settings, self.target.model, self.target.kernels
+        proposers, acceptor = self.plugins.members, self.plugins.acceptor
+        demand, seeded = self._demand()
+        layers = (model.kv_layers, *(one.needs.kv_layers for one in proposers))
+        token_bytes = sum(bytes_per_token(kv, kernels) for kv in layers)
+        lookahead = max((one.needs.lookahead for one in proposers), default=0)
+        tokens, context = size_cache(
+            settings, kernels.device, self.used, demand, model.max_context, lookahead, token_bytes
+        )
+        sized = kernels.device.type != "cpu" or settings.kv_cache_tokens or settings.gpu_memory_utilization
+        keep = None if sized else pages_for(_KEPT_BYTES // token_bytes)
+        blocks = BlockTable(pages_for(tokens), demand.requests, context + lookahead, kernels.device, keep)
+
+        shape = (demand.requests if demand.sampled else 0, demand.nodes, model.vocab_size)
+        sampler = DraftSampler(kernels, hardware.zeros(shape, torch.float32, kernels.device), acceptor.follows_picks)
+        counters = SpecDecodeCounters()
+        speculator = self._speculator(demand, context, blocks, sampler, counters)
+        running = zip(proposers, speculator.runners, strict=False)
+        if heads := {fold(runner.label): (loaded, runner) for loaded, runner in running if loaded.has_head}:
+            self.target.identify()  # now, as the weights that were loaded may have changed by the time of a new head
+
+        observers = dict(self.plugins.observers)
         if settings.trace:
             observers["the trace"] = Trace(settings.trace)
             cleanup.callback(close_plugin, observers["the trace"])
         # An observer of hidden states must be shown every position, so the target must run them all.
         caching = settings.enable_prefix_caching and not any(observer.taps for observer in observers.values())
-        prefix_cache, release = (
-            PrefixCache(blocks, sources) if caching else None,
-            speculator.release if speculator else lambda _: None,
-        )
-        scheduler = Scheduler(blocks, slots, rows, policy, release, prefix_cache.find if prefix_cache else lambda _: ())
-        input_processor = InputProcessor(
-            model, kernels, context, cache_tokens, settings.max_logprobs, acceptor.lossless
-        )
-        heads, observing = None, Observing(observers)
-        if speculator and any(member.has_head for member in members):
-            self.target.identify()  # now, as the weights that were loaded may have changed by the time of a new head
-            heads = Heads(members, sources, self.setup, speculator, blocks)
-        return Parts(
-            input_processor,
-            scheduler,
-            speculator,
-            prefix_cache,
-            heads,
-            runner,
-            observing,
-            total,
-            token_bytes,
-            cleanup.pop_all(),
+        prefix_cache = PrefixCache(blocks, speculator.runners) if caching else None
+        reach = max((runner.max_context for runner in speculator.runners), default=context)
+        policy = DraftPolicy(len(proposers), demand.nodes, lookahead, reach, seeded)
+        return EngineCore(
+            input_processor=InputProcessor(model, kernels, context, tokens, settings.max_logprobs, acceptor.lossless),
+            scheduler=Scheduler(blocks, demand.requests, demand.rows, policy, prefix_cache, speculator.release),
+            speculator=speculator,
+            runner=self._model_runner(demand, blocks, sampler.probs),
+            head_replacer=HeadReplacer(heads, self.setup, speculator, blocks),
+            observers=Observers(observers),
+            counters=counters,
+            kv_bytes_per_token=token_bytes,
+            cleanup=cleanup.pop_all(),
         )
 
-
-def _warm_up(builder: _Builder, used: int) -> None:
-    """The model writes on parts of their own, so the engine's counts, trace, observers and memory show none of it."""
-    settings, target, plugin_set = builder.settings, builder.target, builder.plugin_set
-
-    def plain_parts(requests: int, tokens: int) -> warm_up.Writer:
-        changes = {"max_num_seqs": requests, "kv_cache_tokens": tokens, "enforce_eager": True, "trace": None}
-        plain = PluginSet(plugin_set.acceptor_name, plugin_set.acceptor)
-        parts = _Builder(settings.model_copy(update=changes), target, plain, builder.setup).build(used, ExitStack())
-        return warm_up.Writer(parts.input_processor, parts.scheduler, parts.runner)
-
-    learners = {member.name: member.proposer for member in plugin_set.members if member.needs.warm_up}
-    if learners and settings.warm_up:
-        warm_up.teach(learners, target, settings.cache_dir, plain_parts)
+    def write_warm_up(self, requests: int, length: int) -> list[Sample]:
+        """Write on a core of its own, so that the engine's counts, trace, observers and memory show none of it."""
+        changes = {"max_num_seqs": requests, "kv_cache_tokens": requests * length, "enforce_eager": True, "trace": None}
+        plain = PluginSet(self.plugins.acceptor_name, self.plugins.acceptor)
+        builder = dataclasses.replace(self, settings=self.settings.model_copy(update=changes), plugins=plain)
+        return write_samples(builder.build(ExitStack()), length)
 
 
-def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target | None = None) -> Parts:
+def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target | None = None) -> EngineCore:
     # Whatever can be refused without the model is refused first.
     registry = Registry(extra_plugins)
     selection = select(registry, settings.speculative_config)
@@ -215,7 +189,8 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
     with hardware.current(device := target.kernels.device), ExitStack() as cleanup:
         before = hardware.used_bytes(device) - target.used
         setup = make_setup(settings, target, registry)
-        plugin_set = start_plugins(setup, target, selection, watchers, cleanup)
-        used = max(hardware.used_bytes(device) - before, 0)
-        _warm_up(builder := _Builder(settings, target, plugin_set, setup), used)
-        return builder.build(used, cleanup)
+        plugins = start_plugins(setup, target, selection, watchers, cleanup)
+        builder = _Builder(settings, target, plugins, setup, max(hardware.used_bytes(device) - before, 0))
+        if settings.warm_up and (learners := {one.name: one.proposer for one in plugins.members if one.needs.warm_up}):
+            warm_up.teach(learners, target, settings.cache_dir, builder.write_warm_up)
+        return builder.build(cleanup)

@@ -23,25 +23,26 @@ logger = logging.getLogger("forerun")
 _Result = TypeVar("_Result")
 
 
-class _Mailbox:
-    """It keeps only the newest result, which holds all that came before, so a slow reader costs no memory."""
+class _OutputCollector:
+    """Hands results to a reader. It keeps only the newest, which is cumulative, so a slow reader costs no memory."""
 
     def __init__(self) -> None:
-        self.letter: RequestOutput | Exception | None = None
-        self.arrived, self._loop = asyncio.Event(), asyncio.get_running_loop()
+        self.output: RequestOutput | Exception | None = None
+        self.arrived = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
 
-    def post(self, letter: RequestOutput | Exception) -> bool:
-        """False if no one can read it any more."""
-        self.letter = letter
+    def post(self, output: RequestOutput | Exception) -> bool:
+        """Wake the reader, or return False if its event loop has closed."""
+        self.output = output
         try:
             self._loop.call_soon_threadsafe(self.arrived.set)
-        except RuntimeError:  # the loop has closed
+        except RuntimeError:
             return False
         return True
 
 
 class AsyncEngine:
-    """Takes the same arguments as `Engine`, and like it blocks while the model loads. Any event loop may use it."""
+    """An engine for any asyncio loop. It takes the same arguments as `Engine`, and blocks while the model loads."""
 
     def __init__(
         self, model: Any = None, *, config: str | Path | None = None, plugins: Iterable[object] = (), **settings: Any
@@ -50,9 +51,11 @@ class AsyncEngine:
 
     def _start(self, build: Callable[[], Engine]) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._mailboxes: dict[str, _Mailbox] = {}
-        self._ids, self._lock, self._ended = itertools.count(), threading.Lock(), ""
-        # Built on the thread that steps it: another would keep a second team of OpenMP threads.
+        self._collectors: dict[str, _OutputCollector] = {}
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+        self._ended = ""  # why it no longer runs
+        # Built on the thread that steps it: another would keep a second pool of OpenMP threads.
         started = Future[None]()
         self._thread = threading.Thread(target=self._serve, args=([build], started), name="forerun", daemon=True)
         self._thread.start()
@@ -74,16 +77,16 @@ class AsyncEngine:
         try:
             while self._do_jobs(wait=not engine.has_unfinished_requests()):
                 for result in engine.step():
-                    mailbox = (self._mailboxes.pop if result.finished else self._mailboxes.get)(result.request_id)
-                    if mailbox and not mailbox.post(result):
-                        self._abort(result.request_id, mailbox)
+                    collector = (self._collectors.pop if result.finished else self._collectors.get)(result.request_id)
+                    if collector and not collector.post(result):
+                        self._abort(result.request_id, collector)
         except BaseException as error:
             logger.exception("the engine has died")
             reason = f"the engine has died ({describe(error)}); restart it"
         self._end(reason)
 
     def _do_jobs(self, wait: bool) -> bool:
-        """Those that are waiting now, so that a stream of new ones cannot hold up the step. False once closed."""
+        """Run only the jobs that are waiting now, so that new ones cannot hold up the step. Return False if closed."""
         for _ in range(max(self._jobs.qsize(), wait)):
             if (job := self._jobs.get()) is None:
                 return False
@@ -104,8 +107,8 @@ class AsyncEngine:
         while not self._jobs.empty():
             if (job := self._jobs.get()) and job[1].set_running_or_notify_cancel():
                 job[1].set_exception(EngineDeadError(reason))
-        while self._mailboxes:
-            self._mailboxes.popitem()[1].post(EngineDeadError(reason))
+        while self._collectors:
+            self._collectors.popitem()[1].post(EngineDeadError(reason))
         with contextlib.suppress(Exception):  # a dead engine may not close cleanly
             self._engine.close()
 
@@ -115,10 +118,10 @@ class AsyncEngine:
             self._jobs.put((call, future := Future[_Result]()))
         return future
 
-    def _abort(self, request_id: str, mailbox: _Mailbox | None) -> None:
-        """Unless the id has since gone to another request."""
-        if mailbox and self._mailboxes.get(request_id) is mailbox and (result := self._engine.abort(request_id)):
-            self._mailboxes.pop(request_id).post(result)
+    def _abort(self, request_id: str, collector: _OutputCollector | None) -> None:
+        """Abort a request, unless its id has since gone to another."""
+        if collector and self._collectors.get(request_id) is collector and (result := self._engine.abort(request_id)):
+            self._collectors.pop(request_id).post(result)
 
     def check_health(self) -> None:
         """Raise `EngineDeadError` if it has died or been closed."""
@@ -129,37 +132,38 @@ class AsyncEngine:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the results so far, up to a finished one. Closing or cancelling it aborts the request."""
-        name, mailbox, seen = f"async-{next(self._ids)}" if request_id is None else request_id, _Mailbox(), None
+        name = f"async-{next(self._ids)}" if request_id is None else request_id
+        collector = _OutputCollector()
+        seen = None
 
         def add() -> None:
             self._engine.add_request(name, prompt, sampling_params)
-            self._mailboxes[name] = mailbox
+            self._collectors[name] = collector
 
         try:
             await asyncio.wrap_future(self._submit(add))
             while not (seen and seen.finished):
-                await mailbox.arrived.wait()
-                mailbox.arrived.clear()
-                if isinstance(letter := mailbox.letter, Exception):
-                    raise letter
-                if letter and letter is not seen:
-                    yield (seen := letter)
+                await collector.arrived.wait()
+                collector.arrived.clear()
+                if isinstance(output := collector.output, Exception):
+                    raise output
+                if output and output is not seen:
+                    yield (seen := output)
         finally:
             if not (seen and seen.finished):
                 with contextlib.suppress(EngineDeadError):
-                    self._submit(lambda: self._abort(name, mailbox))
+                    self._submit(lambda: self._abort(name, collector))
 
     async def abort(self, request_id: str) -> None:
-        """Its `generate` then yields what it had, finished with "abort"."""
-        await asyncio.wrap_future(self._submit(lambda: self._abort(request_id, self._mailboxes.get(request_id))))
+        """End a request. Its `generate` then yields what it had, finished with "abort"."""
+        await asyncio.wrap_future(self._submit(lambda: self._abort(request_id, self._collectors.get(request_id))))
 
     async def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **template_options: Any) -> Prompt:
         return await asyncio.wrap_future(self._submit(lambda: self._engine.chat_prompt(messages, **template_options)))
 
     async def replace_head(self, model: Any, *, revision: str | None = None, method: str | None = None) -> None:
-        await asyncio.wrap_future(
-            self._submit(lambda: self._engine.replace_head(model, revision=revision, method=method))
-        )
+        replaced = self._submit(lambda: self._engine.replace_head(model, revision=revision, method=method))
+        await asyncio.wrap_future(replaced)
 
     async def stats(self) -> EngineStats:
         return await asyncio.wrap_future(self._submit(lambda: self._engine.stats))
@@ -177,7 +181,7 @@ class AsyncEngine:
 
 
 def async_engine_with(settings: Settings) -> AsyncEngine:
-    """From settings whose sources have been read already."""
+    """Start an engine from settings that are already read."""
     engine = AsyncEngine.__new__(AsyncEngine)
     engine._start(lambda: engine_on(None, settings))
     return engine

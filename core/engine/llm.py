@@ -1,4 +1,4 @@
-"""Whole batches in, finished results out."""
+"""Offline batch inference."""
 
 import itertools
 import threading
@@ -19,7 +19,7 @@ _Conversation = Sequence[Mapping[str, Any]]
 
 
 class LLM:
-    """Takes the same arguments as `Engine`, which it keeps as `.engine`."""
+    """Runs whole batches of prompts. It takes the same arguments as `Engine`, which it keeps as `.engine`."""
 
     def __init__(
         self, model: Any = None, *, config: str | Path | None = None, plugins: Iterable[object] = (), **settings: Any

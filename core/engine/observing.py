@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
-from forerun.core.api.observer import Observation, Observer, Round
+from forerun.core.api.observer import Observation, Observer
 from forerun.core.scheduler.chunk_output import ChunkOutput, committed_states
 from forerun.core.scheduler.counters import Faults
 from forerun.core.scheduler.request import Completion, Request
 
 
-class Observing:
+class Observers:
+    """An engine's observer plugins, and how far they have seen each completion."""
+
     def __init__(self, observers: dict[str, Observer]) -> None:
         self.faults = Faults()
         self._observers = dict(observers)
@@ -23,25 +25,26 @@ class Observing:
                 self.faults.report(f"{name} failed, and is dropped", error)
                 del self._observers[name]
 
-    def show(self, passes: Sequence[tuple[ChunkOutput, Round | None]]) -> None:
+    def observe(self, outputs: Sequence[ChunkOutput]) -> None:
         if not self._observers:
             return
         news = []
-        for output, last_round in passes:
+        for output in outputs:
             completion = output.chunk.completion
             if (mark := self._marks.get(completion, 0)) < completion.computed:
-                news.append((output, mark, last_round))
+                news.append((output, mark))
                 self._marks[completion] = completion.computed
 
-        def observe(observer: Observer) -> None:
-            spans, states = [], committed_states([output for output, _, _ in news], observer.taps)
-            for (output, mark, last_round), hidden in zip(news, states, strict=True):
-                completion, start = output.chunk.completion, output.chunk.start
-                spans.append(completion.span(mark, None if hidden is None else hidden[mark - start :], last_round))
+        def show(observer: Observer) -> None:
+            spans = []
+            states = committed_states([output for output, _ in news], observer.taps)
+            for (output, mark), hidden in zip(news, states, strict=True):
+                unseen = None if hidden is None else hidden[mark - output.chunk.start :]
+                spans.append(output.chunk.completion.span(mark, unseen, output.round))
             observer.observe(Observation(tuple(spans)))
 
         if news:
-            self._each(observe)
+            self._each(show)
 
     def finish(self, request: Request) -> None:
         self._each(lambda observer: observer.finish(request.result()))

@@ -24,7 +24,7 @@ _MEANINGS = {
 
 
 def _require_fit(name: str, new: Any, old: Needs) -> None:
-    """The engine's memory and graphs were made for the first head's needs."""
+    """Refuse a head whose needs differ from the first one's, for which the engine's memory and graphs were made."""
     if not isinstance(new, Needs):
         raise ConfigError(f"head {name!r}: `needs` must be a forerun.Needs, not {new!r:.80}")
     for field in (field.name for field in dataclasses.fields(Needs)):
@@ -35,40 +35,34 @@ def _require_fit(name: str, new: Any, old: Needs) -> None:
             )
 
 
-class Heads:
-    """The proposers whose options are `HeadOptions`."""
+@dataclasses.dataclass(frozen=True)
+class HeadReplacer:
+    """Swaps the head of a proposer whose options are `HeadOptions`."""
 
-    def __init__(
-        self,
-        members: Sequence[LoadedProposer],
-        sources: Sequence[ProposerRunner],
-        setup: Setup,
-        speculator: Speculator,
-        blocks: BlockTable,
-    ) -> None:
-        pairs = zip(members, sources, strict=True)
-        self._running = {fold(source.label): (member, source) for member, source in pairs if member.has_head}
-        self._setup, self._team, self._blocks = setup, speculator, blocks
+    heads: dict[str, tuple[LoadedProposer, ProposerRunner]]  # by folded label
+    setup: Setup
+    speculator: Speculator
+    blocks: BlockTable
 
     def replace(self, model: Any, revision: str | None, method: str | None, running: Sequence[Completion]) -> None:
-        """Whatever can fail comes first, and changes nothing."""
-        if method is None and len(self._running) > 1:
-            raise ConfigError(f"this engine has several heads; set `method` to one of {', '.join(self._running)}")
-        if (label := next(iter(self._running)) if method is None else fold(method)) not in self._running:
-            raise ConfigError(unknown("method with a head", str(label), self._running))
-        member, source = self._running[label]
-        choice, setup = member.method.choice, self._setup
-        options = choice.options.model_copy(update={"model": model, "revision": revision})
-        proposer: Proposer = dataclasses.replace(choice, options=options).build(
-            dataclasses.replace(setup, num_speculative_tokens=member.method.num_speculative_tokens)
-        )
+        """Load and check the new head first, so that a failure changes nothing."""
+        if not self.heads:
+            raise ConfigError("this engine has no head to replace; start it with one as its speculative 'model'")
+        if method is None and len(self.heads) > 1:
+            raise ConfigError(f"this engine has several heads; set `method` to one of {', '.join(self.heads)}")
+        if (label := next(iter(self.heads)) if method is None else fold(method)) not in self.heads:
+            raise ConfigError(unknown("method with a head", str(label), self.heads))
+        loaded, runner = self.heads[label]
+        options = loaded.method.choice.options.model_copy(update={"model": model, "revision": revision})
+        setup = dataclasses.replace(self.setup, num_speculative_tokens=loaded.method.num_speculative_tokens)
+        proposer: Proposer = dataclasses.replace(loaded.method.choice, options=options).build(setup)
         try:
-            _require_fit(str(model), proposer.needs, member.needs)
+            _require_fit(str(model), proposer.needs, loaded.needs)
         except BaseException:
             close_plugin(proposer)
             raise
-        source.take_over(proposer, running)
-        self._team.forget(source)
-        self._blocks.unmark(source.label)
-        member.cleanup.close()
-        member.cleanup.callback(close_plugin, proposer)
+        runner.take_over(proposer, running)
+        self.speculator.forget(runner)
+        self.blocks.unmark(runner.label)
+        loaded.cleanup.close()
+        loaded.cleanup.callback(close_plugin, proposer)

@@ -8,6 +8,8 @@ from forerun.core.errors import setting_error
 
 
 class Trace(Observer):
+    """The observer that writes the trace file."""
+
     def __init__(self, path: Path) -> None:
         try:
             self._file = path.expanduser().open("w", encoding="utf-8")

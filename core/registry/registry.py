@@ -79,7 +79,8 @@ class Choice:
 
     registration: Registration
     options: BaseModel
-    blamed: _Blamed  # within it, a `ConfigError` gains the key that chose the plugin, or that set the option at fault
+    # Within it, a `ConfigError` gains the key that chose the plugin, or that set the option at fault.
+    blamed: _Blamed = dataclasses.field(compare=False)
 
     def build(self, setup: Setup | TrainingSetup) -> Any:
         with self.blamed():

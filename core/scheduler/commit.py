@@ -1,4 +1,6 @@
-"""Takes a pass's tokens into a completion, singly, until the first stop of any sort. Every figure derives from here."""
+"""Appends a pass's tokens to their completions one at a time, up to the first stop. Every count comes from here."""
+
+from collections.abc import Sequence
 
 from forerun.core.api.observer import Round
 from forerun.core.api.outputs import FinishReason, TokenLogprobs
@@ -13,8 +15,9 @@ def finish(completion: Completion, reason: FinishReason, stop: str | int | None 
     completion.text.close()
 
 
-def _take(completion: Completion, token: int, logprobs: TokenLogprobs | None) -> None:
-    request, params = completion.request, completion.request.params
+def _append(completion: Completion, token: int, logprobs: TokenLogprobs | None) -> None:
+    request = completion.request
+    params = request.params
     completion.tokens.append(token)
     if logprobs is not None:
         completion.logprobs.append(logprobs)
@@ -30,30 +33,34 @@ def _take(completion: Completion, token: int, logprobs: TokenLogprobs | None) ->
         finish(completion, "length")
 
 
-def commit(output: ChunkOutput, total: SpecDecodeCounters) -> Round | None:
-    """Returns the record of a decode pass. A failure is left in the request's `error`."""
-    chunk, completion, request = output.chunk, output.chunk.completion, output.chunk.completion.request
+def commit(outputs: Sequence[ChunkOutput], total: SpecDecodeCounters) -> None:
+    """Commit each output, and set its `round`. A failure is left in the request's `error`."""
+    for output in outputs:
+        _commit_chunk(output, output.chunk.completion, total)
+
+
+def _commit_chunk(output: ChunkOutput, completion: Completion, total: SpecDecodeCounters) -> None:
+    chunk, request = output.chunk, completion.request
     if request.prompt_logprobs is not None:
         request.prompt_logprobs += output.prompt_logprobs
-    before, error = len(completion.tokens), output.error
+    before = len(completion.tokens)
     for index, token in enumerate(output.tokens):
-        _take(completion, token, output.logprobs[index] if output.logprobs else None)
+        _append(completion, token, output.logprobs[index] if output.logprobs else None)
         if completion.finish_reason:
             break
         try:
             completion.processors.commit(token)
         except Exception as failure:
-            error = processor_failure(failure)
+            output.error = processor_failure(failure)
             break
-    if error and not (completion.finish_reason or request.error):
-        request.error, request.error_is_own = error, output.error_is_own
+    if output.error and not (completion.finish_reason or request.error):
+        request.error, request.error_is_own = output.error, output.error_is_own
     completion.computed = len(completion.tokens) - 1 if chunk.samples else chunk.start + chunk.count
     emitted = len(completion.tokens) - before
     path = output.path[:emitted]
     proposers = [output.draft.proposers[node] for node in path]
     completion.drafted_by += [*proposers, *[None] * (emitted - len(path))]
-    if not (chunk.decoding and emitted):
-        return None
-    for counters in (request.counters, total):
-        counters.add_pass(output.draft.depths, proposers, emitted)
-    return Round(chunk.start, output.draft.tokens, output.draft.parents, path, None)
+    if chunk.decoding and emitted:
+        output.round = Round(chunk.start, output.draft.tokens, output.draft.parents, path, None)
+        for counters in (request.counters, total):
+            counters.add_pass(output.draft.depths, proposers, emitted)

@@ -10,6 +10,8 @@ logger = logging.getLogger("forerun")
 
 
 class SpecDecodeCounters:
+    """Counts passes, drafted tokens and accepted tokens, for one request or for a whole engine."""
+
     def __init__(self) -> None:
         self.passes = self.drafts = self.emitted = self.proposer_faults = 0
         self._drafted: Counter[int] = Counter()

@@ -16,7 +16,7 @@ from forerun.core.loader.tokenizer import Detokenizer, Tokenizer
 from forerun.core.logits.processors import Processors
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.scheduler.request import Completion, Request
-from forerun.core.scheduler.text import Text
+from forerun.core.scheduler.text import OutputText
 from forerun.kernels.interface import Kernels
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ _SALT = "cache_salt"
 
 @dataclass(frozen=True)
 class InputProcessor:
+    """Validates and tokenizes a prompt, and turns it into a `Request`."""
+
     model: LoadedModel
     kernels: Kernels
     max_model_len: int
@@ -68,13 +70,14 @@ class InputProcessor:
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
             cache_salt=prompt.get(_SALT) if isinstance(prompt, Mapping) else None,
         )
-        banned, tokenizer = self._banned(params.bad_words), self.model.tokenizer
+        banned = self._banned(params.bad_words)
+        tokenizer = self.model.tokenizer
         grammar = [self._grammars.rule(params.structured_outputs)] if params.structured_outputs else []
         for choice in range(params.n):
             detokenizer = Detokenizer(tokenizer, ids, params.skip_special_tokens) if tokenizer else None
             processors = Processors(params, ids, request.stop_ids | self.model.eos_ids, banned, grammar)
-            seed, output = completion_seed(params.seed, choice), Text(detokenizer, params)
-            completion = Completion(request, choice, seed, tokens.copy(), output, processors)
+            seed = completion_seed(params.seed, choice)
+            completion = Completion(request, choice, seed, tokens.copy(), OutputText(detokenizer, params), processors)
             request.completions.append(completion)
         return request
 
@@ -125,9 +128,8 @@ class InputProcessor:
         self._max_tokens(len(rows), SamplingParams(max_tokens=1))  # before a sparse tensor is made dense
         rows = rows.detach().to_dense().to(self.kernels.device, self.kernels.dtype, copy=True)
         if not (finite := torch.isfinite(rows).all(1)).all():
-            raise RequestError(
-                f"prompt_embeds has NaN or infinity in row {int(finite.int().argmin())}; pass finite values"
-            )
+            row = int(finite.int().argmin())
+            raise RequestError(f"prompt_embeds has NaN or infinity in row {row}; pass finite values")
         return rows
 
     def _check_params(self, params: SamplingParams, embedded: bool) -> None:

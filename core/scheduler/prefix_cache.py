@@ -30,19 +30,24 @@ class Drafter(Protocol):
 
 @dataclass
 class _Chain:
-    keys: list[bytes] = field(default_factory=list)  # of a completion's pages; each covers all that came before it
-    offered: Sequence[int] = ()  # pages so far: the target's, then each source's
+    """The keys of one completion's pages, and how many of them it has published."""
+
+    keys: list[bytes] = field(default_factory=list)  # each is a hash of its page and of all before it
+    offered: Sequence[int] = ()  # for the target, then for each drafter
 
 
 class PrefixCache:
-    def __init__(self, blocks: BlockTable, sources: Sequence[Drafter]) -> None:
-        self._blocks, self._sources = blocks, sources
+    """Publishes full pages under a hash of their tokens, and finds them again for later requests."""
+
+    def __init__(self, blocks: BlockTable, drafters: Sequence[Drafter]) -> None:
+        self._blocks, self._drafters = blocks, drafters
         # A head's row is made from the token that follows it, so a page then depends on one token more.
-        self._ahead = int(any(source.has_taps for source in sources))
+        self._ahead = int(any(drafter.has_taps for drafter in drafters))
         self._chains: WeakKeyDictionary[Completion, _Chain] = WeakKeyDictionary()
 
     def _keys(self, completion: Completion, pages: int) -> list[bytes]:
-        request, keys = completion.request, self._chains.setdefault(completion, _Chain()).keys
+        request = completion.request
+        keys = self._chains.setdefault(completion, _Chain()).keys
         for start in range(len(keys) * BLOCK, pages * BLOCK, BLOCK):
             end = start + BLOCK + self._ahead
             digest = hashlib.sha256(keys[-1] if keys else hashlib.sha256(repr(request.cache_salt).encode()).digest())
@@ -53,33 +58,33 @@ class PrefixCache:
         return keys[:pages]
 
     def find(self, completion: Completion) -> list[int]:
-        """The pages that it can start from. Notes in it how many rows of them each drafter has filled."""
-        request, pages = completion.request, list[int]()
+        """Return the pages that a completion can start from, and note in it how many rows each drafter has filled."""
+        pages: list[int] = []
         most = len(completion.tokens) - 1 - (completion.generated > 0)  # a resumed one still needs a prompt's pass
-        scored = request.prompt_logprobs
-        if scored is not None and completion.choice == 0 and len(scored) < request.prompt_length:
+        scored = completion.request.prompt_logprobs
+        if scored is not None and completion.choice == 0 and len(scored) < completion.request.prompt_length:
             most = len(scored) - 1
-        # One that reads hidden states cannot make up what is missing, as the target would not run those rows.
-        required = {source.label for source in self._sources if source.needs_states_of(completion)}
+        # A drafter that reads hidden states cannot fill a page later, as the target would not run those rows.
+        required = {drafter.label for drafter in self._drafters if drafter.needs_states_of(completion)}
         for key in self._keys(completion, most // BLOCK):
             if (page := self._blocks.cached(key)) is None or not required <= self._blocks.marks(page):
                 break
             pages.append(page)
         completion.cached = {}
-        for label in (source.label for source in self._sources):
+        for label in (drafter.label for drafter in self._drafters):
             unfilled = (index for index, page in enumerate(pages) if label not in self._blocks.marks(page))
             completion.cached[label] = next(unfilled, len(pages)) * BLOCK
-        self._chains[completion].offered = [0] * (1 + len(self._sources))
+        self._chains[completion].offered = [0] * (1 + len(self._drafters))
         return pages
 
     def offer(self, completion: Completion) -> None:
-        """Publish the pages that it has filled since the last call."""
-        counts = [completion.computed // BLOCK, *(source.rows_kept(completion) // BLOCK for source in self._sources)]
+        """Publish the pages that a completion has filled since the last call."""
+        counts = [completion.computed // BLOCK, *(drafter.rows_kept(completion) // BLOCK for drafter in self._drafters)]
         counts = [min(count, counts[0]) for count in counts]
         if counts == (before := self._chains[completion].offered) or completion.request.error:
             return
         keys, pages = self._keys(completion, counts[0]), self._blocks.owned(completion.slot)
-        for source, start, end in zip([None, *self._sources], before, counts, strict=True):
+        for drafter, start, end in zip([None, *self._drafters], before, counts, strict=True):
             for index in range(start, end):
-                self._blocks.publish(pages[index], keys[index], source.label if source else None)
+                self._blocks.publish(pages[index], keys[index], drafter.label if drafter else None)
         self._chains[completion].offered = counts

@@ -7,15 +7,18 @@ from torch import Tensor
 from forerun.core.api.observer import Round, Span
 from forerun.core.api.outputs import CompletionOutput, FinishReason, RequestOutput, TokenLogprobs
 from forerun.core.api.params import SamplingParams
+from forerun.core.api.proposer import Admission
 from forerun.core.logits.processors import Processors
 from forerun.core.scheduler.counters import SpecDecodeCounters
-from forerun.core.scheduler.text import Text
+from forerun.core.scheduler.text import OutputText
 
 NO_SLOT = -1
 
 
 @dataclass(eq=False)
 class Request:
+    """A prompt with its sampling parameters, and the completions that share it."""
+
     id: str
     params: SamplingParams
     prompt: str | None
@@ -68,7 +71,7 @@ class Completion:
     choice: int
     seed: int
     tokens: list[int]  # committed, prompt included; an embedded position holds 0, which only `span` may hide
-    text: Text
+    text: OutputText
     processors: Processors
     slot: int = NO_SLOT
     computed: int = 0  # positions whose KV is in the cache
@@ -86,11 +89,25 @@ class Completion:
 
     @property
     def decoding(self) -> bool:
-        """Only its newest sample has yet to be run."""
+        """Whether all of its tokens but the newest sample have been run."""
         return self.generated > 0 and self.computed == len(self.tokens) - 1
 
+    def admission(self, with_embeds: bool) -> Admission:
+        """Describe the completion to a proposer, with copies of whatever the proposer could change."""
+        request = self.request
+        return Admission(
+            slot=self.slot,
+            request_id=request.id,
+            choice=self.choice,
+            params=request.params.model_copy(update={"logit_bias": request.params.logit_bias.copy()}),
+            prompt_length=request.prompt_length,
+            max_length=request.prompt_length + request.max_tokens,
+            embedded=request.embedded,
+            prompt_embeds=request.prompt_embeds.clone() if with_embeds and request.prompt_embeds is not None else None,
+        )
+
     def span(self, start: int, hidden: Tensor | None, last_round: Round | None) -> Span:
-        """The computed positions from `start`, as plugins see them."""
+        """Return the computed positions from `start`, as plugins see them."""
         without_ids = max(0, min(self.request.embedded, self.computed + 1) - start)
         known = [*[None] * without_ids, *self.tokens[start + without_ids : self.computed + 1]]
         return Span(self.request.id, self.choice, self.slot, start, tuple(known[:-1]), known[-1], hidden, last_round)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from forerun.core.attention.kv_cache import BlockTable
+from forerun.core.scheduler.prefix_cache import PrefixCache
 from forerun.core.scheduler.request import NO_SLOT, Completion
 from forerun.kernels.interface import BLOCK
 
@@ -27,6 +28,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class DraftPolicy:
+    """The limits that the scheduler puts on drafts."""
+
     proposers: int
     nodes: int  # the most in a draft
     lookahead: int
@@ -34,90 +37,102 @@ class DraftPolicy:
     seeded_nodes: int  # if the acceptor's draws depend on where each draft ends, the size for a seeded request; or 0
 
 
+@dataclass(eq=False)
 class Scheduler:
-    def __init__(
-        self,
-        blocks: BlockTable,
-        slots: int,
-        max_rows: int,
-        policy: DraftPolicy,
-        on_release: Callable[[Completion], None],
-        find_prefix: Callable[[Completion], Sequence[int]],
-    ) -> None:
-        self._find_prefix = find_prefix
+    """Continuous batching with chunked prefill. When pages run out, the newest completion is preempted."""
+
+    blocks: BlockTable
+    slots: int
+    max_rows: int
+    policy: DraftPolicy
+    prefix_cache: PrefixCache | None
+    on_release: Callable[[Completion], None]
+
+    def __post_init__(self) -> None:
         self.waiting: deque[Completion] = deque()
         self.running: list[Completion] = []  # oldest first
         self.preemptions = 0
-        self._blocks, self._max_rows, self._policy, self._on_release = blocks, max_rows, policy, on_release
-        self._free_slots = list(reversed(range(slots)))
+        self._free_slots = list(reversed(range(self.slots)))
         self._rows = self._scored_rows = 0  # left in the step being planned
 
     def schedule(self, nodes: int | None = None) -> list[Chunk]:
         """Give every running completion its next token, then its whole draft, and spend what is left on prompts.
 
-        Given `nodes`, drafts are only an option: they come last, and take at most so many.
+        If `nodes` is given, drafts are optional: they get their rows last, and at most so many each.
         """
-        self._rows, self._scored_rows, preempted = self._max_rows, SCORED_ROWS, self.preemptions
+        self._rows, self._scored_rows = self.max_rows, SCORED_ROWS
+        preempted = self.preemptions
         # A preemption shortens `running` from its end, which this loop has yet to reach.
         chunks = [chunk for one in self.running if one.decoding and (chunk := self._decode(one))]
         optional = [chunk for chunk in chunks if not chunk.whole]
         if nodes is None:
             for chunk in optional:
-                self._widen(chunk, self._policy.nodes)
+                self._widen(chunk, self.policy.nodes)
         chunks += [chunk for one in self.running if not one.decoding and (chunk := self._prefill(one))]
         while self._rows and self._scored_rows and self.preemptions == preempted and (admitted := self._admit()):
             chunks += filter(None, [self._prefill(admitted)])
         if nodes:
             for chunk in optional:
-                self._widen(chunk, min(nodes, self._policy.nodes))
+                self._widen(chunk, min(nodes, self.policy.nodes))
         return chunks
+
+    def finish_step(self, chunks: Sequence[Chunk]) -> None:
+        """Offer the newly filled pages to the prefix cache, and then free the completions that have finished."""
+        if self.prefix_cache:
+            for chunk in chunks:
+                self.prefix_cache.offer(chunk.completion)
+        for chunk in chunks:
+            if chunk.completion.finish_reason:
+                self.remove(chunk.completion)
 
     def remove(self, completion: Completion) -> None:
         if completion.slot == NO_SLOT:
             self.waiting.remove(completion)
             return
-        self._on_release(completion)
+        self.on_release(completion)
         self.running.remove(completion)
-        self._blocks.release(completion.slot)
+        self.blocks.release(completion.slot)
         self._free_slots.append(completion.slot)
-        completion.slot, completion.computed = NO_SLOT, 0
+        completion.slot = NO_SLOT
+        completion.computed = 0
 
     def _wanted_draft(self, completion: Completion, nodes: int) -> int:
-        """The draft that the completion would get if it ran alone."""
-        policy, length = self._policy, len(completion.tokens)
+        """Return the size of the draft that the completion would get if it ran alone."""
+        policy = self.policy
+        length = len(completion.tokens)
         output_left = completion.request.max_tokens - completion.generated - 1
-        cache_left = self._blocks.pages * BLOCK - length - policy.lookahead
-        nodes = min(nodes, output_left, policy.max_context - length, cache_left, self._max_rows - 1)
+        cache_left = self.blocks.pages * BLOCK - length - policy.lookahead
+        nodes = min(nodes, output_left, policy.max_context - length, cache_left, self.max_rows - 1)
         followed = completion.request.params.speculation and completion.proposers_lost < policy.proposers
         return max(nodes, 0) if followed else 0
 
     def _entries(self, completion: Completion, nodes: int) -> int:
-        return len(completion.tokens) + (nodes + self._policy.lookahead if nodes else 0)
+        return len(completion.tokens) + (nodes + self.policy.lookahead if nodes else 0)
 
     def _decode(self, completion: Completion) -> Chunk | None:
         params = completion.request.params
         # Such a request replays only if other traffic never shortens its drafts, so it waits for room instead.
-        whole = self._policy.seeded_nodes > 0 and params.seed is not None and not params.greedy
-        nodes = self._wanted_draft(completion, self._policy.seeded_nodes) if whole else 0
+        whole = self.policy.seeded_nodes > 0 and params.seed is not None and not params.greedy
+        nodes = self._wanted_draft(completion, self.policy.seeded_nodes) if whole else 0
         if self._rows < 1 + nodes:
             return None
-        while self._blocks.room(completion.slot) < self._entries(completion, nodes):
+        while self.blocks.room(completion.slot) < self._entries(completion, nodes):
             victim = self.running[-1]
             self.remove(victim)
             self.waiting.appendleft(victim)
             self.preemptions += 1
             if victim is completion:
                 return None
-        self._blocks.reserve(completion.slot, self._entries(completion, nodes))
+        self.blocks.reserve(completion.slot, self._entries(completion, nodes))
         self._rows -= 1 + nodes
         return Chunk(completion, completion.computed, 1, decoding=True, samples=True, draft_limit=nodes, whole=whole)
 
     def _widen(self, chunk: Chunk, nodes: int) -> None:
         """Give a draft the rows and pages that are still free. It preempts no one."""
         completion = chunk.completion
-        room = self._blocks.room(completion.slot) - len(completion.tokens) - self._policy.lookahead
+        room = self.blocks.room(completion.slot) - len(completion.tokens) - self.policy.lookahead
         if (nodes := min(self._wanted_draft(completion, nodes), self._rows, room)) > 0:
-            self._blocks.reserve(completion.slot, self._entries(completion, nodes))
+            self.blocks.reserve(completion.slot, self._entries(completion, nodes))
             self._rows -= nodes
             chunk.draft_limit = nodes
 
@@ -125,14 +140,16 @@ class Scheduler:
         """Start the next completion, if all of its tokens so far fit."""
         if not (self.waiting and self._free_slots):
             return None
-        if not self._blocks.fits(shared := self._find_prefix(self.waiting[0]), len(self.waiting[0].tokens)):
+        shared = self.prefix_cache.find(self.waiting[0]) if self.prefix_cache else ()
+        if not self.blocks.fits(shared, len(self.waiting[0].tokens)):
             return None
         completion = self.waiting.popleft()
-        completion.slot, completion.computed = self._free_slots.pop(), len(shared) * BLOCK
+        completion.slot = self._free_slots.pop()
+        completion.computed = len(shared) * BLOCK
         if completion.request.cached_tokens is None:
             completion.request.cached_tokens = completion.computed
-        self._blocks.share(completion.slot, shared)
-        self._blocks.reserve(completion.slot, len(completion.tokens))
+        self.blocks.share(completion.slot, shared)
+        self.blocks.reserve(completion.slot, len(completion.tokens))
         self.running.append(completion)
         return completion
 
@@ -150,6 +167,5 @@ class Scheduler:
             return None
         self._rows -= end - start
         self._scored_rows -= len(scored)
-        return Chunk(
-            completion, start, end - start, decoding=False, samples=end == len(completion.tokens), scored=scored
-        )
+        samples = end == len(completion.tokens)
+        return Chunk(completion, start, end - start, decoding=False, samples=samples, scored=scored)

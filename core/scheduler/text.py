@@ -4,10 +4,13 @@ from forerun.core.api.params import SamplingParams
 from forerun.core.loader.tokenizer import Detokenizer
 
 
-class Text:
+class OutputText:
+    """Detokenizes a completion, and cuts its text at the first stop string."""
+
     def __init__(self, detokenizer: Detokenizer | None, params: SamplingParams) -> None:
         self._detokenizer = detokenizer
-        self._stops, self._keep_stop = params.stop, params.include_stop_str_in_output
+        self._stops = params.stop
+        self._keep_stop = params.include_stop_str_in_output
         self._text = ""
         self._closed = False
 
@@ -25,7 +28,8 @@ class Text:
         if not found:
             return None
         end, start, stop = min(found)
-        self._text, self._closed = self._text[: end if self._keep_stop else start], True
+        self._text = self._text[: end if self._keep_stop else start]
+        self._closed = True
         return stop
 
     def close(self) -> None:

@@ -20,16 +20,17 @@ _GOLDEN_RATIO = 0.618034
 _PROBE_STEPS = 2.0  # the most time that is saved up for probes, in steps
 _PLAN_STEPS = 16  # between plans, while the load stays the same
 _LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
-_JUDGING = 0.02  # of a plain step: what it costs to have any draft at all
+_VERIFYING = 0.02  # of a plain step: what it costs to have any draft at all
 _UNTIMED = 0.015  # of a step: the most that it costs, beyond a proposer's calls, to record and grade its drafts
 _BINS = 16  # of a node's chance
-_REMEMBERED, _HOPES = 150, 3.0  # drafts
+_REMEMBERED = 150  # drafts
+_HOPES = 3.0  # made-up, hopeful drafts, so that a new proposer is tried at a fair width
 _HORIZON = 200  # the most tokens of a reply that are counted on, to pay for reading its prompt
 _LENIENCE = 0.7  # a proposer's own confidence is not calibrated, so its floors lie below the price
 
 
 class ProposerStats:
-    """What one proposer's drafts have lately been worth, node by node, what they cost, and the plan for it."""
+    """One proposer's recent record: what each node of its drafts was worth, what they cost, and its planned width."""
 
     def __init__(self, most: int) -> None:
         self.cost = DraftCost()
@@ -38,10 +39,10 @@ class ProposerStats:
         self.on_trial = False  # this step drafts more than the plan: for one request if that is 0, or else for all
         self.on_streak = False  # the last trial beat the odds
         self.surplus = 0.0  # seconds that it saves each request in a step
-        self._most, self._surprised = most, False
+        self._most = most
+        self._surprised = False  # a trial has just beaten the odds
         self._credit = self._trial_cost = self._saving = 0.0  # seconds: for trials, of one, and to read before one
         self._expected = self._hits = 0.0
-        # Made-up, hopeful drafts, so that a new proposer is tried at a fair width.
         hopes = 0.8 ** np.arange(1.0, most + 1)
         self._asked, self._offered = np.full(most, _HOPES), np.full(most, _HOPES)
         bins = ((1 - hopes) * _BINS).astype(int).clip(max=_BINS - 1)
@@ -50,11 +51,11 @@ class ProposerStats:
         self._drafts, self._nodes = list[tuple[int, int]](), list[tuple[int, float]]()  # since the last plan
 
     def record_draft(self, limit: int, size: int, credited: Iterable[tuple[int, float]]) -> None:
-        """`credited` has the index and chance of each node that no cheaper proposer had."""
+        """Count a draft. `credited` has the index and chance of each node that no cheaper proposer had."""
         self._drafts.append((limit, size))
         self._nodes += credited
 
-    def _tally(self) -> None:
+    def _fold_in(self) -> None:
         for limit, size in self._drafts:
             self._asked[:limit] += 1
             self._offered[:size] += 1
@@ -62,7 +63,8 @@ class ProposerStats:
             place = index, min(int((1 - reach) * _BINS), _BINS - 1)
             self._counts[place] += 1
             self._values[place] += reach
-        self._drafts, self._nodes, fading = [], [], np.minimum(_REMEMBERED / self._asked, 1)
+        self._drafts, self._nodes = [], []
+        fading = np.minimum(_REMEMBERED / self._asked, 1)
         for table in (self._asked, self._offered, self._counts.T, self._values.T):
             table *= fading
 
@@ -71,7 +73,7 @@ class ProposerStats:
         self._credit -= self._trial_cost if self.on_trial else 0
 
     def record_outcome(self, chance: float, hit: bool, seconds_saved: float) -> None:
-        """`chance` is what its draft was given of having the next token."""
+        """Count whether a draft had the next token, against the `chance` of that which it was given."""
         fading = 1 - 1 / _REMEMBERED
         self._expected, self._hits = self._expected * fading + chance, self._hits * fading + hit
         if hit and not self.width:  # a trial that beats the odds, or pays for itself, is followed by another
@@ -79,17 +81,18 @@ class ProposerStats:
             self._credit += seconds_saved
 
     def affords_trial(self, unread: int) -> bool:
-        """Whether to try it on a request that it is behind with. Reading is then paid for."""
+        """If a trial is due and its credit covers reading `unread` tokens, charge for them and return True."""
         reading = max(unread, 0) * self.cost.per_row_read
         if not self.on_trial or (reading and self._credit < self._trial_cost + reading):
             self._saving = reading if self.on_trial else self._saving
             return False
-        self._credit, self._saving = self._credit - reading, 0.0
+        self._credit -= reading
+        self._saving = 0.0
         return True
 
     def plan(self, requests: int, prices: Array, rate: float) -> None:
-        """`prices` are in tokens, for 0, 1, 2 ... more rows, and `rate` is in tokens per second."""
-        self._tally()
+        """Set the width and floors. `prices` are in tokens, for 0, 1, 2 ... more rows; `rate` is tokens per second."""
+        self._fold_in()
         share = requests / self._asked
         # By width, and by the last bin that is verified.
         rows, tokens = ((table * share[:, None]).cumsum(0).cumsum(1) for table in (self._counts, self._values))
@@ -102,9 +105,8 @@ class ProposerStats:
         self.surplus = float(surplus[self.width]) / requests
         if self.width:  # a wider draft earns some of its cost back, so a close call is tried often
             wider = self.trial_width
-            self._trial_cost = float(
-                max(surplus[self.width] - surplus[wider], (seconds[wider] - seconds[self.width]) / 8)
-            )
+            loss = max(surplus[self.width] - surplus[wider], (seconds[wider] - seconds[self.width]) / 8)
+            self._trial_cost = float(loss)
         else:
             self._trial_cost = float(self.cost.seconds(1, *np.full((2, 1), self.trial_width))[0])
 
@@ -124,7 +126,7 @@ class ProposerStats:
         return min(max(2 * self.width, _TRIAL_NODES), self._most)
 
     def begin_step(self, allowance: float, in_doubt: bool) -> int:
-        """The nodes to ask it for. `allowance` is the seconds that it has gained for trials."""
+        """Return the nodes to ask the proposer for. `allowance` is the seconds that it has gained for trials."""
         self._credit = min(self._credit + allowance, self._trial_cost + 2 * self._saving)
         self.on_streak = self._surprised
         urged = not self.width and (self._surprised or in_doubt)
@@ -134,24 +136,29 @@ class ProposerStats:
 
 
 class Budget:
+    """Sets each proposer's width before a step, and then the number of nodes that the step verifies."""
+
     def __init__(self, most: Sequence[int], knee: float) -> None:
-        """`most` has each proposer's greatest draft, and `knee` is as for `PassCost`."""
+        """`most` has each proposer's largest draft, and `knee` is as for `PassCost`."""
         self.stats = [ProposerStats(nodes) for nodes in most]
-        self._passes, self._most = PassCost(knee), max(most)
-        self._requests = self._age = 0  # that the plan is for, and its steps so far
-        self._plain_seconds, self._rate, self._added = 1.0, 1.0, [0.0]
-        self._tokens = self._time = 1.0  # lately: for each request in a step, and in plain steps
-        self._reply, self._replies = float(_HORIZON), 0  # the usual length of late, and of how many
+        self._passes = PassCost(knee)
+        self._most = max(most)
+        self._requests = self._age = 0  # the requests that the plan is for, and the steps so far
+        self._plain_seconds = self._rate = 1.0  # the time of a step without drafts, and tokens per second
+        self._added = [0.0]  # the seconds that 0, 1, 2 ... nodes add to such a step
+        self._tokens = self._time = 1.0  # of a recent step: tokens for each request, and its time in plain steps
+        self._reply, self._replies = float(_HORIZON), 0  # the mean length of recent replies, and their number
         self._have_read: set[int] = set()
         self._unspent = 0.0  # seconds of decoding that trials have not yet had their share of
         self._probe_credit = _PROBE_STEPS
         self._probe_turn = 0.0
 
     def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
-        """The nodes that each proposer may draft for each request in this step. One `in_doubt` is at least tried."""
+        """Return the nodes that each proposer may draft for a request. One that is `in_doubt` is at least tried."""
         # Early steps teach the most, so plans come sooner then.
         if requests != self._requests or self._age in (1, 2, 3, 4, 6, 8, 12) or not self._age % _PLAN_STEPS:
-            self._plain_seconds, self._requests = self._passes.curve(requests, 0)[0], requests
+            self._requests = requests
+            self._plain_seconds = self._passes.curve(requests, 0)[0]
             self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
             self._added = self._row_seconds(requests, requests * self._most)
             prices = np.array(self._added) * self._rate
@@ -160,40 +167,41 @@ class Budget:
         allowance, self._unspent = self._unspent * _TRIAL_SHARE / len(self.stats), 0.0
         return [one.begin_step(allowance, doubt) for one, doubt in zip(self.stats, in_doubt, strict=True)]
 
-    def forget(self, source: int, most: int) -> None:
-        self.stats[source], self._requests = ProposerStats(most), 0  # which calls for a new plan
+    def forget(self, proposer: int, most: int) -> None:
+        self.stats[proposer] = ProposerStats(most)
+        self._requests = 0  # which calls for a new plan
 
     def _row_seconds(self, rows: int, extra: int) -> list[float]:
-        """What 0 to `extra` nodes would add to a pass of `rows`."""
-        # Alone, a request gains much from finding cheap rows. A crowd gains little, so there doubt counts against.
+        """Return the seconds that 0 to `extra` nodes would add to a pass of `rows`."""
+        # A lone request gains much from finding cheap rows. A large batch gains little, so there doubt counts against.
         added = self._passes.curve(rows, min(extra, STEP_NODES), optimism=1 / self._requests - 0.5)[1]
-        added[1:] += _JUDGING * self._plain_seconds * (1 - 1 / self._requests)  # alone, the curve holds it
+        added[1:] += _VERIFYING * self._plain_seconds * (1 - 1 / self._requests)  # alone, the curve holds it
         least = np.arange(len(added)) * (_LEAST_PRICE * self._plain_seconds / self._requests)
         return (np.maximum.accumulate(added - least) + least).tolist()
 
-    def worth_reading(self, source: int, rows: int, written: int, most: int) -> bool:
+    def worth_reading(self, proposer: int, rows: int, written: int, most: int) -> bool:
         """Whether a proposer's drafts for the rest of a reply should make up for the rows that it must first read."""
         # A reply that has outlasted the usual length is likely to go on for as long again.
-        one, left = self.stats[source], min(most - written, max(self._reply - written, written), _HORIZON)
-        return rows * one.cost.per_row_read <= one.surplus * left / self._tokens
+        left = min(most - written, max(self._reply - written, written), _HORIZON)
+        return rows * self.stats[proposer].cost.per_row_read <= self.stats[proposer].surplus * left / self._tokens
 
-    def is_quick(self, source: int, rows: int) -> bool:
+    def is_quick(self, proposer: int, rows: int) -> bool:
         """Whether a proposer reads so many rows within the time of a step."""
-        return rows * self.stats[source].cost.per_row_read <= self._plain_seconds
+        return rows * self.stats[proposer].cost.per_row_read <= self._plain_seconds
 
-    def record_reading(self, source: int, rows: int, seconds: float) -> None:
+    def record_reading(self, proposer: int, rows: int, seconds: float) -> None:
         # A first reading that takes longer than the target's own has compiled something.
-        if source in self._have_read or seconds <= self._passes.curve(rows, 0)[0]:
-            self.stats[source].cost.record_reading(rows, seconds)
-        self._have_read.add(source)
+        if proposer in self._have_read or seconds <= self._passes.curve(rows, 0)[0]:
+            self.stats[proposer].cost.record_reading(rows, seconds)
+        self._have_read.add(proposer)
 
     def record_reply(self, tokens: int | None) -> None:
-        """None for one that would have gone on."""
+        """Count a finished reply. `tokens` is None if a limit cut it short."""
         self._replies = min(self._replies + 1, 16)
         self._reply += (min(tokens or _HORIZON, _HORIZON) - self._reply) / self._replies
 
     def cut(self, reaches: Sequence[float], rows: int, drafting_seconds: float) -> tuple[int, float]:
-        """How many nodes to add to a pass of `rows`, given their chances in descending order; and the seconds saved."""
+        """Return how many nodes to add to a pass of `rows`, and the seconds saved. `reaches` must be descending."""
         added = self._added if rows == self._requests else self._row_seconds(rows, len(reaches))
         tokens = list(accumulate(reaches[: len(added) - 1], initial=float(self._requests)))
         # A prompt's time is left out: beside it, any node would seem to cost next to nothing.
@@ -215,7 +223,7 @@ class Budget:
         return size
 
     def record(self, rows: int, requests: int, tokens: int | None, seconds: float, drafting_seconds: float) -> None:
-        """A step's `tokens` are None if it held a prompt, and its `seconds` leave out drafting."""
+        """Count a step. Its `tokens` are None if it held a prompt, and its `seconds` leave out drafting."""
         self._age += 1
         self._passes.record(rows, requests, seconds, with_prompt=tokens is None)
         if tokens is not None and requests == self._requests:

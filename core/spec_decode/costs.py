@@ -30,8 +30,11 @@ _LEVEL, _KNEE, _STEPS = 0, 1, slice(2, None)
 
 
 class _Filter:
+    """An extended Kalman filter that slowly forgets, and that limits the effect of one slow timing."""
+
     def __init__(self, mean: Array, prior: Array) -> None:
-        self.mean, self.covariance, self._prior = mean, prior.copy(), prior
+        self.mean = mean
+        self.covariance, self._prior = prior.copy(), prior
 
     def correct(self, gradient: Array, surprise: float, noise: float) -> None:
         self.covariance += (self._prior - self.covariance) * _FORGETTING
@@ -57,8 +60,9 @@ class PassCost:
         self._waiting: list[tuple[int, int, float, bool]] = []
 
     def _log_seconds(self, rows: Array) -> tuple[Array, Array]:
-        """With its gradient."""
-        mean, each = self._filter.mean, np.arange(len(rows))
+        """Return the estimated log time for each number of rows, and its gradient in the filter's state."""
+        mean = self._filter.mean
+        each = np.arange(len(rows))
         place = np.interp(np.log(rows), _KNOTS, np.arange(len(_KNOTS)))
         below = np.minimum(place.astype(int), len(_KNOTS) - 2)
         gradient = np.zeros((len(rows), len(mean)))
@@ -119,7 +123,7 @@ class PassCost:
         self._slow.clear()
 
     def curve(self, rows: int, extra: int, optimism: float = 0) -> tuple[float, Array]:
-        """The seconds that `rows` take, and those that 0 to `extra` more would add, less `optimism` deviations."""
+        """Return the seconds that `rows` take, and what 0 to `extra` more would add, less `optimism` deviations."""
         while self._waiting:
             self._learn()
         value, gradient = self._log_seconds(np.arange(rows, rows + extra + 1.0))
@@ -134,7 +138,8 @@ class DraftCost:
 
     def __init__(self) -> None:
         self._filter = _Filter(np.full(4, math.inf), np.eye(4))
-        self._calls, self._waiting = 0, list[tuple[int, int, int, float]]()
+        self._calls = 0
+        self._waiting: list[tuple[int, int, int, float]] = []
         self.per_row_read = 0.0  # when it catches up with a prompt
 
     def record(self, sizes: Sequence[int], seconds: float) -> None:
@@ -154,7 +159,7 @@ class DraftCost:
         self.per_row_read = min(new, 1.3 * old) if old else new  # noise only ever adds time
 
     def seconds(self, requests: int, longest: Array, nodes: Array) -> Array:
-        """Nothing until it is known."""
+        """Return the estimated time of a call, or 0 until a few calls have been timed."""
         for *amounts, seconds in self._waiting:
             self._learn(np.array([1, *amounts], float), seconds)
         self._waiting.clear()

@@ -18,9 +18,9 @@ from forerun.core.device.hardware import zeros
 from forerun.core.device.transfer import integers, upload
 from forerun.core.models.loaded import Placed
 from forerun.core.scheduler.request import Completion
-from forerun.core.scheduler.scheduler import DraftPolicy
 from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
-from forerun.kernels.interface import SIZE, DraftTensors, Kernels
+from forerun.core.worker.memory import Demand
+from forerun.kernels.interface import SIZE, DraftTensors
 
 # The drafts, whether they were sampled, their faults as `untrusted.vet` gives them, and their confidence.
 _Drafted = tuple[DraftTensors, bool, Tensor, Tensor | None]
@@ -28,7 +28,7 @@ _Drafted = tuple[DraftTensors, bool, Tensor, Tensor | None]
 
 @dataclass
 class _Unread:
-    """A completion's rows from `start` on. The last always waits for a draft, as `read` gives `draft` its state."""
+    """A completion's unread rows. The last always waits for a draft, because `read` gives `draft` its state."""
 
     slot: int
     first: int
@@ -40,47 +40,49 @@ class _Unread:
     drafted: bool = False  # a draft has read them; they are kept in case it is asked for again
 
     def take(self, count: int) -> tuple[Segment, Tensor | None]:
-        embeds, hidden = None, None if self.hidden is None else self.hidden[:count]
+        embeds = None
+        hidden = None if self.hidden is None else self.hidden[:count]
         if (given := min(self.embedded - self.start, count)) > 0:
             embeds = torch.zeros(given, 1) if self.embeds is None else self.embeds[self.start + 1 :][:given]
         return Segment(self.slot, self.start, self.tokens[:count], embeds=embeds, first=self.first), hidden
 
     def drop(self, count: int) -> None:
-        self.start, self.tokens, self.drafted = self.start + count, self.tokens[count:], False
+        self.start += count
+        self.tokens = self.tokens[count:]
+        self.drafted = False
         self.hidden = None if self.hidden is None or not self.tokens else self.hidden[count:].clone()
 
 
 @dataclass(eq=False)
 class DeviceDrafter:
+    """Batches, pads and captures the passes of one `TensorProposer`."""
+
     name: str
     proposer: TensorProposer
-    kernels: Kernels
+    sampler: DraftSampler
     kv: PagedKV
-    policy: DraftPolicy
-    slots: int
-    max_rows: int  # of one reading of prompts
-    hidden_size: int
-    probs: Tensor
+    demand: Demand  # the engine's, but with this proposer's most nodes
+    max_context: int
     graphs: bool
-    shares_noise: bool
     fixed_width: bool  # drafts are meant to be whole, so one graph serves even those that are cut short
 
     def __post_init__(self) -> None:
-        needs, kernels = self.proposer.needs, self.kernels
-        self._passing = self.policy.nodes + needs.lookahead
-        self._capacity = max(self.max_rows, self.slots * (self._passing + 1))
+        needs = self.proposer.needs
+        self.kernels = kernels = self.sampler.kernels
+        self._passing = self.demand.nodes + needs.lookahead
+        self._capacity = max(self.demand.rows, self.demand.requests * (self._passing + 1))
         self._buffers = InputBuffers(self._capacity, self._passing if needs.trees else 0, self.kv.blocks, kernels)
-        self._hidden = zeros((self._capacity, len(needs.taps) * self.hidden_size), kernels.dtype, kernels.device)
+        width = len(needs.taps) * self.demand.hidden_size
+        self._hidden = zeros((self._capacity, width), kernels.dtype, kernels.device)
         self._graph_runner = CudaGraphRunner(self.name, kernels.device)
         self._unread: dict[int, _Unread] = {}
         self._promising: Callable[[list[list[float]]], bool] | None = None
 
     def add(self, admission: Admission, cached: int) -> None:
-        """Its first `cached` rows are in its pages already."""
+        """Start on a request whose first `cached` rows are in the proposer's pages already."""
         first, embedded = (0, admission.embedded - 1) if self.proposer.needs.taps else (admission.embedded, 0)
-        self._unread[admission.slot] = _Unread(
-            admission.slot, first, max(first, cached), embedded, admission.prompt_embeds
-        )
+        slot = admission.slot
+        self._unread[slot] = _Unread(slot, first, max(first, cached), embedded, admission.prompt_embeds)
 
     def rows_read(self, slot: int) -> int:
         unread = self._unread[slot]
@@ -102,7 +104,7 @@ class DeviceDrafter:
                 unread.tokens += (token or 0 for token in (*span.tokens[1:], span.next_token))
                 unread.hidden = span.hidden if unread.hidden is None else torch.cat([unread.hidden, span.hidden])
             # A decode pass's rows wait for the next draft. A prompt is read as it comes, to spread its cost.
-            if span.round is None or len(unread.tokens) > self.policy.nodes + 1 or unread.start < unread.embedded:
+            if span.round is None or len(unread.tokens) > self.demand.nodes + 1 or unread.start < unread.embedded:
                 behind.append(unread)
         for pieces in self._passes(behind):
             table, ids, embedded = self._stage(pieces)
@@ -110,14 +112,14 @@ class DeviceDrafter:
             self.proposer.read(self._reading(segments, ids, ids[:0], embedded))
 
     def _passes(self, behind: Sequence[_Unread]) -> Iterator[list[tuple[Segment, Tensor | None]]]:
-        pieces, room = [], self.max_rows
+        pieces, room = [], self.demand.rows
         for unread in behind:
             while (count := min(len(unread.tokens) - 1, room)) > 0:
                 pieces.append(unread.take(count))
                 unread.drop(count)
                 if not (room := room - count):
                     yield pieces
-                    pieces, room = [], self.max_rows
+                    pieces, room = [], self.demand.rows
         if pieces:
             yield pieces
 
@@ -130,41 +132,36 @@ class DeviceDrafter:
 
     def _reading(self, segments: Tensor, ids: Tensor, last: Tensor, embedded: Embedded = ()) -> Reading:
         hidden = self._hidden[: len(ids)] if self.proposer.needs.taps else None
-        return Reading(
-            ids, hidden, self._places(segments, len(ids), None, 0), last, partial(overlay, embedded=embedded)
-        )
+        places = self._places(segments, len(ids), None, 0)
+        return Reading(ids, hidden, places, last, partial(overlay, embedded=embedded))
 
     def _places(self, segments: Tensor, count: int, nodes: DraftTensors | None, skip: int) -> Places:
-        reach = self.policy.max_context + self.policy.lookahead
-        return Places(
-            Placed(
-                self._buffers.place(segments, count, nodes, skip),
-                self.kv,
-                reach,
-                count // len(segments) if nodes else 0,
-            )
-        )
+        reach = self.max_context + self.proposer.needs.lookahead
+        metadata = self._buffers.place(segments, count, nodes, skip)
+        return Places(Placed(metadata, self.kv, reach, count // len(segments) if nodes else 0))
 
     def propose(
         self, completions: Sequence[Completion], limits: Sequence[int], promising: Callable[[list[list[float]]], bool]
     ) -> _Drafted:
-        """`promising` says whether chains of these confidences are worth another node."""
+        """Read the unread rows and draft. `promising` says whether chains of these confidences merit another node."""
         self._promising = None if self.kernels.capturable else promising
-        static, unread = self.graphs and self.proposer.capturable, [self._unread[one.slot] for one in completions]
-        requests = power_of_two(len(unread), self.slots) if static else len(unread)
+        static = self.graphs and self.proposer.capturable
+        unread = [self._unread[one.slot] for one in completions]
+        requests = power_of_two(len(unread), self.demand.requests) if static else len(unread)
         # The rows differ with every verdict, so a coarse bucket saves many graphs.
         rows = power_of_two(max(sum(len(one.tokens) for one in unread), 8), self._capacity) if static else 0
         segments, ids, _ = self._stage([one.take(len(one.tokens)) for one in unread], requests, rows)
-        ahead, keys, last = [], [], -1
+        ahead, keys = [], []  # for each request: the segment that its draft starts from, and what `_draft` unbinds
+        last = -1
         for row, (completion, one, limit) in enumerate(zip(completions, unread, limits, strict=True)):
-            end, last = one.start + len(one.tokens), last + len(one.tokens)
-            ahead.append((row, 1, one.slot, end, 0, one.first))
-            keys.append((one.slot, completion.tokens[-1], limit, last, limit + self.policy.lookahead))
+            last += len(one.tokens)
+            ahead.append((row, 1, one.slot, one.start + len(one.tokens), 0, one.first))
+            keys.append((one.slot, completion.tokens[-1], limit, last, limit + self.proposer.needs.lookahead))
         ahead += [(row, 1, 0, 0, 0, 0) for row in range(len(ahead), requests)]
-        keys += [(self.slots, 0, 0, 0, 0)] * (requests - len(keys))
-        sampler = sampling_tables(completions, requests) if self.proposer.needs.probs else (None, None)
-        inputs = (segments, ids, integers(ahead), integers(list(zip(*keys, strict=True))), *sampler)
-        width = self.policy.nodes if static and self.fixed_width else max(limits)
+        keys += [(self.demand.requests, 0, 0, 0, 0)] * (requests - len(keys))
+        sampling = sampling_tables(completions, requests) if self.proposer.needs.probs else ()
+        inputs = (segments, ids, integers(ahead), integers(list(zip(*keys, strict=True))), *sampling)
+        width = self.demand.nodes if static and self.fixed_width else max(limits)
         try:
             result = self._graph_runner.run(self._draft, static, *inputs, width=width)
         finally:
@@ -174,14 +171,7 @@ class DeviceDrafter:
         return result
 
     def _draft(
-        self,
-        segments: Tensor,
-        ids: Tensor,
-        ahead: Tensor,
-        keys: Tensor,
-        sampler: Tensor | None,
-        temperature: Tensor,
-        width: int,
+        self, segments: Tensor, ids: Tensor, ahead: Tensor, keys: Tensor, *sampling: Tensor, width: int
     ) -> _Drafted:
         slots, last_tokens, limits, last, room = keys.unbind()
 
@@ -194,23 +184,19 @@ class DeviceDrafter:
                     raise ValueError(f"place() takes {[len(ahead), start + count]} parents, with Needs(trees=True)")
                 earlier = torch.arange(-1, start + count - 1, device=ahead.device)
                 parents = parents.long().clamp(min=-1).minimum(earlier).contiguous()
-            return self._places(
-                table, len(ahead) * count, DraftTensors(room.clamp(max=start + count), None, parents), start
-            )
+            nodes = DraftTensors(room.clamp(max=start + count), None, parents)
+            return self._places(table, len(ahead) * count, nodes, start)
 
         def sample(logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-            if sampler is None:
+            if not sampling:
                 raise ValueError("sample() needs Needs(probs=True)")
-            return DraftSampler(sampler, temperature, self.kernels, self.probs.shape[2], self.shares_noise).sample(
-                logits, depth
-            )
+            return self.sampler.sample(logits, depth, *sampling)
 
         def promising(confidence: Tensor) -> bool:
             return self._promising is None or self._promising(confidence.tolist())
 
         state = self.proposer.read(self._reading(segments, ids, last))
-        draft = self.proposer.draft(
-            Frontier(slots, last_tokens, limits.clone(), width, place, sample, promising), state
-        )
-        nodes, faults = vet(draft, limits, width, self.proposer.needs, self.probs)
+        frontier = Frontier(slots, last_tokens, limits.clone(), width, place, sample, promising)
+        draft = self.proposer.draft(frontier, state)
+        nodes, faults = vet(draft, limits, width, self.proposer.needs, self.sampler.probs)
         return nodes, draft.probs is not None, faults, None if draft.confidence is None else draft.confidence.float()

@@ -13,31 +13,30 @@ from forerun.kernels.interface import Kernels, Noise
 
 
 def sampling_tables(completions: Sequence[Completion], requests: int = 0) -> tuple[Tensor, Tensor]:
-    """The `keys` and `heat` of `DraftSampler`, on the host, padded to at least `requests`."""
-    spare, params = requests - len(completions), [one.request.params for one in completions]
+    """Make the `keys` and `temperature` for `DraftSampler.sample`, on the host, padded to at least `requests`."""
+    spare = requests - len(completions)
     keys = [(one.seed, len(one.tokens) - 1, one.request.params.greedy) for one in completions] + [(0, 0, True)] * spare
-    temperature = [1.0 if one.greedy else one.temperature for one in params] + [1.0] * spare
-    return integers(list(zip(*keys, strict=True))), floats(temperature)
+    temperature = [1.0 if one.request.params.greedy else one.request.params.temperature for one in completions]
+    return integers(list(zip(*keys, strict=True))), floats(temperature + [1.0] * spare)
 
 
 @dataclass(frozen=True)
 class DraftSampler:
-    keys: Tensor  # [3, B] the seed, the last token's position, and whether the request is greedy
-    temperature: Tensor  # [B] temperatures
+    """Samples draft tokens for all of an engine's proposers, and holds the distributions that they came from."""
+
     kernels: Kernels
-    vocab_size: int
+    probs: Tensor  # [slots, nodes, V] in the order of the step's `DraftBatch`
     shares_noise: bool  # with the target's own draws
 
-    def sample(self, logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        if logits.shape != (shape := (len(self.temperature), self.vocab_size)):
+    def sample(self, logits: Tensor, depth: int, keys: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
+        """Return [B] tokens and their distributions. `keys` [3, B] are seeds, last positions and greedy flags."""
+        if logits.shape != (shape := (len(temperature), self.probs.shape[2])):
             raise ValueError(f"sample() takes logits of shape {list(shape)}, not {list(logits.shape)}")
-        seeds, positions, greedy = self.keys.unbind()
+        seeds, positions, greedy = keys.unbind()
+        greedy = greedy.bool()
         stream = Stream.TARGET if self.shares_noise else substream(Stream.DRAFT, depth)
         noise = Noise(seeds, positions + 1 + depth if self.shares_noise else positions, torch.full_like(seeds, stream))
-        scaled, greedy = (
-            (logits.to(self.temperature.device) / self.temperature[:, None]).float().contiguous(),
-            greedy.bool(),
-        )
+        scaled = (logits.to(temperature.device) / temperature[:, None]).float().contiguous()
         tokens, _ = self.kernels.sample(scaled, greedy, noise)
         probs = scaled.softmax(1).masked_fill_(greedy[:, None], 0)
         return tokens, probs.scatter_add_(1, tokens[:, None], greedy[:, None].float())

@@ -12,6 +12,7 @@ from forerun.core.attention.tree import Tree
 
 _DEPTHS = 3  # with a bias of their own; deeper nodes share the last
 _SLOPE = _DEPTHS
+_FIRST_WEIGHTS, _FIRST_EVIDENCE = (*[0.0] * _DEPTHS, 1.0), (*[0.0] * _DEPTHS, 8.0)
 _LEAST_DOUBT, _MEMORY = 0.7, 0.995  # a weight moves by its gradient over the squares of earlier ones, which fade
 _MOST_WEIGHT = 4.0  # so that a proposer which has long been wrong, or right, can soon be believed otherwise
 _OWN_RATE, _OWN_MEMORY = 0.08, 0.98  # of the bias that each completion has for each proposer
@@ -19,14 +20,18 @@ _OWN_RATE, _OWN_MEMORY = 0.08, 0.98  # of the bias that each completion has for 
 
 @dataclass(slots=True)
 class Vote:
-    source: int
-    index: int  # of the node in that source's draft
+    """One proposer's support for a node."""
+
+    proposer: int
+    index: int  # of the node in that proposer's draft
     score: float  # its log odds, before calibration
     odds: float
 
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """A token in the merged tree."""
+
     token: int
     parent: int  # in `Candidates.nodes`, or -1
     depth: int  # from 0
@@ -49,53 +54,56 @@ def _scores(tree: Tree) -> list[float]:
 
 
 class Calibration:
-    """For one kind of request. For each source: a bias at each depth, then a slope."""
+    """The weights that turn each proposer's scores into odds: a bias for each depth, and then a slope."""
 
-    def __init__(self, sources: int) -> None:
-        self.weights, self._evidence = [list[float]()] * sources, [list[float]()] * sources
-        for source in range(sources):
-            self.forget(source)
+    def __init__(self, proposers: int) -> None:
+        self.weights = [list(_FIRST_WEIGHTS) for _ in range(proposers)]
+        self._evidence = [list(_FIRST_EVIDENCE) for _ in range(proposers)]
 
-    def forget(self, source: int) -> None:
-        self.weights[source], self._evidence[source] = [*[0.0] * _DEPTHS, 1.0], [*[0.0] * _DEPTHS, 8.0]
+    def forget(self, proposer: int) -> None:
+        self.weights[proposer], self._evidence[proposer] = list(_FIRST_WEIGHTS), list(_FIRST_EVIDENCE)
 
-    def nudge(self, source: int, weight: int, gradient: float) -> None:
-        known = self._evidence[source][weight] = self._evidence[source][weight] * _MEMORY + gradient**2
-        moved = self.weights[source][weight] + gradient / (known + _LEAST_DOUBT)
-        self.weights[source][weight] = min(max(moved, 0 if weight == _SLOPE else -_MOST_WEIGHT), _MOST_WEIGHT)
+    def nudge(self, proposer: int, weight: int, gradient: float) -> None:
+        known = self._evidence[proposer][weight] = self._evidence[proposer][weight] * _MEMORY + gradient**2
+        moved = self.weights[proposer][weight] + gradient / (known + _LEAST_DOUBT)
+        self.weights[proposer][weight] = min(max(moved, 0 if weight == _SLOPE else -_MOST_WEIGHT), _MOST_WEIGHT)
 
 
 class Candidates:
-    """Everything that is proposed for one completion. What it commits then grades them, verified or not."""
+    """The merged tree of one completion's drafts. The tokens that it commits grade the nodes, verified or not."""
 
     def __init__(self, calibration: Calibration) -> None:
         self.nodes: list[Node] = []
-        self._calibration, self._own = calibration, [0.0] * len(calibration.weights)
+        self._calibration = calibration
+        self._own = [0.0] * len(calibration.weights)  # this completion's bias for each proposer
         self._next: dict[int, int] = {}  # the nodes that the next committed token grades
 
-    def _odds(self, source: int, depth: int, score: float) -> float:
-        weights = self._calibration.weights[source]
-        exponent = weights[min(depth, _DEPTHS - 1)] + weights[_SLOPE] * score + self._own[source]
+    def _odds(self, proposer: int, depth: int, score: float) -> float:
+        weights = self._calibration.weights[proposer]
+        exponent = weights[min(depth, _DEPTHS - 1)] + weights[_SLOPE] * score + self._own[proposer]
         return math.exp(min(max(exponent, -12), 6))
 
-    def chain_reach(self, source: int, confidence: Sequence[float]) -> float:
-        """The chance that all of one source's chain is accepted."""
+    def chain_reach(self, proposer: int, confidence: Sequence[float]) -> float:
+        """The chance that all of one proposer's chain is accepted."""
         chain = Tree((0,) * len(confidence), tuple(range(-1, len(confidence) - 1)), tuple(confidence))
-        return math.prod(1 / (1 + 1 / self._odds(source, *pair)) for pair in enumerate(_scores(chain)))
+        return math.prod(1 / (1 + 1 / self._odds(proposer, *pair)) for pair in enumerate(_scores(chain)))
 
     def merge(self, offers: Iterable[tuple[int, Tree]]) -> None:
-        """Replace the nodes by those of each source's draft."""
-        self.nodes, self._next = nodes, first = list[Node](), dict[int, int]()
-        for source, tree in offers:
+        """Replace the nodes by those of each proposer's draft."""
+        nodes: list[Node] = []
+        roots: dict[int, int] = {}  # by token
+        self.nodes, self._next = nodes, roots
+        for proposer, tree in offers:
             places: list[int] = []
             for index, (token, parent, score) in enumerate(zip(tree.tokens, tree.parents, _scores(tree), strict=True)):
                 above = places[parent] if parent >= 0 else -1
-                siblings, depth = (nodes[above].children, nodes[above].depth + 1) if above >= 0 else (first, 0)
+                siblings, depth = (nodes[above].children, nodes[above].depth + 1) if above >= 0 else (roots, 0)
                 places.append(siblings.setdefault(token, len(nodes)))
                 if places[-1] == len(nodes):
                     nodes.append(Node(token, above, depth))
-                node, odds = nodes[places[-1]], self._odds(source, depth, score)
-                node.votes.append(Vote(source, index, score, odds))
+                node = nodes[places[-1]]
+                odds = self._odds(proposer, depth, score)
+                node.votes.append(Vote(proposer, index, score, odds))
                 node.odds += odds
         totals = [1.0] * (len(nodes) + 1)
         for node in nodes:
@@ -109,24 +117,26 @@ class Candidates:
         return sorted(range(len(self.nodes)), key=lambda index: -self.nodes[index].reach)
 
     def best_path(self) -> list[int]:
-        path, children = [], self._next
+        path = []
+        children = self._next
         while children:
             path.append(max(children.values(), key=lambda index: self.nodes[index].reach))
             children = self.nodes[path[-1]].children
         return path
 
     def tree(self, chosen: Sequence[int], names: Sequence[str]) -> Tree:
-        nodes, places = [self.nodes[index] for index in chosen], {index: place for place, index in enumerate(chosen)}
+        nodes = [self.nodes[index] for index in chosen]
+        places = {index: place for place, index in enumerate(chosen)}
         return Tree(
             tuple(node.token for node in nodes),
             tuple(places.get(node.parent, -1) for node in nodes),
-            proposers=tuple(names[max(node.votes, key=lambda vote: vote.odds).source] for node in nodes),
+            proposers=tuple(names[max(node.votes, key=lambda vote: vote.odds).proposer] for node in nodes),
         )
 
-    def first_tokens(self, source: int) -> dict[int, float]:
-        """Those that a source offers as the next one, with their chances."""
+    def first_tokens(self, proposer: int) -> dict[int, float]:
+        """Return the tokens that a proposer offers as the next one, with their chances."""
         nodes = (self.nodes[index] for index in self._next.values())
-        return {node.token: node.chance for node in nodes if any(vote.source == source for vote in node.votes)}
+        return {node.token: node.chance for node in nodes if any(vote.proposer == proposer for vote in node.votes)}
 
     def grade(self, tokens: Iterable[int]) -> None:
         """Learn from committed tokens, for as long as they stay inside the tree."""
@@ -137,11 +147,11 @@ class Candidates:
                 for vote in node.votes:
                     error = ((node.token == token) - node.chance) * vote.odds / node.odds
                     for weight, amount in ((min(node.depth, _DEPTHS - 1), 1), (_SLOPE, vote.score)):
-                        gradients[vote.source, weight] = gradients.get((vote.source, weight), 0) + error * amount
-            for (source, weight), gradient in gradients.items():
-                self._calibration.nudge(source, weight, gradient)
+                        gradients[vote.proposer, weight] = gradients.get((vote.proposer, weight), 0) + error * amount
+            for (proposer, weight), gradient in gradients.items():
+                self._calibration.nudge(proposer, weight, gradient)
                 if weight != _SLOPE:
-                    self._own[source] = self._own[source] * _OWN_MEMORY + _OWN_RATE * gradient
+                    self._own[proposer] = self._own[proposer] * _OWN_MEMORY + _OWN_RATE * gradient
             self._next = self.nodes[self._next[token]].children if token in self._next else {}
 
     def forget(self) -> None:

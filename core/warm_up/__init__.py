@@ -7,30 +7,29 @@ from pathlib import Path
 from forerun.core.api.proposer import Proposer, Sample
 from forerun.core.errors import ForerunError, describe
 from forerun.core.registry.plugin_set import Target
-from forerun.core.warm_up.store import Store
-from forerun.core.warm_up.writer import SAMPLE_TOKENS, Writer
-
-__all__ = ["Writer", "teach"]
+from forerun.core.warm_up.store import SampleStore
 
 logger = logging.getLogger("forerun")
 
+Writer = Callable[[int, int], list[Sample]]  # takes the requests to run at once, and the tokens in each sample
+_SAMPLE_TOKENS = 256  # prompt included
 _FEW_TOKENS = 300
 _REQUESTS = {"cpu": 18, "cuda": 64}  # at once: enough for arithmetic to bound a pass
 
 
-def _samples(target: Target, folder: Path | None, make_writer: Callable[[int, int], Writer]) -> list[Sample]:
+def _samples(target: Target, folder: Path | None, write: Writer) -> list[Sample]:
     model = target.model
     if target.checkpoint.dummy or model.tokenizer is None:
         return []
-    length, requests = min(model.max_context, SAMPLE_TOKENS), _REQUESTS[target.kernels.device.type]
+    length = min(model.max_context, _SAMPLE_TOKENS)
     template = model.tokenizer.wrapped.chat_template
-    store = Store(folder, model.name, f"{target.checkpoint.fingerprint()} {length} {template}", model.vocab_size)
+    store = SampleStore(folder, model.name, f"{target.checkpoint.fingerprint()} {length} {template}", model.vocab_size)
     if (samples := store.read()) is not None:
         return samples
     samples = []
     try:
         store.require_writable()  # or each start would spend the minute again
-        samples = make_writer(requests, requests * length).write(length)
+        samples = write(_REQUESTS[target.kernels.device.type], length)
         store.write(samples)
         samples = store.read() or samples  # just as a later start will have them
         if (count := sum(len(sample.likeliest) for sample in samples)) < min(_FEW_TOKENS, model.vocab_size):
@@ -42,11 +41,9 @@ def _samples(target: Target, folder: Path | None, make_writer: Callable[[int, in
     return samples
 
 
-def teach(
-    learners: Mapping[str, Proposer], target: Target, folder: Path | None, make_writer: Callable[[int, int], Writer]
-) -> None:
-    """`make_writer` takes the requests to run at once, and the tokens that they need."""
-    if not (samples := tuple(_samples(target, folder, make_writer))):
+def teach(learners: Mapping[str, Proposer], target: Target, folder: Path | None, write: Writer) -> None:
+    """Show each proposer the model's samples, which `write` makes if they are not on disk."""
+    if not (samples := tuple(_samples(target, folder, write))):
         return
     for name, proposer in learners.items():
         try:

@@ -7,7 +7,7 @@ import re
 import tempfile
 import zlib
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +30,9 @@ def _checksum(tables: dict[str, NDArray[np.generic]]) -> int:
     return zlib.crc32(b"".join(parts))
 
 
-class Store:
+class SampleStore:
+    """Reads and writes the file of one model's warm-up samples."""
+
     def __init__(self, folder: Path | None, name: str, key: str, vocab_size: int) -> None:
         self.folder = (folder or platformdirs.user_cache_path("forerun")).expanduser()
         stem = re.sub(r"[^\w.-]+", "_", Path(name).name, flags=re.ASCII)[:60]
@@ -40,7 +42,7 @@ class Store:
         self.path = min(found, default=self.folder / f"warm-up-v{_VERSION}-{stem}-{digest}.safetensors")
 
     def read(self) -> list[Sample] | None:
-        """None if it has to be written."""
+        """Return the samples, or None if the file is missing or damaged."""
         if not os.path.exists(self.path):
             return None
         try:
@@ -53,14 +55,12 @@ class Store:
         kept = tables["probs"] >= _LEAST
         pairs = list(zip(tables["likeliest"][kept].tolist(), tables["probs"][kept].tolist(), strict=True))
         ends = [0, *kept.sum(1).cumsum().tolist()]
-        rows = [tuple(pairs[start:end]) for start, end in pairwise(ends)]
-        samples, tokens, token, row = [], tables["tokens"].tolist(), 0, 0
-        for prompt, reply in tables["sizes"].tolist():
-            samples.append(
-                Sample(tuple(tokens[token : token + prompt + reply]), prompt, tuple(rows[row : row + reply]))
-            )
-            token, row = token + prompt + reply, row + reply
-        return samples
+        likeliest = (tuple(pairs[start:end]) for start, end in pairwise(ends))
+        tokens = iter(tables["tokens"].tolist())
+        return [
+            Sample(tuple(islice(tokens, prompt + reply)), prompt, tuple(islice(likeliest, reply)))
+            for prompt, reply in tables["sizes"].tolist()
+        ]
 
     def require_writable(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

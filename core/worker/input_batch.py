@@ -1,20 +1,24 @@
-"""The order and the rows of a step's chunks."""
+"""Lays a step's chunks and drafts out as the rows of one pass."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 
-from forerun.core.attention.buffers import Segment
-from forerun.core.attention.draft_batch import DraftBatch
+from forerun.core.attention.buffers import Segment, lay_out
+from forerun.core.attention.draft_batch import DraftBatch, fit
+from forerun.core.device.graphs import padded_rows, power_of_two
 from forerun.core.scheduler.scheduler import Chunk
+from forerun.core.worker.memory import Demand
 
 
 class InputBatch:
-    """Chunks with a draft come first, then the others that yield a token, then those in mid-prompt.
+    """A pass's chunks in order: those with a draft, then the others that yield a token, then those in mid-prompt.
 
-    The logits have the rows that are sampled, in that order, and after them the prompt rows that are scored.
+    The logits hold the sampled rows in that order, and after them the prompt rows that are scored.
     """
 
-    def __init__(self, chunks: Sequence[Chunk], drafts: DraftBatch | None) -> None:
+    def __init__(self, chunks: Sequence[Chunk], drafts: DraftBatch | None, graph_limits: Demand | None) -> None:
+        """With `graph_limits`, a pass that holds no prompt is `static`: padded to a size that a CUDA graph replays."""
+        self.drafts = drafts
         sizes = dict(zip(drafts.chunks, drafts.sizes, strict=True)) if drafts else {}
         others = (index for index in range(len(chunks)) if index not in sizes)
         self.order = [*sizes, *sorted(others, key=lambda index: not chunks[index].samples)]
@@ -27,10 +31,19 @@ class InputBatch:
         self.starts = [0, *accumulate(chunk.count + size for chunk, size in zip(self.chunks, self.sizes, strict=True))]
         self.logit_starts = [0, *accumulate(1 + size for size in self.sizes[: len(self.sampling)])]
 
-    def segments(self) -> list[Segment]:
+        limits = graph_limits if self.decoding else None
+        self.static = limits is not None
+        requests = power_of_two(len(chunks), limits.requests) if limits else len(chunks)
+        padded = padded_rows(self.starts[-1], limits.logit_rows) if limits else 0
+        self.sampled_rows = padded or self.logit_starts[-1]
+        self.segments, self.ids, self.embedded = lay_out(self._segments(), requests, padded)
+        self.nodes = fit(drafts.nodes, requests, limits.nodes if limits else max(1, *self.sizes)) if drafts else None
+
+    def _segments(self) -> list[Segment]:
         segments = []
         for chunk, size in zip(self.chunks, self.sizes, strict=True):
-            completion, end = chunk.completion, chunk.start + chunk.count
+            completion = chunk.completion
+            end = chunk.start + chunk.count
             embeds = completion.request.prompt_embeds
             rows = embeds[chunk.start : end] if embeds is not None and chunk.start < len(embeds) else None
             segments.append(Segment(completion.slot, chunk.start, completion.tokens[chunk.start : end], size, rows))

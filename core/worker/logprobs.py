@@ -14,11 +14,13 @@ from forerun.core.loader.tokenizer import Tokenizer
 from forerun.core.worker.input_batch import InputBatch
 from forerun.kernels.interface import Kernels
 
-Scores = Callable[[int], list[TokenLogprobs]]  # the first so many rows; call it once the device is done
+Scores = Callable[[int], list[TokenLogprobs]]  # reads the first so many rows, once the device is done
 
 
 @dataclass(frozen=True)
-class Scorer:
+class LogprobScorer:
+    """Queues the computation of logprobs on the device, and returns functions that read them afterwards."""
+
     kernels: Kernels
     tokenizer: Tokenizer | None
     mode: LogprobsMode
@@ -28,7 +30,7 @@ class Scorer:
         return self.mode.startswith("processed")
 
     def score_outputs(self, batch: InputBatch, logits: Tensor, tokens: Tensor, rows: Tensor) -> dict[int, Scores]:
-        """For each completion that asks, by its place in the batch. `tokens` and `rows` are from `Verifier.emitted`."""
+        """Score what `Verifier.emitted` returns, for each completion that asks, by its place in the batch."""
         # The order of tied tokens can depend on how many are asked for, so only equal requests are scored together.
         groups: dict[int, list[int]] = {}
         for index, completion in enumerate(batch.sampling):
@@ -36,7 +38,8 @@ class Scorer:
                 groups.setdefault(alternatives, []).append(index)
         scores: dict[int, Scores] = {}
         for alternatives, members in groups.items():
-            turns, starts = list[int](), []
+            turns: list[int] = []
+            starts = []
             for index in members:
                 starts.append(len(turns))
                 turns += range(batch.logit_starts[index], batch.logit_starts[index + 1])
@@ -50,12 +53,11 @@ class Scorer:
         start = batch.logit_starts[-1]
         for index, chunk in enumerate(batch.chunks):
             if positions := chunk.scored:
-                following = upload(
-                    integers(chunk.completion.tokens[positions.start + 1 : positions.stop + 1]), raw.device
-                )
+                following = integers(chunk.completion.tokens[positions.start + 1 : positions.stop + 1])
                 alternatives = chunk.completion.request.params.prompt_logprobs or 0
-                tables = self._score(raw[start : start + len(positions)], following, alternatives)
-                scores[index], start = partial(self._read, tables, 0), start + len(positions)
+                tables = self._score(raw[start : start + len(positions)], upload(following, raw.device), alternatives)
+                scores[index] = partial(self._read, tables, 0)
+                start += len(positions)
         return scores
 
     def score_now(self, logits: Tensor, tokens: Tensor, alternatives: int) -> list[TokenLogprobs]:

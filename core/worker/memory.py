@@ -21,7 +21,7 @@ _WIDTHS_PER_ROW = 32  # a layer's activations and the taps, in hidden sizes
 
 @dataclass(frozen=True)
 class Demand:
-    """The largest step that the scheduler can make."""
+    """The sizes of the largest step that the scheduler can make."""
 
     rows: int
     logit_rows: int
@@ -50,12 +50,14 @@ class Demand:
 def size_cache(
     settings: Settings, device: torch.device, used: int, demand: Demand, context: int, slack: int, token_bytes: int
 ) -> tuple[int, int]:
-    """The tokens that the cache holds, and the context that is left. `used` is what loading the models took."""
+    """Return the cache's size in tokens, and the context that fits it. `used` is the bytes that the models took."""
     share = settings.gpu_memory_utilization or (_GPU_SHARE if device.type == "cuda" else None)
-    room, way_out = hardware.free_bytes(device), ""
+    room = hardware.free_bytes(device)
+    way_out = "" if share is None else ", or raise gpu_memory_utilization"
     if share is not None:
-        allowed, working = min(int(share * hardware.total_bytes(device)), used + room), demand.working_bytes(device)
-        room, way_out = allowed - used - working, ", or raise gpu_memory_utilization"
+        allowed = min(int(share * hardware.total_bytes(device)), used + room)
+        working = demand.working_bytes(device)
+        room = allowed - used - working
         if room < token_bytes * BLOCK:
             raise ModelError(
                 f"the KV cache does not fit: of the {allowed / 1e9:.1f} GB that gpu_memory_utilization={share} leaves, "
@@ -74,8 +76,7 @@ def size_cache(
         require(context, f"the KV cache for a context of {context} tokens", "max_model_len")
         affordable = max(affordable, context)
     elif affordable < context:
-        logger.warning(
-            "memory limits the context to %d of the model's %d tokens; set max_model_len", affordable, context
-        )
+        message = "memory limits the context to %d of the model's %d tokens; set max_model_len"
+        logger.warning(message, affordable, context)
     tokens = min(affordable, settings.max_num_seqs * pages_for(context + slack) * BLOCK)
     return tokens, min(context, tokens)

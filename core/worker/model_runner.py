@@ -9,16 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
-from forerun.core.attention.buffers import Embedded, InputBuffers, Inputs, lay_out
-from forerun.core.attention.draft_batch import DraftBatch, fit
+from forerun.core.attention.buffers import Embedded, InputBuffers, Inputs
+from forerun.core.attention.draft_batch import DraftBatch
 from forerun.core.attention.kv_cache import PagedKV
-from forerun.core.device.graphs import CudaGraphRunner, padded_rows, power_of_two
+from forerun.core.device.graphs import CudaGraphRunner
 from forerun.core.device.transfer import download, integers, wait
 from forerun.core.models.causal_lm import CausalLM
 from forerun.core.scheduler.chunk_output import ChunkOutput
 from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.worker.input_batch import InputBatch
-from forerun.core.worker.logprobs import Scorer, Scores
+from forerun.core.worker.logprobs import LogprobScorer, Scores
+from forerun.core.worker.memory import Demand
 from forerun.core.worker.sampler import NO_DISTRIBUTION, Sampler
 from forerun.core.worker.verifier import AcceptResult, Verifier
 from forerun.kernels.interface import DraftTensors, Kernels
@@ -40,30 +41,26 @@ def _emit(output: ChunkOutput, result: AcceptResult, valid: Sequence[bool], fail
 
 @dataclass(frozen=True)
 class ModelRunner:
+    """Runs one pass on the device: the model, then the sampler, the verifier and the logprobs."""
+
     model: CausalLM
     kernels: Kernels
     buffers: InputBuffers
     kv: PagedKV
     sampler: Sampler
     verifier: Verifier
-    scorer: Scorer
+    scorer: LogprobScorer
     taps: tuple[int, ...]
     graph_runner: CudaGraphRunner
-    graphs: bool  # passes that hold no prompt are padded and replayed
-    slots: int
-    nodes: int  # the most in a draft
+    graph_limits: Demand | None  # the largest step, or None if the pass is not captured in CUDA graphs
 
-    def verify(self, chunks: Sequence[Chunk], drafts: DraftBatch | None, likeliest: int = 0) -> list[ChunkOutput]:
-        """`likeliest` is how many of each sampled row's best tokens to report."""
-        batch, device = InputBatch(chunks, drafts), self.kernels.device
-        static = self.graphs and batch.decoding
-        requests = power_of_two(len(chunks), self.slots) if static else len(chunks)
-        count = padded_rows(batch.starts[-1], len(self.sampler.raw)) if static else 0
-        segments, ids, embedded = lay_out(batch.segments(), requests, count)
+    def execute(self, chunks: Sequence[Chunk], drafts: DraftBatch | None, likeliest: int = 0) -> list[ChunkOutput]:
+        """Return an output for each chunk, in order, with the `likeliest` best tokens of each sampled row."""
+        batch = InputBatch(chunks, drafts, self.graph_limits)
         wanted = None if batch.decoding else integers(batch.logit_rows())
-        nodes = fit(drafts.nodes, requests, self.nodes if static else max(1, *batch.sizes)) if drafts else None
-        draft = (nodes.lengths, nodes.tokens, nodes.parents) if nodes else ()
-        positions, tapped = self.graph_runner.run(self._pass, static, segments, ids, wanted, *draft, embedded=embedded)
+        draft = (batch.nodes.lengths, batch.nodes.tokens, batch.nodes.parents) if batch.nodes else ()
+        inputs = (batch.segments, batch.ids, wanted, *draft)
+        positions, tapped = self.graph_runner.run(self._pass, batch.static, *inputs, embedded=batch.embedded)
 
         outputs = [ChunkOutput(chunk, row, tapped) for chunk, row in zip(batch.chunks, batch.starts, strict=False)]
         prompt_scores = self.scorer.score_prompts(batch, self.sampler.raw)
@@ -72,9 +69,9 @@ class ModelRunner:
             logits = self.sampler.raw[: batch.logit_starts[-1]]
             best = [download(table) for table in self.kernels.top(logits, min(likeliest, logits.shape[1]))]
         if batch.sampling:
-            self._sample(batch, drafts, segments, nodes, positions[: count or batch.logit_starts[-1]], static, outputs)
+            self._sample(batch, positions[: batch.sampled_rows], outputs)
         else:
-            wait(device)
+            wait(self.kernels.device)
         if best:
             rows = [tuple(zip(*row, strict=True)) for row in zip(*(table.tolist() for table in best), strict=True)]
             for output, first in zip(outputs, batch.logit_starts[:-1], strict=False):
@@ -86,44 +83,32 @@ class ModelRunner:
     def _pass(
         self, segments: Tensor, ids: Tensor, wanted: Tensor | None, *draft: Any, embedded: Embedded
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Writes the raw logits of the `wanted` rows, or of all. Returns their positions, and the tapped states."""
+        """Write the raw logits of the `wanted` rows, or of all. Return their positions, and the tapped states."""
         rows = self.buffers.place(segments, len(ids), DraftTensors(*draft) if draft else None, ids=ids)
         positions = rows.positions if wanted is None else rows.positions[wanted]
         logits = self.sampler.raw[: len(positions)]
         return positions, self.model.forward(Inputs(ids, rows, embedded), self.kv, wanted, logits, self.taps)
 
-    def _sample(
-        self,
-        batch: InputBatch,
-        drafts: DraftBatch | None,
-        segments: Tensor,
-        nodes: DraftTensors | None,
-        positions: Tensor,
-        static: bool,
-        outputs: Sequence[ChunkOutput],
-    ) -> None:
-        picks, pending = self.sampler.sample(batch, (drafts and drafts.trees) or (), positions, static), None
-        if drafts and nodes:
-            drafts.download()
-            pending = self.verifier.launch(batch, segments, nodes, drafts.sampled, picks, static)
+    def _sample(self, batch: InputBatch, positions: Tensor, outputs: Sequence[ChunkOutput]) -> None:
+        picks = self.sampler.sample(batch, positions)
+        pending = self.verifier.launch(batch, picks)
         scores: dict[int, Scores] = {}
         if any(completion.request.params.logprobs is not None for completion in batch.sampling):
             logits = self.sampler.logits(picks.processed and self.scorer.reads_processed)
-            scores = self.scorer.score_outputs(batch, logits, *self.verifier.emitted(batch, pending, nodes, picks))
+            scores = self.scorer.score_outputs(batch, logits, *self.verifier.emitted(batch, pending, picks))
         copies = download(picks.tokens), download(picks.valid)
 
         wait(self.kernels.device)
         tokens, valid = (copy.tolist() for copy in copies)
-        trees = drafts.downloaded() if drafts else []
-        results = dict(enumerate(self.verifier.rule(pending, trees) if pending else ()))
+        trees = batch.drafts.downloaded() if batch.drafts else []
+        results = dict(enumerate(self.verifier.collect(pending, trees) if pending else ()))
         for output, tree in zip(outputs, trees, strict=False):
             output.draft = tree
         for index, output in enumerate(outputs[: len(batch.sampling)]):
             first = batch.logit_starts[index]
             own = slice(first, first + 1 + len(output.draft))
-            _emit(
-                output, results.get(index) or AcceptResult((), tokens[first]), valid[own], picks.failures.get(index, {})
-            )
+            result = results.get(index) or AcceptResult((), tokens[first])
+            _emit(output, result, valid[own], picks.failures.get(index, {}))
             output.logits = self.sampler.raw[own]
             if index in scores:
                 output.logprobs = scores[index](len(output.tokens))

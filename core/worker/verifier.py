@@ -1,4 +1,4 @@
-"""Puts drafts to the acceptor, and trusts nothing that comes back."""
+"""Asks the acceptor how much of each draft to keep, and checks its answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,12 +18,14 @@ from forerun.core.device.transfer import download, integers, upload
 from forerun.core.errors import describe
 from forerun.core.scheduler.counters import Faults
 from forerun.core.worker.input_batch import InputBatch
-from forerun.core.worker.sampler import Picks, Sampler
+from forerun.core.worker.sampler import Sampler, SamplerOutput
 from forerun.kernels.interface import DraftTensors, Kernels, Noise, Pages
 
 
 @dataclass(frozen=True)
 class AcceptResult:
+    """The checked verdict on one draft, on the host."""
+
     path: tuple[int, ...] = ()  # accepted nodes
     next_token: int = 0
     error: str | None = None
@@ -31,14 +33,14 @@ class AcceptResult:
 
 @dataclass(frozen=True)
 class PendingVerdict:
-    """What the acceptor answered, on the device and on its way to the host; or how it failed."""
+    """The acceptor's verdict on the device with its copies on their way to the host, or the error that it raised."""
 
     verdict: Verdict | Exception
     copies: Sequence[Tensor | None] = ()
 
 
 def _in_bounds(verdict: Verdict, nodes: DraftTensors) -> tuple[Tensor, Tensor]:
-    """The path [B, N] and its length, forced inside each draft: the device acts on them before the host can object."""
+    """Clamp each path [B, N] and its length to its draft, because the device uses them before the host checks them."""
     assert nodes.tokens is not None
     count, width = nodes.tokens.shape
     path = torch.arange(width, device=nodes.tokens.device).expand(count, -1) if verdict.path is None else verdict.path
@@ -46,8 +48,8 @@ def _in_bounds(verdict: Verdict, nodes: DraftTensors) -> tuple[Tensor, Tensor]:
     return path.contiguous(), verdict.lengths.minimum(nodes.lengths).clamp(min=0)
 
 
-def checked_verdict(verdict: Any, count: int, device: torch.device) -> Verdict:
-    """In form, and on the device."""
+def _checked_verdict(verdict: Any, count: int, device: torch.device) -> Verdict:
+    """Check a verdict's type and shapes, and return it as int64 tensors on `device`."""
     if not isinstance(verdict, Verdict):
         raise TypeError(f"it returned {type(verdict).__name__}, not a forerun.Verdict")
 
@@ -59,7 +61,7 @@ def checked_verdict(verdict: Any, count: int, device: torch.device) -> Verdict:
 
 
 def accepted_path(draft: Tree, nodes: Sequence[int], length: int, token: int, vocab_size: int) -> tuple[int, ...]:
-    """The accepted path."""
+    """Return the first `length` of `nodes`. Raise unless they are a path from the root and `token` is a token."""
     path = tuple(nodes[:length])
     if len(path) != length or path not in draft.paths:
         raise ValueError(f"{length} nodes of {list(nodes)} are not a path from the draft's root")
@@ -68,30 +70,70 @@ def accepted_path(draft: Tree, nodes: Sequence[int], length: int, token: int, vo
     return path
 
 
-class Verifier:
-    def __init__(
-        self, name: str, acceptor: Acceptor, kernels: Kernels, sampler: Sampler, pages: Pages, probs: Tensor
-    ) -> None:
-        self.faults = Faults()
-        self._name, self._acceptor, self._kernels = name, acceptor, kernels
-        self._sampler, self._pages, self._probs = sampler, pages, probs
-        self._graph_runner = CudaGraphRunner(name, kernels.device)
+def run_acceptor(
+    acceptor: Acceptor,
+    kernels: Kernels,
+    nodes: DraftTensors,
+    probs: Tensor | None,
+    logits: Tensor,
+    picks: Tensor,
+    table: Tensor,
+) -> Verdict:
+    """Show the acceptor a copy of B drafts, with the target's filtered `logits` and `picks`, and check its verdict.
 
-    def launch(
-        self, batch: InputBatch, segments: Tensor, nodes: DraftTensors, sampled: bool, picks: Picks, static: bool
-    ) -> PendingVerdict:
-        """Ask the acceptor, and move each accepted path's KV to its positions. Nothing is read yet."""
-        static = static and self._acceptor.capturable
-        count, drafted = len(segments) if static else batch.drafted, batch.sampling[: batch.drafted]
+    `table` [4, B] holds each request's first row of logits, its seed, its last position and whether it is greedy.
+    """
+    assert nodes.tokens is not None
+    starts, seeds, positions, greedy = table.unbind()
+    count, width = nodes.tokens.shape
+    rows = starts[:, None] + torch.arange(width + 1, device=picks.device).minimum(nodes.lengths[:, None])
+    parents = None if nodes.parents is None else nodes.parents.clone()
+    probs = None if probs is None else probs[:count, :width]
+    verification = Verification(
+        draft=Draft(nodes.tokens.clone(), nodes.lengths.clone(), parents, probs),
+        picks=picks[rows],
+        greedy=greedy.bool(),
+        _nodes=nodes,
+        _logits=logits,
+        _rows=rows,
+        _noise=lambda stream: Noise(seeds, positions, torch.full_like(seeds, stream)),
+        _kernels=kernels,
+    )
+    return _checked_verdict(acceptor.accept(verification), count, picks.device)
+
+
+@dataclass(eq=False)
+class Verifier:
+    """Runs the acceptor in the engine: `launch` queues its work on the device, and `collect` reads the result."""
+
+    name: str
+    acceptor: Acceptor
+    kernels: Kernels
+    sampler: Sampler
+    pages: Pages
+    probs: Tensor  # [slots, nodes, V] the distributions of sampled drafts
+
+    def __post_init__(self) -> None:
+        self.faults = Faults()
+        self._graph_runner = CudaGraphRunner(self.name, self.kernels.device)
+
+    def launch(self, batch: InputBatch, picks: SamplerOutput) -> PendingVerdict | None:
+        """Ask the acceptor about any drafts, and move each accepted path's KV to its positions. Nothing is read yet."""
+        if not (batch.drafts and (nodes := batch.nodes)):
+            return None
+        batch.drafts.download()
+        static = batch.static and self.acceptor.capturable
+        count = len(batch.segments) if static else batch.drafted
         keys = [
             (start, one.seed, len(one.tokens) - 1, one.request.params.greedy)
-            for start, one in zip(batch.logit_starts, drafted, strict=False)
+            for start, one in zip(batch.logit_starts, batch.sampling[: batch.drafted], strict=False)
         ]
         table = integers(list(zip(*keys, *[(0, 0, 0, True)] * (count - len(keys)), strict=True)))
-        inputs = [None if x is None else x[:count] for x in (segments, nodes.lengths, nodes.tokens, nodes.parents)]
+        tables = (batch.segments, nodes.lengths, nodes.tokens, nodes.parents)
+        inputs = (table, picks.tokens, *(None if x is None else x[:count] for x in tables))
         try:
             verdict = self._graph_runner.run(
-                self._accept, static, table, picks.tokens, *inputs, sampled=sampled, processed=picks.processed
+                self._accept, static, *inputs, sampled=batch.drafts.sampled, processed=picks.processed
             )
         except Exception as error:
             return PendingVerdict(error)
@@ -101,44 +143,28 @@ class Verifier:
     def _accept(
         self, table: Tensor, picks: Tensor, segments: Tensor, *draft: Any, sampled: bool, processed: bool
     ) -> Verdict:
-        nodes, (starts, seeds, positions, greedy) = DraftTensors(*draft), table.unbind()
-        lengths, tokens, parents = (None if x is None else x.clone() for x in draft)
-        assert lengths is not None and tokens is not None
-        count, width = tokens.shape
-        rows = starts[:, None] + torch.arange(width + 1, device=picks.device).minimum(lengths[:, None])
-        verdict = self._acceptor.accept(
-            Verification(
-                draft=Draft(tokens, lengths, parents, self._probs[:count, :width] if sampled else None),
-                picks=picks[rows],
-                greedy=greedy.bool(),
-                _nodes=nodes,
-                _logits=self._sampler.logits(processed)[: len(picks)],
-                _rows=rows,
-                _noise=lambda stream: Noise(seeds, positions, torch.full_like(seeds, stream)),
-                _kernels=self._kernels,
-            )
-        )
-        verdict = checked_verdict(verdict, count, picks.device)
+        nodes = DraftTensors(*draft)
+        logits = self.sampler.logits(processed)[: len(picks)]
+        probs = self.probs if sampled else None
+        verdict = run_acceptor(self.acceptor, self.kernels, nodes, probs, logits, picks, table)
         if nodes.parents is not None:  # rejected entries need no undoing: no later row sees them
-            self._kernels.copy_accepted_kv(self._pages, segments, *_in_bounds(verdict, nodes))
+            self.kernels.copy_accepted_kv(self.pages, segments, *_in_bounds(verdict, nodes))
         return verdict
 
-    def emitted(
-        self, batch: InputBatch, pending: PendingVerdict | None, nodes: DraftTensors | None, picks: Picks
-    ) -> tuple[Tensor, Tensor]:
-        """From each completion's first row of logits on: the tokens that it emits, and the row that chose each."""
-        device = self._kernels.device
-        tokens, rows = picks.tokens.clone(), torch.arange(len(picks.tokens), device=device)
-        if pending is None or nodes is None or not isinstance(pending.verdict, Verdict):
+    def emitted(self, batch: InputBatch, pending: PendingVerdict | None, picks: SamplerOutput) -> tuple[Tensor, Tensor]:
+        """Return each completion's emitted tokens, from its first row of logits on, and the row that chose each."""
+        device = self.kernels.device
+        tokens = picks.tokens.clone()
+        rows = torch.arange(len(tokens), device=device)
+        if pending is None or batch.nodes is None or not isinstance(pending.verdict, Verdict):
             return tokens, rows
-        verified, count, nodes = len(pending.verdict.lengths), batch.drafted, on_device(nodes, device)
+        verified, count = len(pending.verdict.lengths), batch.drafted  # with and without padding
+        nodes = on_device(batch.nodes, device)
         assert nodes.tokens is not None
-        path, lengths = (
-            x[:count]
-            for x in _in_bounds(pending.verdict, DraftTensors(nodes.lengths[:verified], nodes.tokens[:verified]))
-        )
+        padded = DraftTensors(nodes.lengths[:verified], nodes.tokens[:verified])
+        path, lengths = (x[:count] for x in _in_bounds(pending.verdict, padded))
         starts = upload(integers(batch.logit_starts[:count]), device)
-        last = pending.verdict.next_tokens[:count].clamp(0, self._sampler.raw.shape[1] - 1)
+        last = pending.verdict.next_tokens[:count].clamp(0, self.sampler.raw.shape[1] - 1)
         last = torch.where(nodes.lengths[:count] > 0, last, tokens[starts])
         said = functional.pad(nodes.tokens[:count].gather(1, path), (0, 1)).scatter(1, lengths[:, None], last[:, None])
         turns = torch.arange(said.shape[1], device=device).minimum(lengths[:, None])
@@ -146,11 +172,11 @@ class Verifier:
         rows[starts[:, None] + turns] = starts[:, None] + functional.pad(path + 1, (1, 0)).gather(1, turns)
         return tokens, rows
 
-    def rule(self, pending: PendingVerdict, drafts: Sequence[Tree]) -> list[AcceptResult | None]:
-        """Call it once the device is done. An empty draft gets None: the target's pick stands."""
+    def collect(self, pending: PendingVerdict, drafts: Sequence[Tree]) -> list[AcceptResult | None]:
+        """Read the verdict once the device is done. An empty draft gets None, and the target's pick stands."""
         if isinstance(pending.verdict, Exception):
             results = [self._fault(pending.verdict) if draft else None for draft in drafts]
-            pending.verdict.__traceback__ = None  # its frames hold the hearing, and with it the whole engine
+            pending.verdict.__traceback__ = None  # its frames hold `pending`, and with it the whole engine
             return results
         lengths, tokens, paths = ([] if x is None else x.tolist() for x in pending.copies)
         return [
@@ -160,10 +186,10 @@ class Verifier:
 
     def _check(self, draft: Tree, nodes: Sequence[int], length: int, token: int) -> AcceptResult:
         try:
-            return AcceptResult(accepted_path(draft, nodes, length, token, self._sampler.raw.shape[1]), token)
+            return AcceptResult(accepted_path(draft, nodes, length, token, self.sampler.raw.shape[1]), token)
         except ValueError as error:
             return self._fault(error)
 
     def _fault(self, error: Exception) -> AcceptResult:
-        self.faults.report(f"{self._name} failed, and so did its requests", error)
-        return AcceptResult(error=f"{self._name} failed ({describe(error)})")
+        self.faults.report(f"{self.name} failed, and so did its requests", error)
+        return AcceptResult(error=f"{self.name} failed ({describe(error)})")

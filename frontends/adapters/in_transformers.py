@@ -25,7 +25,7 @@ _BY_ROW = ("EncoderRepetitionPenalty", "EncoderNoRepeatNGram", "PrefixConstraine
 
 
 @dataclass
-class _Kept:
+class _CachedEngine:
     """A model's engine, which is used again for as long as neither the weights nor the settings change."""
 
     lock: Any = field(default_factory=threading.Lock)
@@ -33,28 +33,28 @@ class _Kept:
     engine: Engine | None = None
 
 
-_engines: WeakKeyDictionary[Any, _Kept] = WeakKeyDictionary()
+_engines: WeakKeyDictionary[Any, _CachedEngine] = WeakKeyDictionary()
 
 
-def _engine(model: Any, kept: _Kept, settings: dict[str, Any]) -> Engine:
+def _engine(model: Any, cached: _CachedEngine, settings: dict[str, Any]) -> Engine:
     # A write through `.data` changes no version, so the weights are also sampled.
     versions = [(one.data_ptr(), 0 if one.is_inference() else one._version) for one in model.parameters()]
     hooks = [(id(one), *one._forward_hooks, *one._forward_pre_hooks) for one in model.modules()]
     key = (versions, hooks, Checkpoint(model, None).fingerprint(), repr(settings))
-    if kept.engine is None or kept.key != key:
-        if kept.engine:
-            kept.engine.close()
-        kept.engine = None
-        kept.engine, kept.key = Engine(model, **settings), key
-    return kept.engine
+    if cached.engine is None or cached.key != key:
+        if cached.engine:
+            cached.engine.close()
+        cached.engine = None
+        cached.engine, cached.key = Engine(model, **settings), key
+    return cached.engine
 
 
 def _refuse(what: str) -> ConfigError:
     return ConfigError(f"forerun.custom_generate cannot honour {what}; drop it, or drop custom_generate")
 
 
-def _check(model: Any, config: Any, processors: Sequence[Any], rows: int, given: Mapping[str, Any]) -> None:
-    if (mode := config.get_generation_mode(given.get("assistant_model")).value) not in ("greedy_search", "sample"):
+def _check(model: Any, config: Any, processors: Sequence[Any], rows: int, assistant: Any) -> None:
+    if (mode := config.get_generation_mode(assistant).value) not in ("greedy_search", "sample"):
         raise _refuse(mode.replace("_", " "))
     for name in (name for name in _OUTPUTS if config.return_dict_in_generate and getattr(config, name, None)):
         raise _refuse(name)
@@ -88,8 +88,9 @@ def _prompts(input_ids: Tensor, model_kwargs: dict[str, Any]) -> list[dict[str, 
 
 
 def _as_function(shared: Any, input_ids: Tensor, row: int) -> Callable[[list[int], Tensor], Tensor]:
-    """The processors see a row with its padding, as under plain `generate`."""
-    processors, prompt = copy.copy(shared), input_ids[row]
+    """Wrap transformers' processors for one row. They see it with its padding, as under plain `generate`."""
+    processors = copy.copy(shared)
+    prompt = input_ids[row]
     for index, processor in enumerate(shared):
         if isinstance(padding := getattr(processor, "prompt_ignore_length", None), Tensor):  # one for each row
             processors[index] = copy.copy(processor)
@@ -110,18 +111,20 @@ def custom_generate(
     forerun_settings: Mapping[str, Any] | None = None,
     **model_kwargs: Any,
 ) -> Any:
-    """transformers calls it. `forerun_settings`, which `generate` passes on, are the keywords of an `Engine`."""
+    """Decode for transformers' `generate`, which passes on `forerun_settings`: the keywords of an `Engine`."""
     # `generate` does not pass these on to a function of ours, and a streamer that is never fed would wait for ever.
-    frame, config = inspect.currentframe(), generation_config
+    frame = inspect.currentframe()
     outer = frame.f_back.f_locals if frame and frame.f_back else {}
-    streamer, given = outer.get("streamer"), {"assistant_model": outer.get("assistant_model")}
+    streamer, assistant = outer.get("streamer"), outer.get("assistant_model")
     del frame, outer
-    _check(model, config, logits_processor, len(input_ids), given)
-    prompts, most = _prompts(input_ids, model_kwargs), config.max_length - input_ids.shape[1]
+    config = generation_config
+    _check(model, config, logits_processor, len(input_ids), assistant)
+    prompts = _prompts(input_ids, model_kwargs)
+    most = config.max_length - input_ids.shape[1]
     settings = {"device": str(model.device), "warm_up": False, **(forerun_settings or {})}
-    kept = _engines.setdefault(model, _Kept())
-    with kept.lock:
-        engine = _engine(model, kept, settings)
+    cached = _engines.setdefault(model, _CachedEngine())
+    with cached.lock:
+        engine = _engine(model, cached, settings)
         try:
             for row, prompt in enumerate(prompts):
                 # The processors hold the temperature and the cuts. The seed follows torch.manual_seed.

@@ -214,7 +214,7 @@ def test_a_captured_region_reads_nothing_and_repeats_its_operations_on_the_same_
     monkeypatch.setattr(CudaGraphRunner, "run", watch)
     assert LLM(small(), kernels="triton", **settings).generate([ids([4, 2])] * 3, params) == expected
     repeated = {name for (name, _), uses in tapes.items() if len(uses) > 1}
-    assert repeated == {"_pass", "_pick", "_accept", *["_draft"] * (method != "synthetic")}
+    assert repeated == {"_pass", "_sample", "_accept", *["_draft"] * (method != "synthetic")}
     for first, *later in tapes.values():
         assert first.steps and all(tape.signature() == first.signature() for tape in later)
 
@@ -234,12 +234,12 @@ def test_the_watcher_catches_each_kind_of_mistake(mistake):
 
 def test_padding_writes_only_to_the_scratch_page(gpu):
     engine = Engine(small(), device="cuda", **SMALL, **oracle([1] * 9, 2, right=0))
-    pages = engine._parts.runner.kv.pages.data.fill_(7)
+    pages = engine._core.runner.kv.pages.data.fill_(7)
     for name in "abc":  # 9 rows are padded to 16, and 3 requests to 4
         engine.add_request(name, ids([1, 2]), greedy(5))
     drain(engine)
     assert (pages != 7).any(1).tolist() == [True] * 4 + [False] * 5
-    keys = engine._parts.runner.kv.layers[0].keys
+    keys = engine._core.runner.kv.layers[0].keys
     assert (keys[1:4] != 7).any(2)[:, 0].tolist() == [[True] * 6 + [False] * 10] * 3
 
 

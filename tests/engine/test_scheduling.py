@@ -98,6 +98,6 @@ def test_kv_memory_is_taken_as_it_is_used_and_close_returns_it():
 def test_a_dropped_engine_is_freed_without_a_garbage_collection():
     llm = LLM(tiny())
     llm.generate(ids(), greedy())
-    cache = weakref.ref(llm.engine._parts.runner.kv)
+    cache = weakref.ref(llm.engine._core.runner.kv)
     del llm
     assert cache() is None

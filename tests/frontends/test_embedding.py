@@ -17,9 +17,10 @@ from scipy import stats
 
 import forerun
 from forerun import AsyncEngine, ConfigError, Draft, RequestError, SamplingParams
-from support import PROMPT, ROOT, WHOLE, build, greedy, ids, logits_of, read_trace, run, tiny
+from support import PROMPT, ROOT, WHOLE, build, greedy, ids, logits_of, plugin, read_trace, run, tiny
 
 EXAMPLES = ROOT / "examples"
+STARTS = ("Once upon a time", "Tides are")
 
 
 async def last(stream):
@@ -31,11 +32,11 @@ def test_async_requests_equal_solo_runs_and_one_that_is_dropped_is_freed():
         async with AsyncEngine(tiny(max_position_embeddings=100_000)) as engine:
             results = await asyncio.gather(*(last(engine.generate(ids([n]), greedy())) for n in range(5)))
             assert [one.outputs for one in results] == [run(tiny(), greedy(), ids([n])).outputs for n in range(5)]
-            closed, aborted = (engine.generate(ids(), greedy(None), name) for name in "ab")
+            closed, aborted = (engine.generate(ids(), greedy(None, ignore_eos=True), name) for name in "ab")
             await anext(closed), await anext(aborted)
             with pytest.raises(RequestError, match="no unfinished request has"):
                 await last(engine.generate(ids(), greedy(), "b"))
-            assert (await engine.stats()).running == 2
+            assert (await engine.stats()).running == 2 and (await engine.stats()).kv_tokens_used > 0
             await closed.aclose(), await engine.abort("b")
             assert (await last(aborted)).outputs[0].finish_reason == "abort"
             assert (await engine.stats()).kv_tokens_used == 0
@@ -108,8 +109,8 @@ class StopsAt(transformers.StoppingCriteria):
     "options",
     [
         {},
-        {"eos_token_id": list(range(0, 64, 4)), "pad_token_id": 0},
-        {"eos_token_id": list(range(0, 64, 4)), "pad_token_id": 0, "min_new_tokens": 9, "repetition_penalty": 1.4},
+        {"eos_token_id": list(range(3, 64, 4)), "pad_token_id": 0},
+        {"eos_token_id": list(range(3, 64, 4)), "pad_token_id": 0, "min_new_tokens": 9, "repetition_penalty": 1.4},
         {"no_repeat_ngram_size": 2, "bad_words_ids": [[8], [60, 60]], "forced_eos_token_id": 3},
         {"stopping_criteria": [StopsAt()]},
         {"stopping_criteria": [StopsAt()], "eos_token_id": 63, "pad_token_id": 1},
@@ -118,15 +119,21 @@ class StopsAt(transformers.StoppingCriteria):
     ],
     ids=lambda options: ",".join(options),
 )
-def test_custom_generate_returns_what_generate_does(family, options):
+def test_custom_generate_returns_what_generate_does(family, options, tmp_path):
     model, given = tiny(family), {key: value for key, value in (BATCH | options).items() if value is not None}
     expected = model.generate(**given, max_new_tokens=25)
-    assert torch.equal(model.generate(**given, max_new_tokens=25, custom_generate=forerun.custom_generate), expected)
+    settings = {"speculative_config": {"model": model, **WHOLE}, "trace": tmp_path / "trace"}
+    ours = model.generate(
+        **given, max_new_tokens=25, custom_generate=forerun.custom_generate, forerun_settings=settings
+    )
+    assert torch.equal(ours, expected)
+    assert not options or not torch.equal(ours, model.generate(**BATCH, max_new_tokens=25)), "the options did nothing"
+    assert any(line["draft"] for line in read_trace(tmp_path / "trace")), "no draft was verified"
 
 
 def test_custom_generate_samples_by_the_config_and_by_torchs_seed():
-    def sample(count):
-        torch.manual_seed(0)
+    def sample(count, seed=0):
+        torch.manual_seed(seed)
         options = {
             "do_sample": True,
             "temperature": 2.0,
@@ -141,7 +148,7 @@ def test_custom_generate_samples_by_the_config_and_by_torchs_seed():
     best, counts = logits_of(tiny(), PROMPT)[-1].topk(3), Counter(sample(600))
     expected = (best.values.double() / 2).softmax(0) * 600
     assert stats.chisquare([counts[int(token)] for token in best.indices], expected).pvalue > 1e-3
-    assert sample(20) == sample(20)
+    assert sample(20) == sample(20) != sample(20, seed=1)
 
 
 def test_custom_generate_leaves_the_model_alone_follows_its_changes_streams_and_lets_it_go(tmp_path):
@@ -235,9 +242,71 @@ def test_in_vllm_a_tree_becomes_a_chain_and_what_needs_more_than_tokens_is_refus
             in_vllm(speculative_config=config)
 
 
-@pytest.mark.parametrize("name", ["own_loop", "bare_tensors", "in_transformers"])
-def test_the_examples_run(name, text_model, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", [name, text_model])
+@pytest.mark.parametrize("method", ["add", "observe", "propose", "remove"])
+def test_in_vllm_a_proposers_failure_on_one_request_leaves_the_others_their_drafts(
+    method, tmp_path, monkeypatch, caplog
+):
+    (tmp_path / "fussy-1.dist-info").mkdir()
+    (tmp_path / "fussy-1.dist-info/METADATA").write_text("Name: fussy\nVersion: 1\n")
+    (tmp_path / "fussy-1.dist-info/entry_points.txt").write_text("[forerun]\nfussy = fussy\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    class Fussy(forerun.Proposer):
+        """Repeats the last token, but fails on the request whose prompt has two tokens."""
+
+        bad = None
+
+        def check(self, called, slots):
+            assert called != method or self.bad not in slots
+
+        def add(self, admission):
+            self.bad = admission.slot if admission.prompt_length == 2 else self.bad
+            self.check("add", [admission.slot])
+
+        def observe(self, observation):
+            self.check("observe", [span.slot for span in observation.spans])
+
+        def propose(self, proposal):
+            self.check("propose", proposal.slots)
+            return Draft.from_lists([token] for token in proposal.last_tokens)
+
+        def remove(self, slot):
+            self.check("remove", [slot])
+
+    monkeypatch.setitem(sys.modules, "fussy", plugin(fussy=Fussy))
+    proposer = in_vllm(speculative_config={"method": "fussy"})
+    table = np.array([[1, 5, 8, 0, 0], [2, 2, 6, 0, 0], [3, 3, 3, 7, 9]])
+    assert proposer.propose([[5], [6], [7]], [2, 3, 4], table) == [[5], [6] * (method == "remove"), [7]]
+    assert proposer.propose([[8], [9]], [3, 5], table[[0, 2]]) == [[8], [9]]
+    assert f"failed in {method}()" in caplog.text
+
+
+def example(name, folder, monkeypatch, capsys):
+    """The lines that an example prints, and the model and tokenizer to check them with."""
+    monkeypatch.setattr(sys, "argv", [name, folder])
     runpy.run_path(str(EXAMPLES / f"{name}.py"))
-    printed = capsys.readouterr().out.splitlines()
-    assert printed and (name != "own_loop" or sorted(printed[:2]) == sorted(printed[2:]))
+    loaders = (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    return capsys.readouterr().out.splitlines(), *(loader.from_pretrained(folder) for loader in loaders)
+
+
+def test_the_example_with_its_own_loop_prints_each_greedy_reply_twice(text_model, monkeypatch, capsys):
+    printed, model, tokenizer = example("own_loop", text_model, monkeypatch, capsys)
+    expected = []
+    for question in ("Count to five.", "Name three rivers."):
+        chat = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        reply = model.generate(prompt, max_new_tokens=24)[0, prompt.shape[1] :]
+        expected.append(f"{question} {tokenizer.decode(reply, skip_special_tokens=True)!r}")
+    assert sorted(printed[:2]) == sorted(printed[2:]) == expected
+
+
+def test_the_example_on_bare_tensors_prints_the_models_own_token(text_model, monkeypatch, capsys):
+    [printed], model, tokenizer = example("bare_tensors", text_model, monkeypatch, capsys)
+    token = int(logits_of(model, tokenizer.encode("One, two, three,"))[-1].argmax())
+    assert printed.startswith(f"0 of 17 accepted: {tokenizer.decode(token)!r} [{{{token}: ")
+
+
+def test_the_example_in_transformers_prints_what_generate_gives(text_model, monkeypatch, capsys):
+    printed, model, tokenizer = example("in_transformers", text_model, monkeypatch, capsys)
+    outputs = (model.generate(torch.tensor([tokenizer.encode(text)]), max_new_tokens=24)[0] for text in STARTS)
+    assert printed == [str([tokenizer.decode(output, skip_special_tokens=True) for output in outputs])]
