@@ -15,9 +15,8 @@ from torch import Tensor
 
 BLOCK = 16  # cache entries in a page
 
-# The columns of `AttentionMetadata.segments`.
-# A segment is one request's SIZE rows from ROW on: first COUNT committed positions from
-# ENTRY on, then nodes that hang from the last of them, then padding. FIRST is the entry that counts as position 0.
+# The columns of `AttentionMetadata.segments`. A segment is one request's SIZE rows from ROW on: first COUNT committed
+# positions from ENTRY on, then draft nodes that follow them, then padding. FIRST is the entry of position 0.
 ROW, SIZE, SLOT, ENTRY, COUNT, FIRST = range(6)
 COLUMNS = 6
 
@@ -126,18 +125,27 @@ class Noise:
 
 
 def strided(table: Tensor | None) -> tuple[Tensor | None, int]:
-    """A kernel's arguments for an optional table: it, and the stride between its rows."""
+    """Return an optional table and the stride between its rows, to pass to a kernel."""
     return table, 0 if table is None else table.stride(0)
 
 
+def noise_keys(noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
+    return noise.seeds.contiguous(), noise.positions.contiguous(), noise.streams.contiguous()
+
+
+def cdiv(count: int, size: int) -> int:
+    """Divide, rounding up."""
+    return -(-count // size)
+
+
 def to_8_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """[outputs, inputs] int8 weights, and the float32 scale of each output."""
+    """Quantise [outputs, inputs] weights to int8, and return them with the float32 scale of each output."""
     scales = (weight.abs().amax(1).float() / 127).clamp_(min=1e-20)
     return (weight / scales[:, None]).round_().to(torch.int8), scales
 
 
 class Kernels(ABC):
-    """One back end, for one engine. Model operations write into `out`, so that a pass can be replayed."""
+    """The kernel back end of one engine. Model operations write into `out`, so that a pass can be replayed."""
 
     capturable = False  # no operation makes the host wait for a value, so a CUDA graph can hold any of them
 
@@ -150,11 +158,11 @@ class Kernels(ABC):
         return operations
 
     def in_8_bits(self) -> Self | None:
-        """The same back end, except that `pack` rounds weights by `to_8_bits`. None if it cannot read such weights."""
+        """Return a back end like this one whose `pack` quantises weights to int8, or None if it has no such kernels."""
         return None
 
     def top(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Each row's `count` likeliest tokens, best first, and their probabilities: 0 if it is no distribution."""
+        """Each row's `count` likeliest tokens, best first, and their probabilities, which are 0 in an invalid row."""
         best = logits.topk(count)
         return best.indices, (best.values - logits.logsumexp(1, keepdim=True)).exp().nan_to_num(0)
 
@@ -187,17 +195,11 @@ class Kernels(ABC):
 
     @abstractmethod
     def rotate_and_store(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        rotary: Rotary | None,
-        layer: KVLayer,
-        rows: AttentionMetadata,
+        self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
     ) -> None:
-        """Rotate the queries in place, and cache the rotated keys and the values, which may be overwritten.
+        """Rotate `query` in place, and cache the rotated `key` and `value`, which may be overwritten.
 
-        Each is [T, heads, dim].
+        All three are [T, heads, dim].
         """
 
     @abstractmethod
@@ -212,9 +214,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
-        """Each row's argmax, after Gumbel noise unless it is greedy; and whether the row is a distribution at all.
+        """Each row's argmax, after Gumbel noise unless the row is greedy; and whether the row is valid.
 
-        A row with NaN, with +inf, or with only -inf is not; its token is 0.
+        A row with NaN, with +inf, or with only -inf is invalid, and its token is 0.
         """
 
     @abstractmethod
@@ -223,7 +225,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def verify_tree(self, nodes: DraftTensors, picks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The longest path of each draft along which every node equals the pick [B, N + 1] before it.
+        """Find each draft's longest path on which every node is the target's pick [B, N + 1] at the node's parent.
 
         Returns the path's nodes [B, N], padded with 0, its length [B], and the pick that follows it [B].
         """
@@ -236,12 +238,12 @@ class Kernels(ABC):
 
         `rows` is [B, N + 1]. Each token is kept with probability min(1, p / q), up to the first failure (Leviathan et
         al., arXiv 2211.17192). With `block`, the longest prefix that passes as a whole is kept (Sun et al., arXiv
-        2403.10444). Returns how many are kept [B], and the log of what is left of p [B, V] at the first that is not.
+        2403.10444). Returns how many are kept [B], and the log of the residual [B, V] at the first that is not.
         """
 
     @abstractmethod
     def draw_lengths(self, lengths: Tensor, rates: Tensor, noise: Noise) -> Tensor:
-        """[B] lengths up to `lengths`, each more than i with probability `rates[i]`. The rates must not increase."""
+        """Draw [B] lengths up to `lengths`, each above i with probability `rates[i]`. The rates must not increase."""
 
     @abstractmethod
     def copy_accepted_kv(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:

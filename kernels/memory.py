@@ -14,11 +14,11 @@ def lazy_zeros(count: int, dtype: torch.dtype) -> Tensor:
     """A page-aligned vector of zeros, returned to the system when its last view is dropped."""
     size = max(count, 1) * dtype.itemsize
     if sys.platform == "win32":
-        region = mmap.mmap(-1, size)
+        mapping = mmap.mmap(-1, size)
     else:
-        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     if sys.platform == "linux":
         # Streaming through small pages spends much of its time on address translation.
         with contextlib.suppress(OSError):
-            region.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(region, dtype=dtype)[:count]
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(mapping, dtype=dtype)[:count]

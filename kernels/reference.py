@@ -21,7 +21,7 @@ from forerun.kernels.interface import (
 from forerun.kernels.noise import gumbel, uniform
 
 
-def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
+def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     wide = x.float()
@@ -47,7 +47,7 @@ def _visible(rows: AttentionMetadata, chosen: Tensor, window: int | None) -> Ten
 
 
 def _by_block(ratios: Tensor, draws: Tensor, valid: Tensor, p: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
-    """The longest prefix that passes, and its weight."""
+    """Block verification: return the length of the longest prefix that passes, and its weight."""
     weight = kept_weight = torch.ones_like(ratios[:, 0])
     lengths = torch.zeros_like(weight, dtype=torch.int64)
     for node in range(ratios.shape[1]):
@@ -61,6 +61,8 @@ def _by_block(ratios: Tensor, draws: Tensor, valid: Tensor, p: Tensor, q: Tensor
 
 
 class ReferenceKernels(Kernels):
+    """The back end in plain PyTorch."""
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Matrix(weight.to(self.device, copy=True), bias, weight.shape[0], weight.shape[1])
@@ -70,10 +72,12 @@ class ReferenceKernels(Kernels):
         begin, _, slot, entry, count, first = rows.segments[owners].T
         index = torch.arange(len(owners), device=owners.device)
         length = torch.zeros_like(index) if nodes is None else nodes.lengths[owners]
-        committed, node = index - begin < count, skip + index - begin - count
+        committed = index - begin < count
+        node = skip + index - begin - count
         drafted = ~committed & (node < length)
         own = torch.where(committed, entry + index - begin, entry + count + node)
-        position, seen, node = own - first, own + 1, node * drafted
+        position, seen = own - first, own + 1
+        node = node * drafted
         rows.tree.zero_()
         if nodes is not None and nodes.parents is not None:
             above = torch.where(drafted, node, -1)
@@ -99,28 +103,22 @@ class ReferenceKernels(Kernels):
 
     def add_rms_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
         total.copy_(x if delta is None else x + delta)
-        out.copy_(_normalise(total, norm))
+        out.copy_(_rms_norm(total, norm))
 
     def silu_and_mul(self, x: Tensor, out: Tensor) -> None:
         gate, up = x.chunk(2, -1)
         out.copy_(functional.silu(gate) * up)
 
     def rotate_and_store(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        rotary: Rotary | None,
-        layer: KVLayer,
-        rows: AttentionMetadata,
+        self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
     ) -> None:
         if rotary is not None:
             angles = rotary.table[rows.positions]
-            queries.copy_(_rotate(_normalise(queries, rotary.query_norm), angles))
-            keys.copy_(_rotate(_normalise(keys, rotary.key_norm), angles))
+            query.copy_(_rotate(_rms_norm(query, rotary.query_norm), angles))
+            key.copy_(_rotate(_rms_norm(key, rotary.key_norm), angles))
         pages, offsets = rows.block_table[rows.slots, rows.entries // BLOCK], rows.entries % BLOCK
-        layer.keys[pages, :, :, offsets] = keys
-        layer.values[pages, :, offsets, : values.shape[-1]] = values
+        layer.keys[pages, :, :, offsets] = key
+        layer.values[pages, :, offsets, : value.shape[-1]] = value
 
     def paged_attention(
         self, queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor
@@ -185,7 +183,8 @@ class ReferenceKernels(Kernels):
         assert nodes.tokens is not None
         valid = torch.arange(probs.shape[1], device=rows.device) < nodes.lengths[:, None]
         p, q = logits[rows].softmax(2), functional.pad(probs.where(valid[..., None], 0), (0, 0, 0, 1))
-        tokens, draws = (nodes.tokens * valid)[..., None], uniform(noise, probs.shape[1])
+        tokens = (nodes.tokens * valid)[..., None]
+        draws = uniform(noise, probs.shape[1])
         ratios = (p.gather(2, tokens) / q.gather(2, tokens))[..., 0]
         if block:
             lengths, weight = _by_block(ratios, draws, valid, p, q)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Concatenate, ParamSpec, Self
 
 import torch
 from torch import Tensor
@@ -11,30 +11,25 @@ from torch import Tensor
 from forerun.kernels.cpu import attention, layers, linear, placing, sampling
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.program import Program, ThreadPool
-from forerun.kernels.interface import (
-    AttentionMetadata,
-    DraftTensors,
-    KVLayer,
-    Matrix,
-    Noise,
-    Norm,
-    Pages,
-    Rotary,
-    Scoring,
-    to_8_bits,
-)
+from forerun.kernels.interface import DraftTensors, Matrix, Noise, to_8_bits
 from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.reference import ReferenceKernels
 
 _ARENA_BYTES = 256 << 20
+_P = ParamSpec("_P")
+
+
+def _launching(make_job: Callable[_P, Job]) -> Callable[Concatenate["CpuKernels", _P], None]:
+    """Turn a function that describes a job into a method that launches the job."""
+    return lambda self, /, *args, **kwargs: self._launch(make_job(*args, **kwargs))
 
 
 class CpuKernels(ReferenceKernels):
-    """The ratio test and drawn lengths stay with the reference: they take little of a step."""
+    """The numba back end. `ratio_test` and `draw_lengths` take little of a step, so they are left to the reference."""
 
-    def __init__(self, rounding: bool = False) -> None:
+    def __init__(self, int8: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
-        self._rounding = rounding
+        self._int8 = int8
         self._threads = ThreadPool()
         self._recorded: list[Job] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)  # small matrices share huge pages
@@ -54,54 +49,30 @@ class CpuKernels(ReferenceKernels):
             self._recorded = None
 
     def in_8_bits(self) -> Self:
-        return type(self)(rounding=True)
+        return type(self)(int8=True)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        weight, scales = to_8_bits(weight.cpu()) if self._rounding else (weight.cpu(), None)
+        weight, scales = to_8_bits(weight.cpu()) if self._int8 else (weight.cpu(), None)
         shape = linear.packed_shape(*weight.shape)
         size = math.prod(shape) * weight.itemsize
         if len(self._arena) < size:
             self._arena = lazy_zeros(max(size, _ARENA_BYTES), torch.uint8)
-        data, self._arena = self._arena[:size], self._arena[size:]
-        self._launch(linear.pack(weight, data := data.view(weight.dtype).view(shape)))
+        data = self._arena[:size].view(weight.dtype).view(shape)
+        self._arena = self._arena[size:]
+        self._launch(linear.pack(weight, data))
         return linear.as_matrix(weight, None if bias is None else bias.cpu(), scales, data)
 
-    def prepare(self, rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> None:
-        self._launch(placing.prepare(rows, nodes, skip, ids))
-
-    def lookup(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
-        self._launch(linear.lookup(matrix, ids, out))
-
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._launch(linear.linear(x, matrix, out))
-
-    def add_rms_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
-        self._launch(layers.add_rms_norm(x, delta, norm, total, out))
-
-    def silu_and_mul(self, x: Tensor, out: Tensor) -> None:
-        self._launch(layers.silu_and_mul(x, out))
-
-    def rotate_and_store(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        rotary: Rotary | None,
-        layer: KVLayer,
-        rows: AttentionMetadata,
-    ) -> None:
-        self._launch(layers.rotate_and_store(queries, keys, values, rotary, layer, rows))
-
-    def paged_attention(
-        self, queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor
-    ) -> None:
-        self._launch(attention.paged_attention(queries, layer, rows, scoring, out))
-
-    def filter_logits(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
-        self._launch(sampling.filter_logits(logits, *(x.contiguous() for x in (temperature, min_p, top_k, top_p))))
+    prepare = _launching(placing.prepare)
+    lookup = _launching(linear.lookup)
+    linear = _launching(linear.linear)
+    add_rms_norm = _launching(layers.add_rms_norm)
+    silu_and_mul = _launching(layers.silu_and_mul)
+    rotate_and_store = _launching(layers.rotate_and_store)
+    paged_attention = _launching(attention.paged_attention)
+    copy_accepted_kv = _launching(placing.copy_accepted_kv)
+    filter_logits = _launching(sampling.filter_logits)
 
     def sample(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
-        noise = Noise(noise.seeds.contiguous(), noise.positions.contiguous(), noise.streams.contiguous())
         tokens, valid = noise.seeds.new_empty(len(logits)), greedy.new_empty(len(logits))
         self._launch(sampling.sample(logits, greedy.contiguous(), noise, tokens, valid))
         return tokens, valid
@@ -122,6 +93,3 @@ class CpuKernels(ReferenceKernels):
         results = (picks.new_empty(count, rows - 1), picks.new_empty(count), picks.new_empty(count))
         self._launch(sampling.verify_tree(nodes, picks, results))
         return results
-
-    def copy_accepted_kv(self, pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
-        self._launch(placing.copy_accepted_kv(pages, segments, path, lengths.contiguous()))

@@ -1,6 +1,6 @@
 """Paged attention. A query adds up its keys in the order of their positions, wherever they lie in the cache.
 
-A task takes a few queries of one KV head. Those of one request share each page that is read, through the register tile.
+A task takes a few queries of one KV head. The register tile lets one request's queries share each page that is read.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from forerun.kernels.cpu.machine import LANES, TILE_ROWS, WIDE_TILE_ROWS
 from forerun.kernels.cpu.native import Pointer, address_of, as_float, at, flags, floats, ints, kernel, unpack
 from forerun.kernels.cpu.tile import tile_float32
 from forerun.kernels.cpu.vector import INF, exp, exponentiate, fma, full, if_less, lane_max, largest, load, store
-from forerun.kernels.interface import BLOCK, AttentionMetadata, KVLayer, Scoring
+from forerun.kernels.interface import BLOCK, AttentionMetadata, KVLayer, Scoring, cdiv, strided
 
 _NO_WINDOW = 2**40
 _HEADER = 2 * LANES + 8 * TILE_ROWS  # scratch for a row of zeros, then each query's range of keys and softmax sum
@@ -21,17 +21,16 @@ _HEADER = 2 * LANES + 8 * TILE_ROWS  # scratch for a row of zeros, then each que
 
 def paged_attention(queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor) -> Job:
     count, query_heads, key_dim = queries.shape
-    heads, padded_dim, table_stride = layer.keys.shape[1], layer.values.shape[3], rows.block_table.stride(0)
+    _, heads, _, padded_dim = layer.values.shape
     group = query_heads // heads
-    ends = (queries, queries.stride(0), queries.stride(1), out, out.stride(0), out.stride(1))
+    tensors = (queries, queries.stride(0), queries.stride(1), out, out.stride(0), out.stride(1))
     sizes = (count, group, key_dim, out.shape[2], padded_dim)
-    cache = (layer.keys, layer.keys.stride(0), layer.values, layer.values.stride(0), rows.block_table, table_stride)
+    cache = (*strided(layer.keys), *strided(layer.values), *strided(rows.block_table))
     masks = (rows.slots, rows.entries, rows.first, rows.seen, rows.tree, rows.tree.shape[1])
     rule = (float(scoring.scale), scoring.window or _NO_WINDOW, float(scoring.softcap or 0), scoring.sinks)
-    scratch = _HEADER + TILE_ROWS * (key_dim + padded_dim + (table_stride + 1) * BLOCK)
-    return Job(
-        paged_attention_task, heads * -(-count * group // TILE_ROWS), (*ends, *sizes, *cache, *masks, *rule), scratch
-    )
+    tasks = heads * cdiv(count * group, TILE_ROWS)
+    scratch = _HEADER + TILE_ROWS * (key_dim + padded_dim + (rows.block_table.stride(0) + 1) * BLOCK)
+    return Job(paged_attention_task, tasks, (*tensors, *sizes, *cache, *masks, *rule), scratch)
 
 
 @kernel
@@ -71,15 +70,16 @@ def _add_shared_values(sums: Pointer, count: int, weights: Pointer, pitch: int, 
 
 
 @kernel
-def _attend_run(arguments: Pointer, head: int, begin: int, count: int, scratch: Pointer) -> None:
-    """Queries begin..begin + count, numbered by row and then by member of the head's group, all of one request."""
+def _attend_one_request(arguments: Pointer, head: int, begin: int, count: int, scratch: Pointer) -> None:
+    """Attend from `count` queries of one request. Queries are numbered by row, then within the KV head's group."""
     queries, q_row, q_head, out, out_row, out_head, _, group, key_dim, value_dim, padded_dim = unpack(arguments, 11)
     key_pages, key_stride, value_pages, value_stride, block_table, table_stride = unpack(at(arguments, 11), 6)
     slots, entries, first, seen, tree, width, scale, window, softcap, sinks = unpack(at(arguments, 17), 10)
     table = at(ints(block_table), ints(slots)[begin // group] * table_stride)
     values = (at(floats(value_pages), head * BLOCK * padded_dim), value_stride, table, padded_dim)
     pitch = (table_stride + 1) * BLOCK
-    zeros, lows = scratch, ints(address_of(at(scratch, 2 * LANES)))
+    zeros = scratch
+    lows = ints(address_of(at(scratch, 2 * LANES)))
     highs = at(lows, TILE_ROWS)
     totals = floats(address_of(at(highs, TILE_ROWS)))
     sums = at(scratch, _HEADER)
@@ -89,10 +89,11 @@ def _attend_run(arguments: Pointer, head: int, begin: int, count: int, scratch: 
         store(zeros, i, 2 * LANES, full(0.0))
 
     # Each query's keys are lows[q]..highs[q], counting its ancestors in a tree as if they followed one another.
-    lowest, reach, shared_start, shared_end = _NO_WINDOW, 0, 0, _NO_WINDOW
+    lowest, reach = _NO_WINDOW, 0  # the entries that any query sees
+    shared_start, shared_end = 0, _NO_WINDOW  # the entries that every query sees
     for q in range(count):
-        row, member = (begin + q) // group, head * group + (begin + q) % group
-        source = at(floats(queries), row * q_row + member * q_head)
+        row, query_head = (begin + q) // group, head * group + (begin + q) % group
+        source = at(floats(queries), row * q_row + query_head * q_head)
         for i in range(0, key_dim, LANES):
             store(at(scaled, q * key_dim), i, key_dim, load(source, i, key_dim, 0.0) * as_float(scale))
         for i in range(0, padded_dim, LANES):
@@ -117,14 +118,14 @@ def _attend_run(arguments: Pointer, head: int, begin: int, count: int, scratch: 
         tile_float32((count, 1, scaled, key_dim, key_dim, page, 4 * BLOCK, 0, zeros, 0, part, pitch, ahead, 64))
 
     for q in range(count):
-        row, member = (begin + q) // group, head * group + (begin + q) % group
-        weights, linear_keys = at(scores, q * pitch), ints(seen)[row]
-        keys = linear_keys
+        row, query_head = (begin + q) // group, head * group + (begin + q) % group
+        weights = at(scores, q * pitch)
+        keys = linear_keys = ints(seen)[row]
         for j in range(width):
             if flags(tree)[row * width + j]:
                 weights[keys] = weights[linear_keys + j]
                 keys += 1
-        sink = floats(sinks)[member] if sinks else float32(-INF)
+        sink = floats(sinks)[query_head] if sinks else float32(-INF)
         totals[q] = _softmax(weights, lows[q], highs[q], as_float(softcap), sink) if keys else float32(1)
         for key in range(lows[q], min(shared_start, min(highs[q], linear_keys))):
             _add_value(at(sums, q * padded_dim), weights[key], key, values)
@@ -132,8 +133,9 @@ def _attend_run(arguments: Pointer, head: int, begin: int, count: int, scratch: 
     _add_shared_values(sums, count, scores, pitch, shared_start, shared_end, values)
 
     for q in range(count):
-        row, member = (begin + q) // group, head * group + (begin + q) % group
-        weights, result, linear_keys = at(scores, q * pitch), at(sums, q * padded_dim), ints(seen)[row]
+        row, query_head = (begin + q) // group, head * group + (begin + q) % group
+        weights, result = at(scores, q * pitch), at(sums, q * padded_dim)
+        linear_keys = ints(seen)[row]
         for key in range(shared_end, min(highs[q], linear_keys)):
             _add_value(result, weights[key], key, values)
         key = linear_keys
@@ -142,7 +144,7 @@ def _attend_run(arguments: Pointer, head: int, begin: int, count: int, scratch: 
                 if key >= lows[q]:
                     _add_value(result, weights[key], linear_keys + j, values)
                 key += 1
-        target = at(floats(out), row * out_row + member * out_head)
+        target = at(floats(out), row * out_row + query_head * out_head)
         for i in range(0, value_dim, LANES):
             store(target, i, value_dim, load(result, i, value_dim, 0.0) / totals[q])
 
@@ -157,5 +159,5 @@ def paged_attention_task(arguments: Pointer, task: int, scratch: Pointer) -> Non
         run = 1
         while begin + run < end and slots[(begin + run) // group] == slots[begin // group]:
             run += 1
-        _attend_run(arguments, task // tiles, begin, run, scratch)
+        _attend_one_request(arguments, task // tiles, begin, run, scratch)
         begin += run

@@ -1,4 +1,4 @@
-"""Compiles through numba's disk cache, which we guard: it would run damaged machine code, and never mend an index."""
+"""Guards numba's disk cache, which on its own would run damaged machine code and never repair a damaged index."""
 
 import logging
 import zlib
@@ -37,13 +37,10 @@ def _compile_guarded(function: Callable[..., Any], compile_: Callable[..., Any])
 
 
 def compile_cached(function: Callable[..., Any], compile_: Callable[..., Any]) -> Any:
-    """`compile_(cache=...)` gives the numba decorator."""
+    """Compile `function` with the numba decorator `compile_(cache=...)`, through the disk cache if that is usable."""
     try:
         return _compile_guarded(function, compile_)
     except Exception as error:  # an unwritable cache fails in many ways, and none of them matters
-        logger.warning(
-            "cannot use the kernel cache (%s), so each start compiles the CPU kernels; "
-            "set NUMBA_CACHE_DIR to a writable folder",
-            error,
-        )
+        way_out = "set NUMBA_CACHE_DIR to a writable folder"
+        logger.warning("cannot use the kernel cache (%s), so each start compiles the CPU kernels; %s", error, way_out)
         return compile_(cache=False)(function)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Job:
-    """`function(arguments, task, scratch)` is called once for each task, by any thread and in any order."""
+    """A kernel launch: `function(arguments, task, scratch)` runs once for each task, on any thread and in any order."""
 
     function: Callable[..., None]
     tasks: int

@@ -10,13 +10,13 @@ from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.machine import LANES
 from forerun.kernels.cpu.native import Pointer, as_float, at, floats, ints, kernel, unpack
 from forerun.kernels.cpu.vector import exp, fma, full, if_less, lane_sum, load, store
-from forerun.kernels.interface import BLOCK, AttentionMetadata, KVLayer, Norm, Rotary
+from forerun.kernels.interface import BLOCK, AttentionMetadata, KVLayer, Norm, Rotary, cdiv, strided
 
 _SILU_SPAN = 2048  # outputs in a task
 
 
 @kernel
-def _normalise(x: Pointer, width: int, weight: Pointer, eps: Any, out: Pointer) -> None:
+def _rms_norm(x: Pointer, width: int, weight: Pointer, eps: Any, out: Pointer) -> None:
     squares = full(0.0)
     for i in range(0, width, LANES):
         lanes = load(x, i, width, 0.0)
@@ -27,9 +27,8 @@ def _normalise(x: Pointer, width: int, weight: Pointer, eps: Any, out: Pointer) 
 
 
 def add_rms_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> Job:
-    sources = (x, x.stride(0), delta, 0 if delta is None else delta.stride(0))
-    targets = (total, total.stride(0), out, out.stride(0))
-    return Job(add_rms_norm_task, len(x), (*sources, x.shape[1], norm.weight, float(norm.eps), *targets))
+    arguments = (*strided(x), *strided(delta), x.shape[1], norm.weight, float(norm.eps), *strided(total), *strided(out))
+    return Job(add_rms_norm_task, len(x), arguments)
 
 
 @kernel
@@ -41,12 +40,12 @@ def add_rms_norm_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
         if delta:
             lanes = lanes + load(at(floats(delta), row * delta_stride), i, width, 0.0)
         store(sums, i, width, lanes)
-    _normalise(sums, width, floats(weight), as_float(eps), at(floats(out), row * out_stride))
+    _rms_norm(sums, width, floats(weight), as_float(eps), at(floats(out), row * out_stride))
 
 
 def silu_and_mul(x: Tensor, out: Tensor) -> Job:
-    tasks = len(x) * -(-out.shape[1] // _SILU_SPAN)
-    return Job(silu_and_mul_task, tasks, (x, x.stride(0), len(x), out.shape[1], out, out.stride(0)))
+    tasks = len(x) * cdiv(out.shape[1], _SILU_SPAN)
+    return Job(silu_and_mul_task, tasks, (*strided(x), len(x), out.shape[1], *strided(out)))
 
 
 @kernel
@@ -61,22 +60,22 @@ def silu_and_mul_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
 
 
 def rotate_and_store(
-    queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
+    query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
 ) -> Job:
-    sources = [word for x in (queries, keys, values) for word in (x, x.stride(0), x.stride(1))]
-    sizes = (queries.shape[1] // keys.shape[1], keys.shape[2], values.shape[2], layer.values.shape[3])
+    sources = [word for x in (query, key, value) for word in (x, x.stride(0), x.stride(1))]
+    sizes = (query.shape[1] // key.shape[1], key.shape[2], value.shape[2], layer.values.shape[3])
     norms = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
     rotation = [word for norm in norms for word in ((norm.weight, float(norm.eps)) if norm else (None, 0.0))]
-    cache = (layer.keys, layer.keys.stride(0), layer.values, layer.values.stride(0))
-    places = (rows.slots, rows.positions, rows.entries, rows.block_table, rows.block_table.stride(0))
-    arguments = (*sources, *sizes, rotary.table if rotary else None, *rotation, *cache, *places, len(keys))
-    return Job(rotate_and_store_task, len(keys) * keys.shape[1], arguments)
+    cache = (*strided(layer.keys), *strided(layer.values))
+    places = (rows.slots, rows.positions, rows.entries, *strided(rows.block_table))
+    arguments = (*sources, *sizes, rotary.table if rotary else None, *rotation, *cache, *places, len(key))
+    return Job(rotate_and_store_task, len(key) * key.shape[1], arguments)
 
 
 @kernel
 def _rotate(head: Pointer, dim: int, angles: Pointer, weight: int, eps: int) -> None:
     if weight:
-        _normalise(head, dim, floats(weight), as_float(eps), head)
+        _rms_norm(head, dim, floats(weight), as_float(eps), head)
     half = dim // 2
     for i in range(0, half, LANES):
         low, high = load(head, i, half, 0.0), load(at(head, half), i, half, 0.0)
@@ -97,8 +96,8 @@ def rotate_and_store_task(arguments: Pointer, task: int, scratch: Pointer) -> No
     if table:
         angles = at(floats(table), ints(positions)[row] * key_dim)
         _rotate(key, key_dim, angles, k_norm, k_eps)
-        for member in range(head * group, (head + 1) * group):
-            _rotate(at(floats(queries), row * q_row + member * q_head), key_dim, angles, q_norm, q_eps)
+        for query_head in range(head * group, (head + 1) * group):
+            _rotate(at(floats(queries), row * q_row + query_head * q_head), key_dim, angles, q_norm, q_eps)
     entry = ints(entries)[row]
     page = ints(block_table)[ints(slots)[row] * table_stride + entry // BLOCK]
     column = at(floats(key_pages), page * key_stride + head * key_dim * BLOCK + entry % BLOCK)

@@ -4,21 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from forerun.kernels.cpu import tile
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.machine import LANES, TILE_ROWS, WIDE_TILE_ROWS
 from forerun.kernels.cpu.native import Pointer, at, flags, floats, halves, ints, kernel, unpack
-from forerun.kernels.cpu.tile import (
-    read_bfloat16,
-    read_float16,
-    read_float32,
-    read_int8,
-    tile_bfloat16,
-    tile_float16,
-    tile_float32,
-    tile_int8,
-)
 from forerun.kernels.cpu.vector import full, load, store
-from forerun.kernels.interface import Matrix
+from forerun.kernels.interface import Matrix, cdiv, strided
 
 _FLOAT32, _BFLOAT16, _FLOAT16, _INT8 = range(4)
 _KINDS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.int8: _INT8}
@@ -29,7 +20,7 @@ _PACKED_INPUTS = 256  # at a time, so that their part of a panel stays in cache
 
 
 def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
-    return -(-outputs // _PAIR) * 2, inputs, LANES
+    return cdiv(outputs, _PAIR) * 2, inputs, LANES
 
 
 def as_matrix(weight: Tensor, bias: Tensor | None, scales: Tensor | None, data: Tensor) -> Matrix:
@@ -40,8 +31,8 @@ def as_matrix(weight: Tensor, bias: Tensor | None, scales: Tensor | None, data: 
 
 
 def pack(weight: Tensor, data: Tensor) -> Job:
-    """Fill `data`, zeros of `packed_shape`, with panels of 16 outputs."""
-    return Job(pack_task, -(-len(weight) // LANES), (weight.contiguous(), _KINDS[weight.dtype], *weight.shape, data))
+    """Copy `weight` into `data` in panels of 16 outputs. `data` must be zeros of `packed_shape`."""
+    return Job(pack_task, cdiv(len(weight), LANES), (weight.contiguous(), _KINDS[weight.dtype], *weight.shape, data))
 
 
 @kernel
@@ -67,14 +58,14 @@ def pack_task(arguments: Pointer, panel: int, scratch: Pointer) -> None:
 
 @kernel
 def _step_bytes(kind: int) -> int:
-    """From one input's weights in a panel to the next's."""
+    """The bytes that one input's weights take in a panel."""
     return LANES * (4 if kind == _FLOAT32 else 1 if kind == _INT8 else 2)
 
 
 def linear(x: Tensor, matrix: Matrix, out: Tensor) -> Job:
-    tasks = len(matrix.data) // 2 * -(-len(x) // _BAND)
+    tasks = len(matrix.data) // 2 * cdiv(len(x), _BAND)
     weights = (matrix.data, _KINDS[matrix.data.dtype], matrix.bias, matrix.scales, matrix.outputs, matrix.inputs)
-    return Job(linear_task, tasks, (x, x.stride(0), len(x), *weights, out, out.stride(0)), (TILE_ROWS + 1) * _PAIR)
+    return Job(linear_task, tasks, (*strided(x), len(x), *weights, *strided(out)), (TILE_ROWS + 1) * _PAIR)
 
 
 @kernel
@@ -96,24 +87,24 @@ def linear_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
         weights, column = data + panel * panel_bytes, panel * LANES
         start = at(floats(bias), column) if bias else zeros
         width = min(panels * LANES, outputs - column)
-        for tile in range(tiles):
-            row = tile * count // tiles
-            rows = (tile + 1) * count // tiles - row
+        for part in range(tiles):
+            row = part * count // tiles
+            rows = (part + 1) * count // tiles - row
             source = at(floats(x), (first_row + row) * x_stride)
             target = at(floats(out), (first_row + row) * out_stride + column)
             sums, stride = (target, out_stride) if width == panels * LANES else (edge, _PAIR)
             # Several tiles reread one panel from cache; each fetches its share of the next, so memory never idles.
-            ahead = weights + (_PREFETCH_BYTES if tiles == 1 else panels * panel_bytes + tile * panel_bytes // tiles)
+            ahead = weights + (_PREFETCH_BYTES if tiles == 1 else panels * panel_bytes + part * panel_bytes // tiles)
             job = (rows, panels, source, x_stride, inputs, weights, step, panel_bytes, start, 0 * rows, sums, stride)
             job_ahead = job + (ahead, (64 + tiles - 1) // tiles)  # noqa: RUF005 (numba cannot unpack into a tuple)
             if kind == _BFLOAT16:
-                tile_bfloat16(job_ahead)
+                tile.tile_bfloat16(job_ahead)
             elif kind == _FLOAT16:
-                tile_float16(job_ahead)
+                tile.tile_float16(job_ahead)
             elif kind == _INT8:
-                tile_int8(job_ahead)
+                tile.tile_int8(job_ahead)
             else:
-                tile_float32(job_ahead)
+                tile.tile_float32(job_ahead)
             if scales or width < panels * LANES:
                 for r in range(rows):
                     for i in range(0, width, LANES):
@@ -122,23 +113,24 @@ def linear_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
 
 
 def lookup(matrix: Matrix, ids: Tensor, out: Tensor) -> Job:
-    arguments = (matrix.data, _KINDS[matrix.data.dtype], matrix.scales, matrix.inputs, ids, out, out.stride(0))
+    arguments = (matrix.data, _KINDS[matrix.data.dtype], matrix.scales, matrix.inputs, ids, *strided(out))
     return Job(lookup_task, len(ids), arguments, LANES)
 
 
 @kernel
 def lookup_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
     data, kind, scales, inputs, ids, out, out_stride = unpack(arguments, 7)
-    token, step = ints(ids)[row], _step_bytes(kind)
+    token = ints(ids)[row]
+    step = _step_bytes(kind)
     for k in range(inputs):
         address = data + (token // LANES * inputs + k) * step
         if kind == _BFLOAT16:
-            lanes = read_bfloat16(address)
+            lanes = tile.read_bfloat16(address)
         elif kind == _FLOAT16:
-            lanes = read_float16(address)
+            lanes = tile.read_float16(address)
         elif kind == _INT8:
-            lanes = read_int8(address) * floats(scales)[token]
+            lanes = tile.read_int8(address) * floats(scales)[token]
         else:
-            lanes = read_float32(address)
+            lanes = tile.read_float32(address)
         store(scratch, 0, LANES, lanes)
         floats(out)[row * out_stride + k] = scratch[token % LANES]

@@ -1,6 +1,5 @@
-"""The scalar vocabulary of the CPU kernels: raw pointers, atomics, and the decorator that compiles a kernel."""
+"""The scalar primitives of the CPU kernels: raw pointers, atomics, and the decorator that compiles a kernel."""
 
-import struct
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -58,11 +57,6 @@ def unpack(_: Any, pointer: Any, count: Any) -> Any:
         return context.make_tuple(builder, kind, [builder.load(builder.gep(a[0], [I64(i)])) for i in range(len(kind))])
 
     return kind(pointer, count), emit
-
-
-def float_word(value: float) -> int:
-    """A float32 argument as the word that `as_float` reads back."""
-    return struct.unpack("i", struct.pack("f", value))[0]
 
 
 @intrinsic

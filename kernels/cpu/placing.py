@@ -1,12 +1,12 @@
-"""Where rows lie in the cache: a pass's inputs and masks, and the move of an accepted path."""
+"""Where rows lie in the KV cache: a pass's inputs and masks, and the copy of an accepted path's keys and values."""
 
 from torch import Tensor
 
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.native import Pointer, at, flags, floats, ints, kernel, unpack
-from forerun.kernels.interface import BLOCK, COLUMNS, AttentionMetadata, DraftTensors, Pages, strided
+from forerun.kernels.interface import BLOCK, COLUMNS, AttentionMetadata, DraftTensors, Pages, cdiv, strided
 
-_NUMBERS = 4096  # of an entry, in one task of a move
+_NUMBERS = 4096  # how many of a cache entry's numbers one task copies
 
 
 def prepare(rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> Job:
@@ -24,7 +24,8 @@ def prepare_task(arguments: Pointer, request: int, scratch: Pointer) -> None:
     begin, size, slot, entry, count, first = unpack(at(ints(segments), request * COLUMNS), 6)
     length = ints(lengths)[request] if lengths else 0
     for row in range(begin, begin + size):
-        committed, node = row - begin < count, skip + row - begin - count
+        committed = row - begin < count
+        node = skip + row - begin - count
         drafted = not committed and node < length
         own = entry + row - begin if committed else entry + count + node
         position, seen = own - first, own + 1
@@ -46,11 +47,8 @@ def prepare_task(arguments: Pointer, request: int, scratch: Pointer) -> None:
 
 def copy_accepted_kv(pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> Job:
     cache = (*strided(pages.data), pages.starts, pages.steps, len(pages.starts), *strided(pages.block_table))
-    return Job(
-        copy_accepted_kv_task,
-        len(path) * -(-len(pages.starts) // _NUMBERS),
-        (*cache, segments, *strided(path), lengths),
-    )
+    tasks = len(path) * cdiv(len(pages.starts), _NUMBERS)
+    return Job(copy_accepted_kv_task, tasks, (*cache, segments, *strided(path), lengths.contiguous()))
 
 
 @kernel
@@ -64,10 +62,8 @@ def copy_accepted_kv_task(arguments: Pointer, task: int, scratch: Pointer) -> No
     for depth in range(ints(lengths)[request]):
         old, new = entry + count + ints(path)[request * width + depth], entry + count + depth
         if old != new:
-            source, target = (
-                at(floats(data), pages[old // BLOCK] * stride),
-                at(floats(data), pages[new // BLOCK] * stride),
-            )
+            source = at(floats(data), pages[old // BLOCK] * stride)
+            target = at(floats(data), pages[new // BLOCK] * stride)
             for i in range(begin, min(begin + _NUMBERS, numbers)):
                 start, step = ints(starts)[i], ints(steps)[i]
                 target[start + new % BLOCK * step] = source[start + old % BLOCK * step]

@@ -1,13 +1,14 @@
-"""Runs a list of jobs on a team of threads in one native call, so that a model's pass never returns to Python.
+"""Runs a list of jobs on several threads in one native call, so that a model's pass never returns to Python.
 
 Each thread starts on its own share of a job's tasks and then takes what is left of the others'. A job ends when its
-tasks are done, not when every thread has come by, so a thread that the system has put aside delays little.
+tasks are done, not when every thread has reached it, so a thread that the system has preempted delays little.
 """
 
 import array
 import ctypes
 import functools
 import hashlib
+import struct
 import sys
 import threading
 from collections.abc import Sequence
@@ -18,26 +19,16 @@ import numba
 import torch
 from numba import types
 
+from forerun.kernels.cpu import native
 from forerun.kernels.cpu.attention import paged_attention_task
 from forerun.kernels.cpu.cache import compile_cached
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.layers import add_rms_norm_task, rotate_and_store_task, silu_and_mul_task
 from forerun.kernels.cpu.linear import linear_task, lookup_task, pack_task
-from forerun.kernels.cpu.native import (
-    Pointer,
-    at,
-    call_address,
-    fetch_add,
-    float_word,
-    floats,
-    ints,
-    kernel,
-    load_acquire,
-    pause,
-    unpack,
-)
+from forerun.kernels.cpu.native import Pointer, at, fetch_add, floats, ints, kernel, load_acquire, unpack
 from forerun.kernels.cpu.placing import copy_accepted_kv_task, prepare_task
 from forerun.kernels.cpu.sampling import filter_logits_task, sample_task, score_task, top_task, verify_tree_task
+from forerun.kernels.interface import cdiv
 
 _FUNCTIONS = (
     linear_task,
@@ -58,6 +49,7 @@ _FUNCTIONS = (
 _JOB_WORDS = 32
 _LINE_WORDS = 8  # each counter has a cache line to itself
 _SPINS_BEFORE_YIELD = 2000
+_compiling = threading.Lock()
 
 
 @kernel
@@ -93,14 +85,21 @@ def _run_task(function: int, arguments: Pointer, task: int, scratch: Pointer) ->
         pack_task(arguments, task, scratch)
 
 
-def _compile(sources: str) -> Any:
+@functools.cache
+def _worker() -> Any:
+    """Compile the function that every thread runs."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
     def work(launch: Pointer) -> int:
         jobs, count, threads, counters, all_scratch, scratch_size, give_way = unpack(launch, 7)
         me = fetch_add(ints(counters), 1)
         scratch = at(floats(all_scratch), me * scratch_size)
         for index in range(count):
             job = at(ints(jobs), index * _JOB_WORDS)
-            done, tasks, finished = at(ints(counters), (1 + index * (threads + 1)) * _LINE_WORDS), job[1], 0
+            done = at(ints(counters), (1 + index * (threads + 1)) * _LINE_WORDS)
+            tasks = job[1]
+            finished = 0
             for turn in range(threads):
                 owner = (me + turn) % threads
                 taken = at(done, (1 + owner) * _LINE_WORDS)
@@ -113,10 +112,10 @@ def _compile(sources: str) -> Any:
             fetch_add(done, finished)
             spins = 0
             while load_acquire(done) < tasks:
-                pause()
+                native.pause()
                 spins += 1
                 if spins > _SPINS_BEFORE_YIELD:
-                    call_address(give_way)
+                    native.call_address(give_way)
         # numba's cache watches this file alone, but its key covers a closure's variables.
         return len(sources)
 
@@ -124,19 +123,9 @@ def _compile(sources: str) -> Any:
     return compile_cached(work, functools.partial(numba.cfunc, signature, error_model="numpy"))
 
 
-_compiling = threading.Lock()
-
-
-@functools.cache
-def _worker() -> Any:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    sources = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-    return _compile(sources)
-
-
 @functools.cache
 def _openmp() -> Any:
-    """The entry to PyTorch's own threads, if it has one. A second pool would fight theirs, which spins when idle."""
+    """Find the entry to PyTorch's OpenMP threads, if any. They spin when idle, so a second pool would fight them."""
     try:
         parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
@@ -149,7 +138,7 @@ def _word(argument: torch.Tensor | int | float | None) -> int:
     if isinstance(argument, int):
         return argument
     if isinstance(argument, float):
-        return float_word(argument)
+        return struct.unpack("i", struct.pack("f", argument))[0]  # a float32's bits, which `as_float` reads back
     return 0 if argument is None else argument.data_ptr()
 
 
@@ -167,7 +156,7 @@ class ThreadPool:
         self._scratch = torch.empty(0, dtype=torch.float32, device="cpu")
 
     def run(self, program: "Program") -> None:
-        # A team of another size than PyTorch's would make OpenMP stop and start threads.
+        # Asking for another number of threads than PyTorch does would make OpenMP stop and start threads.
         threads = torch.get_num_threads() if program.tasks > 1 else 1
         if self._scratch.numel() < threads * program.scratch:
             self._scratch = torch.empty(threads * program.scratch, dtype=torch.float32, device="cpu")
@@ -189,12 +178,12 @@ class ThreadPool:
 
 
 class Program:
-    """Jobs encoded once, to run in order as often as wanted. It keeps their tensors alive."""
+    """A list of jobs, encoded once to run in order as often as wanted. The jobs' tensors are kept alive."""
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
         self.tasks = max(job.tasks for job in jobs)
-        self.scratch = -(-max(job.scratch for job in jobs) // 32) * 32  # threads share no cache line
+        self.scratch = cdiv(max(job.scratch for job in jobs), 32) * 32  # threads share no cache line
         self._words = array.array("q")
         for job in jobs:
             padding = [0] * (_JOB_WORDS - 2 - len(job.arguments))

@@ -6,25 +6,12 @@ from typing import Any
 from numba import float32
 from torch import Tensor
 
+from forerun.kernels.cpu import vector
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.machine import LANES
 from forerun.kernels.cpu.native import Pointer, as_float, at, flags, floats, ints, kernel, unpack
-from forerun.kernels.cpu.vector import (
-    INF,
-    exponentiate,
-    full,
-    hash_lanes,
-    if_less,
-    lane_max,
-    lane_sum,
-    larger,
-    largest,
-    load,
-    log,
-    mix,
-    store,
-)
-from forerun.kernels.interface import DraftTensors, Noise, strided
+from forerun.kernels.cpu.vector import INF, exponentiate, full, if_less, lane_max, lane_sum, largest, load, mix, store
+from forerun.kernels.interface import DraftTensors, Noise, noise_keys, strided
 from forerun.kernels.noise import BELOW_ONE
 
 _INF_BITS = 0x7F800000
@@ -32,7 +19,7 @@ _INF_BITS = 0x7F800000
 
 @kernel
 def _weight_from(x: Pointer, weights: Pointer, weighted: bool, size: int, floor: Any) -> Any:
-    """The weight, or else the number, of the values that are at least `floor`."""
+    """Add up the `weights` of the values that are at least `floor`, or count those values if not `weighted`."""
     total = full(0.0)
     for i in range(0, size, LANES):
         lanes = load(weights, i, size, 0.0) if weighted else full(1.0)
@@ -42,7 +29,7 @@ def _weight_from(x: Pointer, weights: Pointer, weighted: bool, size: int, floor:
 
 @kernel
 def _nth_float(index: int) -> Any:
-    """The floats in ascending order, with 0.0 at index 0."""
+    """Return the float at `index` when all floats are in ascending order, with 0.0 at index 0."""
     return as_float(index if index >= 0 else -index | 0x80000000)
 
 
@@ -67,8 +54,8 @@ def _drop_below(x: Pointer, size: int, floor: Any) -> None:
 
 
 def filter_logits(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Job:
-    arguments = (logits, logits.stride(0), logits.shape[1], temperature, min_p, top_k, top_p)
-    return Job(filter_logits_task, len(logits), arguments, logits.shape[1])
+    cuts = (cut.contiguous() for cut in (temperature, min_p, top_k, top_p))
+    return Job(filter_logits_task, len(logits), (*strided(logits), logits.shape[1], *cuts), logits.shape[1])
 
 
 @kernel
@@ -90,8 +77,7 @@ def filter_logits_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
 
 
 def sample(logits: Tensor, greedy: Tensor, noise: Noise, tokens: Tensor, valid: Tensor) -> Job:
-    keys = (noise.seeds, noise.positions, noise.streams)
-    arguments = (logits, logits.stride(0), logits.shape[1], greedy, *keys, tokens, valid)
+    arguments = (*strided(logits), logits.shape[1], greedy, *noise_keys(noise), tokens, valid)
     return Job(sample_task, len(logits), arguments, logits.shape[1])
 
 
@@ -100,12 +86,12 @@ def _add_gumbel(x: Pointer, size: int, seed: int, position: int, stream: int, ou
     offset = mix(mix(seed + mix(stream)) ^ position)
     mask = mix(mix((seed >> 32) + position) ^ offset)
     for i in range(0, size, LANES):
-        uniform = (hash_lanes(offset + i, mask) + 0.5) * 2.0**-31
+        uniform = (vector.hash_lanes(offset + i, mask) + 0.5) * 2.0**-31
         uniform = if_less(uniform, BELOW_ONE, uniform, BELOW_ONE)
         # -log1p(-uniform): the last factor undoes the rounding of `rest`.
         rest = 1.0 - uniform
-        waiting = if_less(rest, 1.0, log(rest) * (uniform / (rest - 1.0)), uniform)
-        store(out, i, size, load(x, i, size, 0.0) - log(waiting))
+        exponential = if_less(rest, 1.0, vector.log(rest) * (uniform / (rest - 1.0)), uniform)
+        store(out, i, size, load(x, i, size, 0.0) - vector.log(exponential))
 
 
 @kernel
@@ -118,9 +104,10 @@ def sample_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
     best = full(-INF)
     for i in range(0, size, LANES):
         lanes = load(x, i, size, -INF)
-        best = larger(best, if_less(lanes, INF, lanes, INF))  # NaN counts as +inf
-    peak, token = lane_max(best), 0
+        best = vector.larger(best, if_less(lanes, INF, lanes, INF))  # NaN counts as +inf
+    peak = lane_max(best)
     flags(valid)[row] = math.isfinite(peak)
+    token = 0
     if math.isfinite(peak):
         while lane_max(load(x, token, size, -INF)) != peak:
             token += LANES
@@ -130,7 +117,7 @@ def sample_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
 
 
 def score(logits: Tensor, tokens: Tensor, normalisers: Tensor, ranks: Tensor) -> Job:
-    arguments = (logits, logits.stride(0), logits.shape[1], tokens, normalisers, ranks)
+    arguments = (*strided(logits), logits.shape[1], tokens, normalisers, ranks)
     return Job(score_task, len(logits), arguments, logits.shape[1])
 
 
@@ -144,7 +131,7 @@ def score_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
 
 
 def top(logits: Tensor, tokens: Tensor, probs: Tensor) -> Job:
-    arguments = (logits, logits.stride(0), logits.shape[1], tokens.shape[1], tokens, probs)
+    arguments = (*strided(logits), logits.shape[1], tokens.shape[1], tokens, probs)
     return Job(top_task, len(logits), arguments, logits.shape[1])
 
 
@@ -181,9 +168,12 @@ def verify_tree_task(arguments: Pointer, request: int, depths: Pointer) -> None:
     all_picks, pick_stride, width, paths, accepted, next_tokens = unpack(at(arguments, 5), 6)
     tokens, parents = at(ints(all_tokens), request * token_stride), at(ints(all_parents), request * parent_stride)
     picks, path = at(ints(all_picks), request * pick_stride), at(ints(paths), request * width)
-    depths[0], end = 0, 0
+    depths[0] = 0  # by row, the root first; -1 where the row is not reached
+    end = 0
     for node in range(width):
-        path[node], depths[node + 1], above = 0, -1, parents[node] + 1 if all_parents else node
+        above = parents[node] + 1 if all_parents else node
+        path[node] = 0
+        depths[node + 1] = -1
         if node < ints(lengths)[request] and depths[above] >= 0 and tokens[node] == picks[above]:
             depths[node + 1] = depths[above] + 1
             if depths[node + 1] > depths[end]:

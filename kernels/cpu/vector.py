@@ -22,12 +22,16 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 
 
 class _VectorType(types.Type):
+    """numba's type for a vector of 16 float32 lanes."""
+
     def __init__(self) -> None:
         super().__init__("forerun.Vector")
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
+    """Tells numba to hold that type as an LLVM vector."""
+
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, FLOATS)
 
@@ -56,9 +60,8 @@ def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
 
 def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit(
-            builder, *(_as_vector(context, builder, *pair) for pair in zip(values, signature.args, strict=True))
-        )
+        vectors = [_as_vector(context, builder, *pair) for pair in zip(values, signature.args, strict=True)]
+        return emit(builder, *vectors)
 
     return lower
 
@@ -192,7 +195,8 @@ def log(_: Any, x: Any) -> Any:
 
     def emit(builder: Any, x: Any) -> Any:
         # x = m * 2 ** power with m within a factor sqrt(2) of 1, and log(m) = 2 * atanh((m - 1) / (m + 1)).
-        bits, one, root_half = builder.bitcast(x, WORDS), constant(FLOATS, 1.0), constant(WORDS, 0x3F3504F3)
+        bits = builder.bitcast(x, WORDS)
+        one, root_half = constant(FLOATS, 1.0), constant(WORDS, 0x3F3504F3)
         power = builder.ashr(builder.sub(bits, root_half), constant(WORDS, 23))
         m = builder.bitcast(builder.sub(bits, builder.shl(power, constant(WORDS, 23))), FLOATS)
         ratio = builder.fdiv(builder.fsub(m, one), builder.fadd(m, one))
@@ -214,7 +218,7 @@ def _emit_mix(builder: Any, word: Any) -> Any:
 
 @intrinsic
 def mix(_: Any, word: Any) -> Any:
-    """The noise's hash of a word's low 32 bits."""
+    """Hash a word's low 32 bits, as `forerun.kernels.noise` does."""
 
     def emit(_: Any, builder: Any, __: Any, a: Any) -> Any:
         return builder.zext(_emit_mix(builder, builder.trunc(a[0], I32)), I64)
@@ -237,7 +241,7 @@ def hash_lanes(_: Any, first: Any, mask: Any) -> Any:
 
 @kernel
 def largest(x: Pointer, start: int, end: int) -> Any:
-    """The largest of x[start:end], passing over NaN."""
+    """The largest of x[start:end], ignoring NaN."""
     best = full(-INF)
     for i in range(start, end, LANES):
         best = larger(best, load(x, i, end, -INF))

@@ -8,7 +8,7 @@ from forerun.kernels.triton import acceptance, attention, layers, placing, sampl
 
 
 class TritonKernels(Kernels):
-    """Matrix products stay with cuBLAS. Triton launches on the current CUDA device, which the caller must set."""
+    """The Triton back end, with cuBLAS for matrix products. The caller must make its CUDA device the current one."""
 
     capturable = True
 

@@ -1,12 +1,12 @@
-"""How much of each draft to keep: by the target's picks, by the ratio test, or at set rates."""
+"""Decides how much of each draft is accepted: by the target's picks, by the ratio test, or at set rates."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.kernels.interface import DraftTensors, Noise, strided
+from forerun.kernels.interface import DraftTensors, Noise, noise_keys, strided
 from forerun.kernels.triton.common import Pointer, Value, kernel, program, span
-from forerun.kernels.triton.sampling import NOISE_ARGUMENTS, chunking, noise_keys, score, uniform
+from forerun.kernels.triton.sampling import NOISE_ARGUMENTS, chunking, score, uniform
 
 _DRAFT_ARGUMENTS = ["lengths", "tokens", "token_stride"]
 
@@ -15,7 +15,7 @@ def verify_tree(nodes: DraftTensors, picks: Tensor) -> tuple[Tensor, Tensor, Ten
     count, rows = picks.shape
     results = (picks.new_empty(count, rows - 1), picks.new_empty(count), picks.new_empty(count))
     draft = (nodes.lengths, *strided(nodes.tokens), *strided(nodes.parents))
-    _follow[(count,)](*draft, *strided(picks), *results, rows - 1, span(rows, 32), num_warps=1)
+    _verify_tree[(count,)](*draft, *strided(picks), *results, rows - 1, span(rows, 32), num_warps=1)
     return results
 
 
@@ -25,13 +25,14 @@ def _element(values: Value, indices: Value, index: Value) -> Value:
 
 
 @kernel(*_DRAFT_ARGUMENTS, "parents", "parent_stride", "picks", "pick_stride", "width")
-def _follow(
+def _verify_tree(
     lengths: Pointer, tokens: Pointer, token_stride: Value, parents: Pointer, parent_stride: Value,
     picks: Pointer, pick_stride: Value, paths: Pointer, accepted: Pointer, next_tokens: Pointer,
     width: Value, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     request, rows = program(0), tl.arange(0, SPAN)  # row 0 is the root, and row n + 1 is node n
-    length, picks = tl.load(lengths + request).to(tl.int32), picks + request * pick_stride
+    length = tl.load(lengths + request).to(tl.int32)
+    picks += request * pick_stride
     is_node = (rows > 0) & (rows <= length)
     above = rows - 1
     if parents is not None:
@@ -55,32 +56,31 @@ def _follow(
 def ratio_test(
     nodes: DraftTensors, probs: Tensor, logits: Tensor, rows: Tensor, noise: Noise, block: bool
 ) -> tuple[Tensor, Tensor]:
-    (count, width, size), (chunk, chunks) = probs.shape, chunking(logits)
+    count, width, size = probs.shape
+    chunk, chunks = chunking(logits)
     normalisers, _ = score(logits, rows.new_zeros(len(logits)))
     both = (*strided(logits), normalisers, *strided(rows), probs, probs.stride(0), probs.stride(1), nodes.lengths)
-    weights, accepted, residual = (
-        logits.new_empty(count, width + 1),
-        rows.new_empty(count),
-        logits.new_empty(count, size),
-    )
-    _weigh[(count,)](*both, *strided(nodes.tokens), weights, width, block, num_warps=1)
+    weights = logits.new_empty(count, width + 1)
+    accepted, residual = rows.new_empty(count), logits.new_empty(count, size)
+    _prefix_weights[(count,)](*both, *strided(nodes.tokens), weights, width, block, num_warps=1)
     rests = logits.new_empty(count, width, chunks) if block else None
     if block:
-        _what_is_left[count, chunks, width](*both, weights, width, None, rests, block, size, chunk, num_warps=8)
+        _residual[count, chunks, width](*both, weights, width, None, rests, block, size, chunk, num_warps=8)
     draws = (*noise_keys(noise), accepted, width, span(width, 32), chunks, span(chunks))
-    _decide[(count,)](nodes.lengths, weights, rests, *draws)
-    _what_is_left[count, chunks](*both, weights, width, accepted, residual, block, size, chunk, num_warps=8)
+    _accepted_length[(count,)](nodes.lengths, weights, rests, *draws)
+    _residual[count, chunks](*both, weights, width, accepted, residual, block, size, chunk, num_warps=8)
     return accepted, residual
 
 
 @kernel(*_DRAFT_ARGUMENTS, "row_stride", "width")
-def _weigh(
+def _prefix_weights(
     logits: Pointer, stride: Value, normalisers: Pointer, rows: Pointer, row_stride: Value,
     probs: Pointer, request_stride: Value, node_stride: Value, lengths: Pointer,
     tokens: Pointer, token_stride: Value, weights: Pointer, width: Value, BY_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each prefix's weight, from the empty one's on: its last token's ratio, times the weight before it if BY_BLOCK."""
-    request, weight = program(0), tl.full([], 1.0, tl.float32)
+    """Weigh each prefix, the empty one first: its last token's p / q, times the previous weight if BY_BLOCK."""
+    request = program(0)
+    weight = tl.full([], 1.0, tl.float32)
     weights += request * (width + 1)
     tl.store(weights, weight)
     for node in range(tl.load(lengths + request)):
@@ -93,13 +93,13 @@ def _weigh(
 
 
 @kernel("lengths", "row_stride", "width")
-def _what_is_left(
+def _residual(
     logits: Pointer, stride: Value, normalisers: Pointer, rows: Pointer, row_stride: Value,
     probs: Pointer, request_stride: Value, node_stride: Value, lengths: Pointer,
     weights: Pointer, width: Value, accepted: Pointer, out: Pointer,
     BY_BLOCK: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A chunk of max(weight * p - q, 0): its log after the accepted prefix, or else its sum after every prefix."""
+    """Store a chunk of max(weight * p - q, 0): its log after the `accepted` prefix, or else its sum after each."""
     request, ids = program(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     length = tl.load(lengths + request)
     prefix = program(2) + 1 if accepted is None else tl.load(accepted + request)
@@ -119,12 +119,13 @@ def _what_is_left(
 
 
 @kernel("lengths", *NOISE_ARGUMENTS, "width")
-def _decide(
+def _accepted_length(
     lengths: Pointer, weights: Pointer, rests: Pointer, seeds: Pointer, positions: Pointer, streams: Pointer,
     accepted: Pointer, width: Value, SPAN: tl.constexpr, CHUNKS: tl.constexpr, CHUNK_SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     request, nodes = program(0), tl.arange(0, SPAN)
-    length, draws = tl.load(lengths + request), uniform(seeds, positions, streams, request, nodes)
+    length = tl.load(lengths + request)
+    draws = uniform(seeds, positions, streams, request, nodes)
     weight = tl.load(weights + request * (width + 1) + nodes + 1, nodes < length, 0.0)
     if rests is None:
         tl.store(accepted + request, tl.min(tl.where(draws < weight, length, nodes), 0))

@@ -1,7 +1,7 @@
 """Paged attention for prompts, decoding and trees alike.
 
 A program takes a tile of one request's queries for one KV head, so that they share each key that is read. When the
-tiles are too few to fill the chip, each one's keys are split among several programs, and a second kernel joins them.
+tiles are too few to fill the GPU, each tile's keys are split among several programs, and a second kernel merges them.
 """
 
 import torch
@@ -9,23 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.kernels.interface import BLOCK as PAGE
-from forerun.kernels.interface import AttentionMetadata, KVLayer, Scoring, strided
-from forerun.kernels.triton.common import (
-    BLOCK,
-    COLUMNS,
-    INF,
-    ROW,
-    SIZE,
-    SLOT,
-    Pointer,
-    Value,
-    finite_or_zero,
-    kernel,
-    parts,
-    program,
-    span,
-)
+from forerun.kernels.interface import AttentionMetadata, KVLayer, Scoring, cdiv, strided
+from forerun.kernels.triton.common import INF, Pointer, Value, finite_or_zero, kernel, program, span
+from forerun.kernels.triton.layout import BLOCK, COLUMNS, ROW, SIZE, SLOT
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 4
@@ -37,20 +23,23 @@ def paged_attention(
     queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor, processors: int
 ) -> None:
     count, query_heads, key_dim = queries.shape
-    heads, requests, width = layer.keys.shape[1], len(rows.segments), rows.tree.shape[1]
-    group, key_span, value_span = query_heads // heads, span(key_dim), span(out.shape[2])
+    heads = layer.keys.shape[1]
+    group = query_heads // heads
+    requests = len(rows.segments)
+    width = rows.tree.shape[1]
+    key_span, value_span = span(key_dim), span(out.shape[2])
     affordable = span(_STAGE_BYTES // (2 * max(key_span, value_span) * queries.itemsize))
     keys_at_once = min(64 if queries.itemsize == 2 else 16, affordable)  # float32 products are summed in registers
-    tile = max(span(group), 16 if parts(count, requests) * group <= 16 else keys_at_once)
-    busy = max(requests, parts(count, tile // group)) * heads
-    blocks = parts(rows.block_table.shape[1] * PAGE, keys_at_once)
+    tile = max(span(group), 16 if cdiv(count, requests) * group <= 16 else keys_at_once)
+    busy = max(requests, cdiv(count, tile // group)) * heads
+    blocks = cdiv(rows.block_table.shape[1] * BLOCK.value, keys_at_once)
     splits = max(1, min(_PROGRAMS_PER_PROCESSOR * processors // busy, blocks, _MOST_SPLITS))
     sums = weights = None
     if splits > 1:
         sums = out.new_empty(count, query_heads, splits, value_span, dtype=torch.float32)
         weights = sums.new_empty(count, query_heads, splits, 2)
     result = (scoring.sinks, sums, weights, out, out.stride(0), out.stride(1), out.shape[2], value_span)
-    _attend[count // (tile // group) + requests, heads, splits](
+    _paged_attention[count // (tile // group) + requests, heads, splits](
         *(queries, queries.stride(0), queries.stride(1)),
         *(*strided(layer.keys), *strided(layer.values), *strided(rows.block_table)),
         *(rows.segments, requests, rows.entries, rows.first, rows.seen, rows.tree if width else None),
@@ -61,12 +50,12 @@ def paged_attention(
         num_stages=3,
     )
     if splits > 1:
-        _join[count, query_heads](*result, splits, _MOST_SPLITS)
+        _merge_splits[count, query_heads](*result, splits, _MOST_SPLITS)
 
 
 @triton.jit
-def _owner(segments: Pointer, requests: Value, tile: Value, ROWS: tl.constexpr) -> Value:
-    """Segment s has the tiles from `ROW // ROWS + s` on, which leaves it enough however its rows fall."""
+def _request_of(segments: Pointer, requests: Value, tile: Value, ROWS: tl.constexpr) -> Value:
+    """Find a tile's request. Request s has the tiles from `ROW // ROWS + s` on: enough, however its rows fall."""
     before = tl.zeros([128], tl.int32)
     for base in range(0, requests, 128):
         s = base + tl.arange(0, 128)
@@ -81,7 +70,8 @@ def _key_range(
     WIDTH: tl.constexpr, WIDTH_SPAN: tl.constexpr,
 ) -> tuple[Value, Value]:  # fmt: skip
     """Each query sees only the entries `low <= e < high`, and from `seen` on only those in its tree mask."""
-    low, high, keys = tl.load(firsts + row, live, 0).to(tl.int32), seen, seen
+    low, high = tl.load(firsts + row, live, 0).to(tl.int32), seen
+    keys = seen
     if tree is not None:
         j = tl.arange(0, WIDTH_SPAN)[None, :]
         ancestors = tl.load(tree + row[:, None] * WIDTH + j, live[:, None] & (j < WIDTH), 0).to(tl.int32)
@@ -106,7 +96,7 @@ def _divide(sums: Value, peak: Value, total: Value, sinks: Pointer, head: Value)
 
 
 @kernel("table_stride", "requests")
-def _attend(
+def _paged_attention(
     queries: Pointer, q_row: Value, q_head: Value,
     keys: Pointer, key_stride: Value, values: Pointer, value_stride: Value, table: Pointer, table_stride: Value,
     segments: Pointer, requests: Value, entries: Pointer, firsts: Pointer, seens: Pointer, tree: Pointer,
@@ -118,18 +108,17 @@ def _attend(
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = TILE // GROUP
     tile, head, split, splits = program(0), program(1), tl.program_id(2), tl.num_programs(2)
-    request = _owner(segments, requests, tile, ROWS)
+    request = _request_of(segments, requests, tile, ROWS)
     segment = segments + request * COLUMNS
     begin, size = tl.load(segment + ROW), tl.load(segment + SIZE)
     skipped = (tile - begin // ROWS - request) * ROWS
     if skipped >= size:
         return
     q, n, d, v = tl.arange(0, TILE), tl.arange(0, KEYS), tl.arange(0, KEY_SPAN), tl.arange(0, VALUE_SPAN)
-    row, member = begin + skipped + q // GROUP, head * GROUP + q % GROUP
+    row, query_head = begin + skipped + q // GROUP, head * GROUP + q % GROUP
     live = (q < ROWS * GROUP) & (row < begin + size)
-    query = tl.load(
-        queries + (row * q_row + member * q_head)[:, None] + d[None, :], live[:, None] & (d < KEY_DIM)[None, :], 0.0
-    )
+    source = queries + (row * q_row + query_head * q_head)[:, None] + d[None, :]
+    query = tl.load(source, live[:, None] & (d < KEY_DIM)[None, :], 0.0)
     seen = tl.load(seens + row, live, 0).to(tl.int32)
     low, high = _key_range(row, live, entries, firsts, seen, tree, window, WIDTH, WIDTH_SPAN)
     reach = tl.max(high, 0)
@@ -168,22 +157,23 @@ def _attend(
         peak, total = higher, total * fade + tl.sum(weights, 1)
 
     if split_sums is not None:
-        part = (row * tl.num_programs(1) * GROUP + member) * splits + split
+        part = (row * tl.num_programs(1) * GROUP + query_head) * splits + split
         tl.store(split_sums + part[:, None] * VALUE_SPAN + v[None, :], sums, live[:, None] & (total != 0)[:, None])
         tl.store(split_weights + part * 2, peak, live)
         tl.store(split_weights + part * 2 + 1, total, live)
     else:
-        result = _divide(sums, peak[:, None], total[:, None], sinks, member[:, None])
-        target = out + (row * out_row + member * out_head)[:, None] + v[None, :]
+        result = _divide(sums, peak[:, None], total[:, None], sinks, query_head[:, None])
+        target = out + (row * out_row + query_head * out_head)[:, None] + v[None, :]
         tl.store(target, result, live[:, None] & (v < VALUE_DIM)[None, :])
 
 
 @kernel("splits")
-def _join(
+def _merge_splits(
     sinks: Pointer, split_sums: Pointer, split_weights: Pointer, out: Pointer, out_row: Value, out_head: Value,
     VALUE_DIM: tl.constexpr, VALUE_SPAN: tl.constexpr, splits: Value, MOST_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, head, split, v = program(0), program(1), tl.arange(0, MOST_SPLITS), tl.arange(0, VALUE_SPAN)
+    row, head = program(0), program(1)
+    split, v = tl.arange(0, MOST_SPLITS), tl.arange(0, VALUE_SPAN)
     part = (row * tl.num_programs(1) + head) * splits + split
     peaks = tl.load(split_weights + part * 2, split < splits, -INF)
     totals = tl.load(split_weights + part * 2 + 1, split < splits, 0.0)

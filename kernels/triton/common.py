@@ -11,15 +11,9 @@ from typing import Any, TypeAlias
 import triton
 import triton.language as tl
 
-from forerun.kernels import interface
-
 Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor
 
-# A kernel can read only those globals that are marked constant.
-BLOCK, COLUMNS = tl.constexpr(interface.BLOCK), tl.constexpr(interface.COLUMNS)
-ROW, SIZE, SLOT = tl.constexpr(interface.ROW), tl.constexpr(interface.SIZE), tl.constexpr(interface.SLOT)
-ENTRY, COUNT, FIRST = tl.constexpr(interface.ENTRY), tl.constexpr(interface.COUNT), tl.constexpr(interface.FIRST)
 INF = tl.constexpr(float("inf"))
 
 
@@ -28,11 +22,9 @@ def span(count: int, least: int = 16) -> int:
     return max(1 << (count - 1).bit_length(), least)
 
 
-def parts(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 class _Launcher:
+    """A Triton kernel that is always launched with multiplies and adds fused."""
+
     def __init__(self, function: Any) -> None:
         self._function = function
 

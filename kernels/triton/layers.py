@@ -4,21 +4,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.kernels.interface import AttentionMetadata, KVLayer, Norm, Rotary, strided
-from forerun.kernels.triton.common import BLOCK, INF, Pointer, Value, kernel, parts, program, span
+from forerun.kernels.interface import AttentionMetadata, KVLayer, Norm, Rotary, cdiv, strided
+from forerun.kernels.triton.common import INF, Pointer, Value, kernel, program, span
+from forerun.kernels.triton.layout import BLOCK
 
-_ACTIVATIONS = 1024  # in one program
-_ROTATED_HEADS = 32  # of queries, in one program
+_ACTIVATIONS = 1024  # outputs that one program of `silu_and_mul` computes
+_ROTATED_HEADS = 32  # query heads that one program rotates
 
 
 @triton.jit
 def _scaled(x: Value, scale: Value, weight: Value) -> Value:
-    """Rounded where transformers rounds: once before the weight, and once after."""
+    """Return x * scale * weight, rounded where transformers rounds: once before the weight, and once after."""
     return ((x * scale).to(weight.dtype).to(tl.float32) * weight.to(tl.float32)).to(weight.dtype)
 
 
 def add_rms_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
-    tables, width = (*strided(x), *strided(delta), *strided(total), *strided(out)), x.shape[1]
+    tables = (*strided(x), *strided(delta), *strided(total), *strided(out))
+    width = x.shape[1]
     _add_rms_norm[(len(x),)](*tables, norm.weight, norm.eps, width, span(width), num_warps=8 if width > 2048 else 4)
 
 
@@ -41,7 +43,7 @@ def _add_rms_norm(
 
 
 def silu_and_mul(x: Tensor, out: Tensor) -> None:
-    _silu_and_mul[len(x), parts(out.shape[1], _ACTIVATIONS)](*strided(x), *strided(out), out.shape[1], _ACTIVATIONS)
+    _silu_and_mul[len(x), cdiv(out.shape[1], _ACTIVATIONS)](*strided(x), *strided(out), out.shape[1], _ACTIVATIONS)
 
 
 @kernel()
@@ -55,24 +57,24 @@ def _silu_and_mul(
 
 
 def rotate_and_store(
-    queries: Tensor, keys: Tensor, values: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
+    query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
 ) -> None:
-    count, heads, key_dim = keys.shape
-    group, value_dim = queries.shape[1] // heads, values.shape[2]
-    sources = [word for x in (queries, keys, values) for word in (x, x.stride(0), x.stride(1))]
+    count, heads, key_dim = key.shape
+    group = query.shape[1] // heads
+    value_dim = value.shape[2]
+    sources = [word for x in (query, key, value) for word in (x, x.stride(0), x.stride(1))]
     norms = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
     rotation = [word for norm in norms for word in ((norm.weight, norm.eps) if norm else (None, 0.0))]
     cache = (*strided(layer.keys), *strided(layer.values), *strided(rows.block_table))
-    sizes = (group, span(group, 1), key_dim, span(parts(key_dim, 2)), value_dim, span(value_dim), layer.values.shape[3])
-    at_once = min(8, parts(_ROTATED_HEADS, span(group, 1)))
+    sizes = (group, span(group, 1), key_dim, span(cdiv(key_dim, 2)), value_dim, span(value_dim), layer.values.shape[3])
+    at_once = min(8, cdiv(_ROTATED_HEADS, span(group, 1)))
     places = (rows.slots, rows.positions, rows.entries, count, at_once)
-    _rotate_and_store[parts(count, at_once), heads](
-        *sources, rotary.table if rotary else None, *rotation, *cache, *places, *sizes
-    )
+    angles = rotary.table if rotary else None
+    _rotate_and_store[cdiv(count, at_once), heads](*sources, angles, *rotation, *cache, *places, *sizes)
 
 
 @triton.jit
-def _halves(
+def _rotated_halves(
     heads: Pointer, wanted: Value, table: Pointer, positions: Pointer, weight: Pointer, eps: Value,
     DIM: tl.constexpr, SPAN: tl.constexpr,
 ) -> tuple[Value, Value]:  # fmt: skip
@@ -104,10 +106,12 @@ def _rotate_and_store(
     VALUE_DIM: tl.constexpr, VALUE_SPAN: tl.constexpr, PADDED_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = (KEY_DIM + 1) // 2
-    head, i, j = program(1), tl.arange(0, HALF_SPAN)[None, :], tl.arange(0, VALUE_SPAN)[None, :]
+    head = program(1)
+    i, j = tl.arange(0, HALF_SPAN)[None, :], tl.arange(0, VALUE_SPAN)[None, :]
     row = program(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    live, key = row < count, keys + row * k_row + head * k_head
-    low, high = _halves(key, live, angles, positions + row, k_norm, k_eps, KEY_DIM, HALF_SPAN)
+    live = row < count
+    key = keys + row * k_row + head * k_head
+    low, high = _rotated_halves(key, live, angles, positions + row, k_norm, k_eps, KEY_DIM, HALF_SPAN)
     entry = tl.load(entries + row, live, 0)
     page = tl.load(table + tl.load(slots + row, live, 0) * table_stride + entry // BLOCK)
 
@@ -123,9 +127,10 @@ def _rotate_and_store(
 
     if angles is not None:
         q = tl.arange(0, ROWS * GROUP_SPAN)[:, None]
-        owner, member = program(0) * ROWS + q // GROUP_SPAN, q % GROUP_SPAN
-        query, wanted = queries + owner * q_row + (head * GROUP + member) * q_head, (owner < count) & (member < GROUP)
-        q_low, q_high = _halves(query, wanted, angles, positions + owner, q_norm, q_eps, KEY_DIM, HALF_SPAN)
+        owner, in_group = program(0) * ROWS + q // GROUP_SPAN, q % GROUP_SPAN
+        query = queries + owner * q_row + (head * GROUP + in_group) * q_head
+        wanted = (owner < count) & (in_group < GROUP)
+        q_low, q_high = _rotated_halves(query, wanted, angles, positions + owner, q_norm, q_eps, KEY_DIM, HALF_SPAN)
         tl.debug_barrier()  # they are rotated in place
         tl.store(query + i, q_low, wanted & (i < HALF))
         tl.store(query + HALF + i, q_high, wanted & (i < HALF))

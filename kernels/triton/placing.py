@@ -1,28 +1,14 @@
-"""Where rows lie in the cache: a pass's inputs and masks, and the move of an accepted path."""
+"""Where rows lie in the KV cache: a pass's inputs and masks, and the copy of an accepted path's keys and values."""
 
 import triton.language as tl
 from torch import Tensor
 
-from forerun.kernels.interface import AttentionMetadata, DraftTensors, Pages, strided
-from forerun.kernels.triton.common import (
-    BLOCK,
-    COLUMNS,
-    COUNT,
-    ENTRY,
-    FIRST,
-    ROW,
-    SIZE,
-    SLOT,
-    Pointer,
-    Value,
-    kernel,
-    parts,
-    program,
-    span,
-)
+from forerun.kernels.interface import AttentionMetadata, DraftTensors, Pages, cdiv, strided
+from forerun.kernels.triton.common import Pointer, Value, kernel, program, span
+from forerun.kernels.triton.layout import BLOCK, COLUMNS, COUNT, ENTRY, FIRST, ROW, SIZE, SLOT
 
-_ROWS = 32  # prepared at once
-_NUMBERS = 2048  # of an entry, in one program of a move
+_ROWS = 32  # how many rows `_prepare` fills in at once
+_NUMBERS = 2048  # how many of a cache entry's numbers one program copies
 
 
 def prepare(rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> None:
@@ -50,7 +36,9 @@ def _prepare(
         length = tl.load(lengths + request)
     for done in range(0, size, ROWS):
         index = done + tl.arange(0, ROWS)
-        row, live, node = begin + index, index < size, skip + index - count
+        row = begin + index
+        live = index < size
+        node = skip + index - count
         drafted = live & (index >= count) & (node < length)
         own = tl.where(drafted, entry + count + node, entry + index)
         position, seen = own - first, own + 1
@@ -81,17 +69,18 @@ def _prepare(
 
 def copy_accepted_kv(pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
     cache = (*strided(pages.data), pages.starts, pages.steps, len(pages.starts), *strided(pages.block_table))
-    _move[len(path), parts(len(pages.starts), _NUMBERS)](*cache, segments, *strided(path), lengths, _NUMBERS)
+    _copy_accepted_kv[len(path), cdiv(len(pages.starts), _NUMBERS)](*cache, segments, *strided(path), lengths, _NUMBERS)
 
 
 @kernel("table_stride", "path_stride")
-def _move(
+def _copy_accepted_kv(
     data: Pointer, stride: Value, starts: Pointer, steps: Pointer, numbers: Value, table: Pointer, table_stride: Value,
     segments: Pointer, path: Pointer, path_stride: Value, lengths: Pointer, NUMBERS: tl.constexpr,
 ) -> None:  # fmt: skip
     request, i = program(0), program(1) * NUMBERS + tl.arange(0, NUMBERS)
     segment = segments + request * COLUMNS
-    pages, base = table + tl.load(segment + SLOT) * table_stride, tl.load(segment + ENTRY) + tl.load(segment + COUNT)
+    pages = table + tl.load(segment + SLOT) * table_stride
+    base = tl.load(segment + ENTRY) + tl.load(segment + COUNT)
     # A path's nodes ascend, so no entry is overwritten before it has been read.
     for depth in range(tl.load(lengths + request)):
         old, new = base + tl.load(path + request * path_stride + depth), base + depth

@@ -1,6 +1,6 @@
 """Operations on rows of logits. None sorts, and none makes a copy of a row.
 
-Picking and scoring cut a row into chunks, so that a batch of one still fills the chip, and then join the chunks.
+`sample` and `score` cut a row into chunks, so that a batch of one still fills the GPU, and then merge the chunks.
 """
 
 import torch
@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from forerun.kernels.interface import Noise, strided
+from forerun.kernels.interface import Noise, cdiv, noise_keys, strided
 from forerun.kernels.noise import BELOW_ONE, MIX_LAST_SHIFT, MIX_ROUNDS
-from forerun.kernels.triton.common import INF, Pointer, Value, finite_or_zero, kernel, parts, program, span
+from forerun.kernels.triton.common import INF, Pointer, Value, finite_or_zero, kernel, program, span
 
 _CHUNK = 4096
 _MIX_ROUNDS, _MIX_LAST_SHIFT = tl.constexpr(MIX_ROUNDS), tl.constexpr(MIX_LAST_SHIFT)
@@ -21,11 +21,7 @@ NOISE_ARGUMENTS = ["seeds", "positions", "streams"]
 def chunking(logits: Tensor) -> tuple[int, int]:
     """The length of a row's chunks, and their number."""
     chunk = min(_CHUNK, span(logits.shape[-1]))
-    return chunk, parts(logits.shape[-1], chunk)
-
-
-def noise_keys(noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
-    return noise.seeds.contiguous(), noise.positions.contiguous(), noise.streams.contiguous()
+    return chunk, cdiv(logits.shape[-1], chunk)
 
 
 @triton.jit
@@ -47,36 +43,37 @@ def uniform(seeds: Pointer, positions: Pointer, streams: Pointer, row: Value, id
 
 
 def sample(logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
-    (count, size), (chunk, chunks) = logits.shape, chunking(logits)
+    count, size = logits.shape
+    chunk, chunks = chunking(logits)
     peaks, places = logits.new_empty(count, chunks), logits.new_empty(count, chunks, dtype=torch.int32)
     tokens, valid = noise.seeds.new_empty(count), greedy.new_empty(count)
-    _pick_in_chunks[count, chunks](
-        *strided(logits), greedy.contiguous(), *noise_keys(noise), peaks, places, size, chunk, num_warps=8
-    )
-    _pick[(count,)](peaks, places, tokens, valid, chunks, span(chunks), num_warps=1)
+    inputs = (*strided(logits), greedy.contiguous(), *noise_keys(noise))
+    _sample_in_chunks[count, chunks](*inputs, peaks, places, size, chunk, num_warps=8)
+    _sample[(count,)](peaks, places, tokens, valid, chunks, span(chunks), num_warps=1)
     return tokens, valid
 
 
-@kernel("unheated", *NOISE_ARGUMENTS)
-def _pick_in_chunks(
-    logits: Pointer, stride: Value, unheated: Pointer, seeds: Pointer, positions: Pointer, streams: Pointer,
+@kernel("greedy", *NOISE_ARGUMENTS)
+def _sample_in_chunks(
+    logits: Pointer, stride: Value, greedy: Pointer, seeds: Pointer, positions: Pointer, streams: Pointer,
     peaks: Pointer, places: Pointer, SIZE: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, ids = program(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     x = tl.load(logits + row * stride + ids, ids < SIZE, -INF)
-    if tl.load(unheated + row) == 0:
+    if tl.load(greedy + row) == 0:
         draws = uniform(seeds, positions, streams, row, ids)
         # -log1p(-draws): the last factor undoes the rounding of `rest`.
         rest = 1.0 - draws
         x -= tl.log(tl.where(rest < 1.0, tl.log(rest) * (draws / (rest - 1.0)), draws))
     x = tl.where(x < INF, x, INF)  # NaN counts as +inf
-    peak, part = tl.max(x, 0), row * tl.num_programs(1) + tl.program_id(1)
+    peak = tl.max(x, 0)
+    part = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(peaks + part, peak)
     tl.store(places + part, tl.min(tl.where(x == peak, ids, SIZE), 0))
 
 
 @kernel()
-def _pick(
+def _sample(
     peaks: Pointer, places: Pointer, tokens: Pointer, valid: Pointer, CHUNKS: tl.constexpr, SPAN: tl.constexpr
 ) -> None:
     row, i = program(0), tl.arange(0, SPAN)
@@ -88,7 +85,8 @@ def _pick(
 
 
 def score(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    (count, size), (chunk, chunks) = logits.shape, chunking(logits)
+    count, size = logits.shape
+    chunk, chunks = chunking(logits)
     partial, normalisers, ranks = logits.new_empty(count, chunks, 3), logits.new_empty(count), tokens.new_empty(count)
     _score_in_chunks[count, chunks](*strided(logits), tokens.contiguous(), partial, size, chunk, num_warps=8)
     _score[(count,)](partial, normalisers, ranks, chunks, span(chunks), num_warps=1)
@@ -100,11 +98,10 @@ def _score_in_chunks(
     logits: Pointer, stride: Value, tokens: Pointer, partial: Pointer, SIZE: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
     row, ids = program(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    x, own = (
-        tl.load(logits + row * stride + ids, ids < SIZE, -INF),
-        tl.load(logits + row * stride + tl.load(tokens + row)),
-    )
-    peak, part = tl.max(x, 0), partial + (row * tl.num_programs(1) + tl.program_id(1)) * 3
+    x = tl.load(logits + row * stride + ids, ids < SIZE, -INF)
+    own = tl.load(logits + row * stride + tl.load(tokens + row))
+    peak = tl.max(x, 0)
+    part = partial + (row * tl.num_programs(1) + tl.program_id(1)) * 3
     tl.store(part, peak)
     tl.store(part + 1, tl.sum(tl.exp(x - finite_or_zero(peak)), 0))
     tl.store(part + 2, tl.sum(((x >= own) & (ids < SIZE)).to(tl.float32), 0))
@@ -123,69 +120,70 @@ def _score(partial: Pointer, normalisers: Pointer, ranks: Pointer, CHUNKS: tl.co
 def filter_logits(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
     cuts = (cut.contiguous() for cut in (temperature, min_p, top_k, top_p))
     chunk = min(2 * _CHUNK, span(logits.shape[1]))
-    _truncate[(len(logits),)](*strided(logits), *cuts, logits.shape[1], chunk, num_warps=32 if chunk > _CHUNK else 4)
+    warps = 32 if chunk > _CHUNK else 4
+    _filter_logits[(len(logits),)](*strided(logits), *cuts, logits.shape[1], chunk, num_warps=warps)
 
 
 @triton.jit
 def _split_at(
-    x: Pointer, floor: Value, peak: Value, heat: Value, WEIGHTED: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr
-) -> tuple[Value, Value, Value]:
-    """The weight (or else the number) of the finite logits from `floor` up, the least of them, and the next below."""
-    total, least, below = (
-        tl.zeros([CHUNK], tl.float32),
-        tl.full([CHUNK], INF, tl.float32),
-        tl.full([CHUNK], -INF, tl.float32),
-    )
+    x: Pointer, floor: Value, peak: Value, temperature: Value,
+    WEIGHTED: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr,
+) -> tuple[Value, Value, Value]:  # fmt: skip
+    """Of the finite logits from `floor` up, return the weight (or the count), the least, and the next logit below."""
+    total = tl.zeros([CHUNK], tl.float32)
+    least = tl.full([CHUNK], INF, tl.float32)
+    below = tl.full([CHUNK], -INF, tl.float32)
     for base in range(0, SIZE, CHUNK):
         ids = base + tl.arange(0, CHUNK)
         values = tl.load(x + ids, ids < SIZE, -INF)
         kept = (values >= floor) & (values > -INF)
-        total += tl.where(kept, tl.exp((values - peak) * (1 / heat)) if WEIGHTED else 1.0, 0.0)
-        least, below = (
-            tl.where(kept & (values < least), values, least),
-            tl.where((values < floor) & (values > below), values, below),
-        )
+        total += tl.where(kept, tl.exp((values - peak) * (1 / temperature)) if WEIGHTED else 1.0, 0.0)
+        least = tl.where(kept & (values < least), values, least)
+        below = tl.where((values < floor) & (values > below), values, below)
     return tl.sum(total, 0), tl.min(least, 0), tl.max(below, 0)
 
 
 @triton.jit
 def _raise_floor(
-    x: Pointer, floor: Value, amount: Value, peak: Value, heat: Value,
+    x: Pointer, floor: Value, amount: Value, peak: Value, temperature: Value,
     WEIGHTED: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr,
 ) -> Value:  # fmt: skip
     """The highest floor that keeps `amount`: a share of the weight above `floor`, or else a number of logits.
 
     Each bound of the bisection moves on to a logit, so it takes about as many scans as halving the logits would.
     """
-    weight, low, _ = _split_at(x, floor, peak, heat, WEIGHTED, SIZE, CHUNK)
-    wanted, high = weight * amount if WEIGHTED else amount, peak
+    weight, low, _ = _split_at(x, floor, peak, temperature, WEIGHTED, SIZE, CHUNK)
+    wanted = weight * amount if WEIGHTED else amount
+    high = peak
     while low < high:
         middle = low * 0.5 + high * 0.5
-        weight, least, below = _split_at(x, tl.where(middle > low, middle, high), peak, heat, WEIGHTED, SIZE, CHUNK)
+        middle = tl.where(middle > low, middle, high)
+        weight, least, below = _split_at(x, middle, peak, temperature, WEIGHTED, SIZE, CHUNK)
         low, high = tl.where(weight >= wanted, least, low), tl.where(weight >= wanted, high, below)
     return low
 
 
 @kernel("temperatures", "min_ps", "top_ks", "top_ps")
-def _truncate(
+def _filter_logits(
     logits: Pointer, stride: Value, temperatures: Pointer, min_ps: Pointer, top_ks: Pointer, top_ps: Pointer,
     SIZE: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     row = program(0)
-    x, heat = logits + row * stride, tl.load(temperatures + row)
+    x = logits + row * stride
+    temperature = tl.load(temperatures + row)
     min_p, top_k, top_p = tl.load(min_ps + row), tl.load(top_ks + row), tl.load(top_ps + row)
     peaks = tl.full([CHUNK], -INF, tl.float32)
     for base in range(0, SIZE, CHUNK):
         peaks = tl.maximum(peaks, tl.load(x + base + tl.arange(0, CHUNK), base + tl.arange(0, CHUNK) < SIZE, -INF))
     peak = tl.max(peaks, 0)
     # Dividing by the temperature keeps the order, so the floor is found among the logits as they are.
-    floor = peak + tl.log(min_p) * heat
+    floor = peak + tl.log(min_p) * temperature
     if (top_k > 0) & (top_k < SIZE):
-        floor = _raise_floor(x, floor, top_k.to(tl.float32), peak, heat, False, SIZE, CHUNK)
+        floor = _raise_floor(x, floor, top_k.to(tl.float32), peak, temperature, False, SIZE, CHUNK)
     if top_p < 1:
-        floor = _raise_floor(x, floor, top_p, peak, heat, True, SIZE, CHUNK)
+        floor = _raise_floor(x, floor, top_p, peak, temperature, True, SIZE, CHUNK)
     for base in range(0, SIZE, CHUNK):
         ids = base + tl.arange(0, CHUNK)
         values = tl.load(x + ids, ids < SIZE, 0.0)
         tl.debug_barrier()  # they are changed in place
-        tl.store(x + ids, tl.where(values < floor, -INF, tl.div_rn(values, heat)), ids < SIZE)
+        tl.store(x + ids, tl.where(values < floor, -INF, tl.div_rn(values, temperature)), ids < SIZE)

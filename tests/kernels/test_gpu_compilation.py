@@ -32,4 +32,4 @@ def test_every_kernel_compiles_at_real_shapes_within_shared_memory(capability, d
         assert {build["kernel"] for build in builds if build["model"] == model} == set(names)
     for build in builds:
         assert build["shared"] <= SHARED_MEMORY[capability] and Path(build["path"]).stat().st_size, build
-        assert build["kernel"] != "_attend" or (build["tensor_cores"] and build["pipelined"]), build
+        assert build["kernel"] != "_paged_attention" or (build["tensor_cores"] and build["pipelined"]), build
