@@ -1,60 +1,62 @@
-"""The CPU kernels on machines unlike this one. Each case needs a process of its own."""
+"""The CPU kernels on machines unlike this one. Code for another processor is compiled in a process of its own."""
 
 import functools
 import importlib
 import json
 import os
 import platform
+import runpy
 import subprocess
 import sys
+import threading
 
 import numba
 import pytest
 import torch
 
+from forerun.kernels.cpu import machine, program
 from forerun.kernels.cpu.cache import compile_cached
-from support import PROMPT, TESTS, baseline, build, greedy, run, save, tiny
+from support import PROMPT, TESTS, baseline, build, greedy, ids, run, save
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
-GENERATE = """
-import json, sys
-{prepare}
-from forerun import LLM, SamplingParams
-for dtype in ("float32", "bfloat16", "float16"):
-    outputs = []
-    for config in ({{"method": "none"}}, {{"model": sys.argv[1], "num_speculative_tokens": 9}}):
-        llm = LLM(sys.argv[1], dtype=dtype, speculative_config=config)
-        outputs += llm.generate({{"prompt_token_ids": {prompt}}}, SamplingParams(temperature=0, logprobs=2))[0].outputs
-    assert outputs[0] == outputs[1]
-    print(json.dumps([outputs[0].token_ids, outputs[0].cumulative_logprob]))
-"""
 
 
-def check_in_a_process(tmp_path, prepare="", **environment):
+def tile_rows_for(features):
+    """The most rows in a tile of one panel, and of two, on a processor with these features."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(numba.config, "CPU_FEATURES", features)
+        chosen = runpy.run_path(machine.__file__)
+    return chosen["TILE_ROWS"], chosen["WIDE_TILE_ROWS"]
+
+
+def check_in_a_process(tmp_path, *tile_rows, prepare="", **environment):
+    """Check that the tuned kernels give transformers' answer. Returns what the process reports, and its warnings."""
     model = build()
     for parameter in model.parameters():  # the same weights in every dtype
         parameter.data = parameter.data.bfloat16().half().float()
-    script = GENERATE.format(prepare=prepare, prompt=PROMPT)
-    command = [sys.executable, "-c", script, save(tmp_path / "model", model)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    script = f"import sys\n{prepare}\nimport generate_and_report\ngenerate_and_report.main(*sys.argv[1:])"
+    command = [sys.executable, "-c", script, save(tmp_path / "model", model), str(PROMPT), *map(str, tile_rows)]
+    done = subprocess.run(command, env=os.environ | environment, cwd=TESTS / "kernels", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
     tokens, logits, _ = baseline(model, PROMPT, 16)
-    expected = [tokens, pytest.approx(float(logits.log_softmax(1).amax(1).sum()), abs=2e-3)]
-    assert [json.loads(line) for line in done.stdout.splitlines()] == [expected] * 3
-    return done.stderr
+    assert report["outputs"] == [[tokens, pytest.approx(float(logits.log_softmax(1).amax(1).sum()), abs=2e-3)]] * 3
+    assert {"torch.float32", "torch.bfloat16", "torch.float16", "paged_attention_task"} <= set(report["ran"])
+    return report, done.stderr
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for the oldest x86-64")
 def test_a_processor_without_avx2_and_an_unwritable_cache_are_still_right(tmp_path):
     (tmp_path / "file").touch()  # not even root can make a folder inside a file
-    warnings = check_in_a_process(
+    report, warnings = check_in_a_process(
         tmp_path,
         NUMBA_CPU_NAME="generic",
         NUMBA_CPU_FEATURES="",
         NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"),
         NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
     )
+    assert (report["instructions"], report["tile_shapes"]) == (["sse"], sum(tile_rows_for("")))
     assert "cannot use the kernel cache" in warnings
 
 
@@ -91,28 +93,53 @@ def test_a_tile_keeps_its_sums_in_registers(processor, features, register, weigh
 
 
 def test_the_tiles_for_avx512_are_right_and_triton_is_not_needed(tmp_path):
-    prepare = """
-sys.modules["triton"] = None
-import importlib.util, pathlib, forerun
-name, path = "forerun.kernels.cpu.machine", pathlib.Path(forerun.__file__).parent / "kernels/cpu/machine.py"
-spec = importlib.util.spec_from_file_location(name, path)
-sys.modules[name] = machine = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(machine)
-machine.TILE_ROWS = machine.WIDE_TILE_ROWS = 8
-"""
-    check_in_a_process(tmp_path, prepare, NUMBA_CACHE_DIR=str(tmp_path / "cache"))
+    rows, cache = tile_rows_for(AVX512), str(tmp_path / "cache")
+    assert rows != tile_rows_for(AVX2)
+    report, _ = check_in_a_process(tmp_path, *rows, prepare="sys.modules['triton'] = None", NUMBA_CACHE_DIR=cache)
+    assert (report["tile_shapes"], report["has_triton"]) == (sum(rows), False)
 
 
-def test_a_pytorch_without_openmp_gets_threads_of_our_own(tmp_path):
-    check_in_a_process(tmp_path, "import torch; torch.set_num_threads(3); torch._C.__file__ = 'missing.so'")
+@pytest.fixture
+def launches(monkeypatch):
+    """For each launch of the CPU kernels: how many threads did tasks, and how many threads Python started for it."""
+    launches, started = [], []
+    run_program, start_thread = program.ThreadPool.run, threading.Thread.start
+
+    def watched(pool, jobs):
+        # Each thread has a row of the working space, to which only its tasks write.
+        pool._scratch = scratch = torch.full((torch.get_num_threads(), jobs.scratch), torch.nan)
+        started.clear()
+        run_program(pool, jobs)
+        launches.append((int((~scratch.isnan()).any(1).sum()), len(started)))
+
+    monkeypatch.setattr(program.ThreadPool, "run", watched)
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(start_thread(thread)))
+    before = torch.get_num_threads()
+    yield launches
+    torch.set_num_threads(before)
+    program._openmp.cache_clear()
 
 
-def test_the_number_of_threads_changes_no_bit():
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append(run(tiny(), greedy(logprobs=3)).outputs)
-    finally:
-        torch.set_num_threads(before)
-    assert results[0] == results[1] == results[2]
+@pytest.mark.parametrize(
+    "openmp", [pytest.param(True, marks=pytest.mark.skipif(sys.platform != "linux", reason="no GNU OpenMP")), False]
+)
+def test_the_number_of_threads_changes_no_bit_with_pytorchs_threads_or_our_own(launches, monkeypatch, openmp):
+    if not openmp:
+        monkeypatch.setattr(torch._C, "__file__", "missing.so")
+        program._openmp.cache_clear()
+    # The prompt's pass is long enough that the first thread to start cannot do it all before the others wake.
+    model, prompt = build(hidden_size=256, intermediate_size=2048), PROMPT * 12
+    generate = functools.partial(run, model, greedy(4, logprobs=3), ids(prompt))
+    torch.set_num_threads(1)
+    alone = generate().outputs
+    assert list(alone[0].token_ids) == baseline(model, prompt, 4)[0]
+    assert max(launches) == (1, 0)
+    for threads in (2, 5):
+        torch.set_num_threads(threads)
+        launches.clear()
+        for _ in range(30):  # the system decides which threads run, so one try might prove nothing
+            assert generate().outputs == alone
+            if (busy := max(busy for busy, _ in launches)) > 1:
+                break
+        assert busy > 1
+        assert max(started for _, started in launches) == (0 if openmp else threads - 1)
