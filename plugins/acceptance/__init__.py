@@ -11,9 +11,6 @@ _VLLM_KEY = "rejection_sample_method"
 @forerun.hookimpl
 def register_acceptors(register: forerun.Register) -> None:
     register("greedy", Greedy, default=True)
-    spellings = {
-        (_VLLM_KEY, "standard"): {"block_verification": False},
-        (_VLLM_KEY, "block"): {"block_verification": True},
-    }
+    spellings = {(_VLLM_KEY, name): {"block_verification": name == "block"} for name in ("standard", "block")}
     register("rejection", Rejection, spellings=spellings)
     register("synthetic", Synthetic, spellings={(_VLLM_KEY, "synthetic"): {}})

@@ -12,6 +12,8 @@ class Rejection(forerun.Acceptor):
     """Speculative sampling: the ratio test, then a draw from what is left of the target's distribution."""
 
     class Options(BaseModel):
+        """The options of the `rejection` acceptor."""
+
         block_verification: bool = Field(default=False, description="Judge each prefix as a whole, which accepts more.")
 
     lossless = follows_unsampled = capturable = True
@@ -27,7 +29,8 @@ class Rejection(forerun.Acceptor):
     def accept(self, verification: forerun.Verification) -> forerun.Verdict:
         # A draft that was not sampled is a point mass. Following the target's own draw then accepts a token with
         # probability p and otherwise yields the residual, which is the same test without touching the vocabulary.
-        followed, draft, picks = verification.follow_picks(), verification.draft, verification.picks
+        followed = verification.follow_picks()
+        draft, picks = verification.draft, verification.picks
         if draft.probs is None:
             return followed
         lengths, residual = verification.ratio_test(self.options.block_verification)
@@ -35,7 +38,8 @@ class Rejection(forerun.Acceptor):
         recovers = (lengths < draft.lengths) & residual.amax(1).isfinite()
         next_tokens = torch.where(recovers, verification.sample(residual), picks.gather(1, lengths[:, None])[:, 0])
 
-        follows, nodes = verification.greedy, torch.arange(draft.tokens.shape[1], device=picks.device)
+        follows = verification.greedy
+        nodes = torch.arange(draft.tokens.shape[1], device=picks.device)
         if draft.parents is not None:  # trees in a batch with sampled chains
             follows = follows | ((draft.parents != nodes - 1) & (nodes < draft.lengths[:, None])).any(1)
         assert followed.path is not None

@@ -13,6 +13,8 @@ class Synthetic(forerun.Acceptor):
     """Accepts at set rates whatever the target prefers, for capacity planning. The text is not the model's."""
 
     class Options(BaseModel):
+        """The options of the `synthetic` acceptor, of which exactly one must be set."""
+
         synthetic_acceptance_rates: list[Annotated[float, Field(ge=0, le=1)]] | None = Field(
             default=None, description="For each i, the chance that the first i drafted tokens are all accepted."
         )
@@ -37,10 +39,9 @@ class Synthetic(forerun.Acceptor):
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
-        count, rates = setup.num_speculative_tokens, self.options.synthetic_acceptance_rates
-        if count is None:
+        if (count := setup.num_speculative_tokens) is None:
             raise forerun.ConfigError("synthetic acceptance needs a fixed draft length; set num_speculative_tokens")
-        if rates is None:
+        if (rates := self.options.synthetic_acceptance_rates) is None:
             if (mean := self.options.synthetic_acceptance_length) > count + 1:
                 raise forerun.ConfigError(
                     f"synthetic_acceptance_length is {mean}, but {count} drafted tokens allow at most {count + 1}; "

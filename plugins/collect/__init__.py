@@ -17,6 +17,8 @@ class Collect(forerun.Observer):
     """Stores each finished request's tokens and hidden states on disk, to train a head on."""
 
     class Options(BaseModel):
+        """The options of the `collect` observer."""
+
         out: Any = Field(description="The store's folder; or a FeatureWriter, which is left open.")
         method: str | None = Field(default=None, description="Store the layers that this method trains on.")
         layer_ids: list[NonNegativeInt] | None = Field(default=None, description="Or store these.")
@@ -37,7 +39,8 @@ class Collect(forerun.Observer):
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
         options, target = self.options, setup.target
-        self._target, self._owns_writer = target, not isinstance(options.out, forerun.FeatureWriter)
+        self._target, self._device = target, setup.device
+        self._owns_writer = not isinstance(options.out, forerun.FeatureWriter)
         if self._owns_writer:
             layers = setup.taps_for(options.method) if options.method else options.layer_ids
             if max(layers, default=0) > target.num_layers:
@@ -50,20 +53,20 @@ class Collect(forerun.Observer):
         else:
             self._writer = options.out
         self.taps = (*self._writer.layer_ids, target.num_layers)
-        self._device = setup.device
         self._states: dict[tuple[str, int], list[Tensor]] = {}
 
     def observe(self, observation: forerun.Observation) -> None:
         if self._writer.full:
             return
-        # One copy from the device for the whole step.
+        # The whole step's states come from the device in one copy.
         states = torch.cat([span.hidden for span in observation.spans if span.hidden is not None]).cpu()
         sizes = [len(span.tokens) for span in observation.spans]
         for span, rows in zip(observation.spans, states.split(sizes), strict=True):
             self._states.setdefault((span.request_id, span.choice), []).append(rows.clone())
 
     def finish(self, result: forerun.RequestOutput) -> None:
-        prompt, width = result.prompt_token_ids, self._target.hidden_size
+        prompt = result.prompt_token_ids
+        width = self._target.hidden_size
         for output in result.outputs:
             rows = self._states.pop((result.request_id, output.index), None)
             # Embeddings have no ids to store, and a lossy acceptor's text is not the model's own.

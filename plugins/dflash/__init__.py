@@ -16,6 +16,8 @@ class DFlash(forerun.TensorProposer):
     """Drafts a whole block in one pass of a DFlash head, which attends to the target's hidden states."""
 
     class Options(forerun.HeadOptions):
+        """The options of the `dflash` proposer."""
+
         parallel_drafting: Literal[True] = Field(default=True, description="It always drafts in parallel.")
 
     @classmethod
@@ -33,8 +35,9 @@ class DFlash(forerun.TensorProposer):
         head = setup.open_head(
             options.model, options.revision, options.quantization, allow_other_weights=options.allow_other_weights
         )
-        self._layout = layout = read_layout(head, setup.target.num_layers, self.options.layer_ids)
-        config, most = head.decoder, layout.block_size - 1
+        self._layout = layout = read_layout(head, setup.target.num_layers, options.layer_ids)
+        config = head.decoder
+        most = layout.block_size - 1
         self._size = setup.num_speculative_tokens or min(config.speculative_tokens or most, most)
         if self._size > most:
             raise forerun.ConfigError(
@@ -55,8 +58,8 @@ class DFlash(forerun.TensorProposer):
             taps=tuple(layout.taps),
             kv_layers=head.kv_layers,
             lookahead=self._size,
-            max_context=self.options.max_model_len or config.max_context,
-            probs=self.options.sampled,
+            max_context=options.max_model_len or config.max_context,
+            probs=options.sampled,
             max_nodes=self._size,
         )
         self.advice = (
@@ -66,8 +69,9 @@ class DFlash(forerun.TensorProposer):
         )
 
     def read(self, reading: forerun.Reading) -> None:
-        features, last = reading.hidden, self._target.num_layers
-        assert features is not None
+        assert reading.hidden is not None
+        features = reading.hidden
+        last = self._target.num_layers
         if last in self._layout.taps and not self._layout.speculators:  # z-lab's code reads that state after the norm
             parts = zip(self._layout.taps, features.chunk(len(self._layout.taps), 1), strict=True)
             features = torch.cat([self._target.final_norm(part) if tap == last else part for tap, part in parts], 1)
@@ -76,10 +80,10 @@ class DFlash(forerun.TensorProposer):
             layer.store(context, reading.places)
 
     def draft(self, frontier: forerun.Frontier, state: None) -> forerun.Draft:
-        # The slots see one another, so the block stays whole even when fewer drafts are wanted.
-        layout, places = self._layout, frontier.place(0, 1 + self._size)
-        ids = functional.pad(frontier.last_tokens[:, None], (0, self._size), value=layout.mask_token_id)
-        block = self._embed(ids.flatten()) * layout.input_embedding_scale
+        # A block's rows attend to one another, so the block stays whole even when fewer tokens are wanted.
+        places = frontier.place(0, 1 + self._size)
+        ids = functional.pad(frontier.last_tokens[:, None], (0, self._size), value=self._layout.mask_token_id)
+        block = self._embed(ids.flatten()) * self._layout.input_embedding_scale
         for layer in self._layers:
             block = layer(block, places)
         logits = self._logits(block.unflatten(0, ids.shape)[:, 1 : 1 + frontier.width])  # each predicts its own token
@@ -91,7 +95,8 @@ class DFlash(forerun.TensorProposer):
         return forerun.Draft(tokens, frontier.limits, probs=probs)
 
     def _logits(self, states: Tensor) -> Tensor:
-        logits, cap = self._output.logits(self._norm(states)), self._layout.final_logit_softcapping
+        logits = self._output.logits(self._norm(states))
+        cap = self._layout.final_logit_softcapping
         if self._layout.output_multiplier != 1:
             logits *= self._layout.output_multiplier
         return torch.tanh(logits / cap) * cap if cap > 0 else logits

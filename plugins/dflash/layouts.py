@@ -10,8 +10,8 @@ import forerun
 
 logger = logging.getLogger("forerun")
 
-# Several relatives have every DFlash tensor, so a lenient loader would take them and merely draft badly.
-# Each one's marks: in its type, architectures or projector_type; among its config's keys; in its tensors' names.
+# Several related methods' heads have every DFlash tensor, so a lenient loader would take them and merely draft badly.
+# Three columns of marks give each away: in its type, architectures or projector_type; in its keys; in its tensor names.
 _RELATIVES: dict[str, tuple[tuple[str, ...], ...]] = {
     "a DFlash2 head": (
         ("dflash2",),
@@ -43,6 +43,8 @@ _ORDINARY: dict[str, tuple[Any, ...]] = {
 
 
 class Layout(BaseModel):
+    """The keys of a DFlash head's config that go beyond its decoder's."""
+
     speculators: bool
     taps: list[int] = []  # as `Needs.taps` counts them
     block_size: int = Field(ge=2)
@@ -76,13 +78,12 @@ def _keys(checkpoint: forerun.CheckpointInfo) -> dict[str, Any]:
 
 
 def _kind(keys: dict[str, Any]) -> str:
-    return " ".join(
-        str(keys.get(key, "")) for key in ("speculators_model_type", "architectures", "projector_type")
-    ).lower()
+    names = (str(keys.get(key, "")) for key in ("speculators_model_type", "architectures", "projector_type"))
+    return " ".join(names).lower()
 
 
 def is_family(checkpoint: forerun.CheckpointInfo) -> bool:
-    """Relatives count too, so that they can be refused by name."""
+    """Whether this is a DFlash head. The heads of related methods count too, so that they can be refused by name."""
     kind = _kind(_keys(checkpoint))
     names = ("dflash", "dspark", "domino", "lilicorr", "xpress")
     return "dflash_config" in checkpoint.config or any(name in kind for name in names)
@@ -92,9 +93,7 @@ def _refuse(head: forerun.HeadLoader, relative: str) -> forerun.ModelError:
     return head.error(f"is {relative}, which dflash does not support; choose a plain DFlash head, or another method")
 
 
-def _refuse_marked(
-    head: forerun.HeadLoader, column: int, texts: Iterable[str], has: Callable[[str, str], bool]
-) -> None:
+def _check_marks(head: forerun.HeadLoader, column: int, texts: Iterable[str], has: Callable[[str, str], bool]) -> None:
     for relative, marks in _RELATIVES.items():
         for mark in (mark for mark in marks[column] if any(has(text, mark) for text in texts)):
             raise _refuse(head, f"{relative} (it has {mark!r})")
@@ -107,9 +106,10 @@ def _default_layers(target_layers: int, layers: int) -> list[int]:
 
 
 def read_layout(head: forerun.HeadLoader, target_layers: int, given_taps: list[int] | None) -> Layout:
-    keys, speculators = _keys(head), "speculators_model_type" in head.config
-    _refuse_marked(head, 0, [_kind(keys)], str.__contains__)
-    _refuse_marked(head, 1, [key for key, value in keys.items() if value], str.startswith)
+    keys = _keys(head)
+    speculators = "speculators_model_type" in head.config
+    _check_marks(head, 0, [_kind(keys)], str.__contains__)
+    _check_marks(head, 1, [key for key, value in keys.items() if value], str.startswith)
     for key in (key for key, ordinary in _ORDINARY.items() if key in keys and keys[key] not in ordinary):
         raise _refuse(head, f"a DFlash variant with {key} = {keys[key]!r}")
     if head.has_file("mask_embedding.pt"):
@@ -118,16 +118,14 @@ def read_layout(head: forerun.HeadLoader, target_layers: int, given_taps: list[i
 
     config = head.decoder
     head.require_match("depth", layout.num_target_layers or target_layers, target_layers)
-    if layout.mask_token_id >= config.vocab_size:
-        raise head.error(
-            f"has the mask_token_id {layout.mask_token_id}, outside the vocabulary; correct its config.json"
-        )
+    if (mask := layout.mask_token_id) >= config.vocab_size:
+        raise head.error(f"has the mask_token_id {mask}, outside the vocabulary; correct its config.json")
     # z-lab numbers the layer whose output is read, and speculators the state itself.
     outputs = layout.target_layer_ids or _default_layers(target_layers, config.num_hidden_layers)
     listed = layout.aux_hidden_state_layer_ids if speculators else [index + 1 for index in outputs]
     if not (given_taps or listed):
         raise head.error("has no aux_hidden_state_layer_ids in its config.json; set the option 'layer_ids'")
     layout.taps = list(head.taps(given_taps or listed or ()))
-    _refuse_marked(head, 2, head.tensor_names, str.__contains__)
+    _check_marks(head, 2, head.tensor_names, str.__contains__)
     logger.info("head %r reads the hidden states entering layers %s", head.name, layout.taps)
     return layout

@@ -16,14 +16,16 @@ class DFlashTrainer(forerun.Trainer):
     """Trains a DFlash head, on blocks of num_speculative_tokens and the anchor."""
 
     class Options(forerun.TrainerOptions):
+        """The options of the `dflash` trainer."""
+
         num_hidden_layers: PositiveInt = Field(default=1, description="Its decoder layers.")
         mask_token_id: NonNegativeInt | None = Field(default=None, description="Default: the vocabulary's last.")
 
     def __init__(self, setup: forerun.TrainingSetup) -> None:
         super().__init__(setup)
-        (vocab_size, width), given = setup.embedding.shape, self.options.mask_token_id
+        vocab_size, width = setup.embedding.shape
         self._depth, self._taps = setup.num_speculative_tokens, setup.taps
-        self._mask = vocab_size - 1 if given is None else given
+        self._mask = vocab_size - 1 if self.options.mask_token_id is None else self.options.mask_token_id
         if self._mask >= vocab_size:
             raise forerun.ConfigError(f"mask_token_id must be below the vocabulary's size, {vocab_size}")
         self.module = self._head = forerun.TrainableHead(setup, "qwen3", [width] * self.options.num_hidden_layers)

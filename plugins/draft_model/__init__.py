@@ -13,7 +13,7 @@ _KEYS_OF_HEADS = {"dflash_config", "draft_vocab_size", "eagle_config", "speculat
 
 
 def _is_head(checkpoint: forerun.CheckpointInfo) -> bool:
-    """By its config where that can tell, as looking at its tensors downloads them."""
+    """Tell a head from a whole model, by its config where possible, as looking at its tensors downloads them."""
     config = checkpoint.config
     return bool(config.keys() & _KEYS_OF_HEADS) or (
         config.get("num_hidden_layers") == 1 and "fc.weight" in checkpoint.tensor_names
@@ -54,12 +54,13 @@ class DraftModel(forerun.TensorProposer):
         super().__init__(setup)
         if _is_head(given := forerun.CheckpointInfo(self.options.model, self.options.revision)):
             raise forerun.ModelError(f"{given.name!r} is a head, not a whole language model; leave 'method' out")
-        # Whoever fixes the draft's length is measuring or comparing, and expects the checkpoint's very drafts.
+        # Whoever fixes the draft's length is measuring or comparing, and expects drafts from unquantised weights.
         exact = self.options.quantization == "auto" and setup.num_speculative_tokens
         quantization = "none" if exact else self.options.quantization
         self._model = setup.load_model(self.options.model, self.options.revision, quantization)
         _check_tokenizers(self._model, setup.target)
-        self.capturable, self._vocab_size = self._model.capturable, setup.target.vocab_size
+        self.capturable = self._model.capturable
+        self._vocab_size = setup.target.vocab_size
         self.needs = forerun.Needs(
             kv_layers=self._model.kv_layers,
             max_context=self._model.max_context,
@@ -71,7 +72,9 @@ class DraftModel(forerun.TensorProposer):
         return self._model.run(reading.places, reading.tokens, reading.last)
 
     def draft(self, frontier: forerun.Frontier, state: Tensor) -> forerun.Draft:
-        logits, tokens, probs, confidence = state, list[Tensor](), [], state[:, :0]
+        logits = state
+        confidence = logits[:, :0]
+        tokens, probs = list[Tensor](), []
         for depth in range(frontier.width):
             if depth:
                 if not frontier.promising(confidence):
@@ -83,7 +86,8 @@ class DraftModel(forerun.TensorProposer):
             tokens.append(drawn)
             probs += [] if q is None else [q]
             confidence = torch.cat([confidence, logits.softmax(1).gather(1, drawn[:, None])], 1)
-        lengths, drawn_from = frontier.limits.clamp(max=len(tokens)), torch.stack(probs, 1) if probs else None
+        lengths = frontier.limits.clamp(max=len(tokens))
+        drawn_from = torch.stack(probs, 1) if probs else None
         return forerun.Draft(torch.stack(tokens, 1), lengths, probs=drawn_from, confidence=confidence)
 
 

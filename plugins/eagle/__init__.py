@@ -19,6 +19,8 @@ class Eagle3(forerun.TensorProposer):
     """Drafts with an EAGLE3 head: a small decoder that continues from the target's hidden states."""
 
     class Options(forerun.HeadOptions):
+        """The options of the `eagle3` proposer."""
+
         tree_top_k: PositiveInt = Field(default=1, description="Above 1, draft a tree this wide, not a chain.")
         tree_depth: PositiveInt | None = Field(default=None, description="The tree's greatest depth.")
 
@@ -44,16 +46,15 @@ class Eagle3(forerun.TensorProposer):
         head = setup.open_head(
             options.model, options.revision, options.quantization, allow_other_weights=options.allow_other_weights
         )
-        layout = read_layout(head, setup.target.num_layers, self.options.layer_ids)
-        config, top_k = head.decoder, self.options.tree_top_k
-        self._depth = self.options.tree_depth or config.speculative_tokens or _DEFAULT_DEPTH
+        layout = read_layout(head, setup.target.num_layers, options.layer_ids)
+        config = head.decoder
+        top_k = options.tree_top_k
+        self._depth = options.tree_depth or config.speculative_tokens or _DEFAULT_DEPTH
         nodes = setup.num_speculative_tokens or self._depth * top_k
-        if top_k > config.draft_vocab_size:
-            raise forerun.ConfigError(
-                f"tree_top_k exceeds the head's vocabulary of {config.draft_vocab_size}; lower it"
-            )
+        if top_k > (vocab_size := config.draft_vocab_size):
+            raise forerun.ConfigError(f"tree_top_k exceeds the head's vocabulary of {vocab_size}; lower it")
         while top_k > 1 and tree.candidates(top_k, self._depth) < nodes:
-            if self.options.tree_depth:
+            if options.tree_depth:
                 raise forerun.ConfigError(
                     f"a tree with tree_top_k {top_k} and tree_depth {self._depth} has fewer than the {nodes} nodes of "
                     "num_speculative_tokens; raise one of the two, or lower that"
@@ -65,9 +66,9 @@ class Eagle3(forerun.TensorProposer):
             kv_layers=head.kv_layers,
             prompt_embeds=config.hidden_size == setup.target.hidden_size,
             lookahead=(self._depth - 1) * top_k if top_k > 1 else 0,
-            max_context=self.options.max_model_len or config.max_context,
+            max_context=options.max_model_len or config.max_context,
             trees=top_k > 1,
-            probs=self.options.sampled,
+            probs=options.sampled,
             max_nodes=nodes,
         )
         self.advice = (
@@ -82,14 +83,13 @@ class Eagle3(forerun.TensorProposer):
         return self._network.run(embeddings, self._network.fuse(reading.hidden), reading.places, reading.last)
 
     def draft(self, frontier: forerun.Frontier, state: Tensor) -> forerun.Draft:
-        network, steps = self._network, []
+        network, output = self._network, self._network.output
         if self.needs.trees:
             return tree.grow(network, frontier, state, self.options.tree_top_k, self._depth)
+        steps = []
         for depth in range(frontier.width):
             logits, state = network.predict(state)
-            steps.append(
-                network.output.sample(frontier, logits, depth) if self.needs.probs else network.output.best(logits)
-            )
+            steps.append(output.sample(frontier, logits, depth) if self.needs.probs else output.best(logits))
             if depth + 1 < frontier.width:
                 state = network.run(network.embed(steps[-1][0]), state, frontier.place(depth))
         tokens, chances = (torch.stack(column, 1) for column in zip(*steps, strict=True))

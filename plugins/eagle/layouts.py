@@ -13,6 +13,8 @@ _IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 class Layout(BaseModel):
+    """The keys of an EAGLE3 head's config that go beyond its decoder's."""
+
     taps: list[int]  # as `Needs.taps` counts them
     norm_before_residual: bool
     norm_before_fc: bool = False
@@ -28,7 +30,7 @@ def _architectures(checkpoint: forerun.CheckpointInfo) -> str:
 
 
 def is_family(checkpoint: forerun.CheckpointInfo) -> bool:
-    """Relatives count too, so that they can be refused by name."""
+    """Whether this is an EAGLE3 head. The heads of related methods count too, so that they can be refused by name."""
     config = checkpoint.config
     if kind := config.get("speculators_model_type"):
         return "eagle" in str(kind)
@@ -57,7 +59,7 @@ def _relative_by_tensors(names: frozenset[str]) -> str | None:
         return "a P-EAGLE head, which drafts in parallel (it has 'mask_hidden')"
     if "fc.weight" not in names and any(name.startswith("model.") for name in names):
         return "a whole language model"
-    # Lacking only one of these, it is a damaged EAGLE3 head.
+    # A head that lacks only one of these norms is a damaged EAGLE3 head.
     if "fc.weight" in names and not any(name == "norm.weight" or name.endswith("hidden_norm.weight") for name in names):
         return "an EAGLE 1 or 2 head (it has no 'hidden_norm')"
     return None
@@ -90,11 +92,8 @@ def read_layout(head: forerun.HeadLoader, target_layers: int, given_taps: list[i
             "set the option 'layer_ids', or choose a head that was trained for this model"
         )
     layout.taps = list(head.taps(layout.taps or [2, target_layers // 2, target_layers - 3]))
-    if (
-        not (given_taps or head.config.get(_IDS))
-        and nested.get(_IDS) == layout.taps
-        and target_layers not in layout.taps
-    ):
+    from_nested = not (given_taps or head.config.get(_IDS)) and nested.get(_IDS) == layout.taps
+    if from_nested and target_layers not in layout.taps:
         message = "head %r is taken to read the states entering layers %s; if SpecForge trained it, set layer_ids to %s"
         logger.warning(message, head.name, layout.taps, [tap + 1 for tap in layout.taps])
     logger.info("head %r reads the hidden states entering layers %s", head.name, layout.taps)

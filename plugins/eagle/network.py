@@ -8,8 +8,11 @@ from forerun.plugins.eagle.layouts import Layout
 
 
 class Network:
+    """An EAGLE3 head's weights and forward pass."""
+
     def __init__(self, head: forerun.HeadLoader, layout: Layout) -> None:
-        config, taps = head.decoder, len(layout.taps)
+        config = head.decoder
+        taps = len(layout.taps)
         width, tapped = config.hidden_size, config.target_hidden_size
         head_norms = config.model_type == "qwen3"
         if "transformer_layer_config" not in head.config:  # a flat config may name the target's type, not the layer's
@@ -29,7 +32,7 @@ class Network:
         head.finish()
 
     def fuse(self, features: Tensor) -> Tensor:
-        """The target's tapped states, side by side, as one state of the head's own."""
+        """Project the target's tapped states, which lie side by side, to one state of the head's own."""
         if self._joint_norm:
             features = self._joint_norm(features)
         if self._tap_norms:
@@ -38,7 +41,7 @@ class Network:
         return self._fc(features)
 
     def run(self, embeddings: Tensor, states: Tensor, places: forerun.Places, rows: Tensor | None = None) -> Tensor:
-        """The output at `rows`, or at all. Every row's KV is written, but only those rows get the last layer's MLP."""
+        """Write every row's KV, and return the output of `rows`, or of all. Only those get the last layer's MLP."""
         normed = self._hidden_norm(states)
         residual = normed if self._layout.norm_before_residual else states
         layer, x = self._first, torch.cat([self._first.input_norm(embeddings), normed], 1)
@@ -53,7 +56,8 @@ class Network:
         return residual[:0]
 
     def predict(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and the state to pair with the token that is chosen."""
+        """Return the logits, and the state to pair with the token that is chosen."""
         normed = self._norm(output)
-        logits, scale = self.output.logits(normed), self._layout.logit_scale
+        logits = self.output.logits(normed)
+        scale = self._layout.logit_scale
         return logits if scale == 1 else logits * scale, normed if self._layout.norm_output else output

@@ -17,7 +17,8 @@ class Eagle3Trainer(forerun.Trainer):
 
     def __init__(self, setup: forerun.TrainingSetup) -> None:
         super().__init__(setup)
-        self._depth, self._taps, width = setup.num_speculative_tokens, setup.taps, setup.embedding.shape[1]
+        self._depth, self._taps = setup.num_speculative_tokens, setup.taps
+        width = setup.embedding.shape[1]
         self.module = self._head = forerun.TrainableHead(setup, "llama", [2 * width])
         self._layer = self._head.layers[0]
         self._hidden_norm = self._layer.hidden_norm = nn.RMSNorm(width, self._head.norm.eps)
@@ -30,7 +31,9 @@ class Eagle3Trainer(forerun.Trainer):
         # Row t pairs the target's states at t with token t + 1, so the row before an anchor makes its first draft.
         state = self._hidden_norm(head.fc(batch.hidden))
         x = torch.cat([layer.input_layernorm(head.embed(batch.tokens.roll(-1))), state], 1)
-        context, own, outputs = layer.keys_and_values(x, batch.positions), None, list[torch.Tensor]()
+        context = layer.keys_and_values(x, batch.positions)
+        own = None  # the keys and values of the draft's earlier steps
+        outputs: list[torch.Tensor] = []
         x, state, positions = (one[anchors - 1, None] for one in (x, state, batch.positions))
         tokens = batch.tokens[batch.ahead(anchors, self._depth)[0]]
         for step in range(self._depth):

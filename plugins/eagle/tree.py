@@ -8,12 +8,12 @@ from forerun.plugins.eagle.network import Network
 
 
 def candidates(top_k: int, depth: int) -> int:
-    """How many nodes are considered."""
+    """How many nodes `grow` considers for a tree of this width and depth."""
     return top_k + (depth - 1) * top_k**2
 
 
 def _most_likely_first(scores: Tensor, count: int) -> Tensor:
-    # Stable, so that a child that ties with its parent still comes after it.
+    # The sort is stable, so that a child that ties with its parent still comes after it.
     return scores.sort(dim=1, descending=True, stable=True).indices[:, :count]
 
 
@@ -23,9 +23,10 @@ def grow(network: Network, frontier: forerun.Frontier, output: Tensor, top_k: in
     The draft is all of those in order of their paths' likelihood, so whatever limit cuts it, what is left is a tree.
     """
     requests = len(output)
-    # The nodes that were last run, at first the root: their numbers as candidates and passing rows, and their scores.
+    # For the nodes that were last run, at first the root: their indices as candidates and as rows, and their scores.
     nodes = rows = frontier.limits.new_full((requests, 1), -1)
-    reached, row_parents = torch.zeros_like(nodes, dtype=torch.float32), rows[:, :0]
+    reached = torch.zeros_like(nodes, dtype=torch.float32)
+    row_parents = rows[:, :0]
     found: list[tuple[Tensor, ...]] = []
     for level in range(min(depth, frontier.width)):
         logits, states = network.predict(output)

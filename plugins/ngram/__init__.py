@@ -14,6 +14,8 @@ class Ngram(forerun.Proposer):
     """Finds the request's last few tokens earlier in its own text, and drafts what followed them there."""
 
     class Options(BaseModel):
+        """The options of the `ngram` proposer."""
+
         prompt_lookup_min: int | None = Field(
             default=None, ge=1, description=f"Shortest match; if unset, prompt_lookup_max, or else {_DEFAULT_LENGTH}."
         )

@@ -2,7 +2,7 @@
 
 
 class SuffixAutomaton:
-    """Each state stands for the substrings that end at the same places; its link leads to their shorter suffixes."""
+    """An automaton whose states are the substrings that end at the same places, each linked to its shorter suffixes."""
 
     def __init__(self, longest: int) -> None:
         self.tokens: list[int] = []

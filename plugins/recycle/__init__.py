@@ -13,21 +13,23 @@ _OWN_ENTRIES, _COMMON_ENTRIES = 16_384, 200_000
 _LIKELIEST = _CHILDREN = 4
 # An entry votes with a weight by its order, times the root of its count, against 1 for anything else coming next.
 _OWN_WEIGHTS, _COMMON_WEIGHTS = (0.7, 1.2, 2.0), (0.3, 0.5, 2.0)
+_Node: TypeAlias = tuple[Table, Context]  # the request's own table, and the last tokens up to the node
 
 
 @dataclass
 class _Request:
+    """What the proposer keeps for one request."""
+
     table: Table
     recent: list[int]  # enough of its last tokens to place a round's rows
-
-
-_Node: TypeAlias = tuple[Table, Context]
 
 
 class Recycle(forerun.Proposer):
     """Keeps the target's likeliest tokens from every verified row, and drafts a tree by walking them."""
 
     class Options(BaseModel):
+        """The options of the `recycle` proposer."""
+
         draft_sample_method: Literal["greedy"] = Field(default="greedy", description="Its drafts are never sampled.")
 
     needs = forerun.Needs(trees=True, likeliest=_LIKELIEST, warm_up=True)
@@ -35,7 +37,8 @@ class Recycle(forerun.Proposer):
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
-        self._common, self._shares = Table(_COMMON_ENTRIES), setup.share_history
+        self._common = Table(_COMMON_ENTRIES)
+        self._shares = setup.share_history
         self._requests: dict[int, _Request] = {}
 
     def warm_up(self, samples: Sequence[forerun.Sample]) -> None:
@@ -51,10 +54,10 @@ class Recycle(forerun.Proposer):
 
     def observe(self, observation: forerun.Observation) -> None:
         for span in observation.spans:
-            request, done = self._requests[span.slot], span.round
+            request = self._requests[span.slot]
             tokens = request.recent + span.new_tokens
             request.recent = tokens[-ORDERS[-1] :]
-            if done is None or done.likeliest is None:
+            if (done := span.round) is None or done.likeliest is None:
                 continue
             # A row's context is the committed text, and then the path to its node, rejected or not.
             contexts = [tuple(tokens[: done.position - span.start - len(span.tokens)][-ORDERS[-1] :])]
@@ -66,7 +69,8 @@ class Recycle(forerun.Proposer):
                     self._common.learn(context, likeliest)
 
     def _children(self, node: _Node) -> list[tuple[int, float, _Node]]:
-        (own, context), total = node, 1.0
+        own, context = node
+        total = 1.0
         votes: dict[int, float] = {}
         for table, weights in ((own, _OWN_WEIGHTS), (self._common, _COMMON_WEIGHTS)):
             for order, weight in zip(ORDERS[: len(context)], weights, strict=False):
@@ -76,7 +80,8 @@ class Recycle(forerun.Proposer):
                 total += weight
                 for token, chance in entry[1]:
                     votes[token] = votes.get(token, 0) + weight * chance
-        best, before = sorted(votes.items(), key=by_chance, reverse=True)[:_CHILDREN], context[1 - ORDERS[-1] :]
+        best = sorted(votes.items(), key=by_chance, reverse=True)[:_CHILDREN]
+        before = context[1 - ORDERS[-1] :]
         return [(token, vote / total, (own, (*before, token))) for token, vote in best]
 
     def propose(self, proposal: forerun.Proposal) -> forerun.Draft:

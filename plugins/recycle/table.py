@@ -16,7 +16,7 @@ by_chance = itemgetter(1)
 
 
 class Table:
-    """It holds at most `capacity` entries, in two generations: those not updated for a whole one are dropped."""
+    """A map from contexts to predictions, of at most `capacity` entries. An entry idle for a generation is dropped."""
 
     def __init__(self, capacity: int) -> None:
         self._half = capacity // 2

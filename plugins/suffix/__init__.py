@@ -13,16 +13,18 @@ from forerun.plugins.suffix.index import END, Index
 _OWN_TOKENS, _SHARED_TOKENS = 2**17 - 1, 2**19 - 1  # the most recent that are indexed
 # An occurrence votes with a weight that grows with its match, against a weight of 1 for anything else coming next.
 _SCALE, _POWER = 0.2, 1.7
-_IN_OTHERS = 0.3  # against one in the request's own text
+_IN_OTHERS = 0.3  # the base weight of an occurrence in another reply; one in the request's own text has 1
 
 _Occurrence: TypeAlias = tuple[Index, int, int, float]  # the place of its next token, its match, and its base weight
-_Node: TypeAlias = tuple[list[_Occurrence], int, float]  # those that agree with its path, its depth, and its chance
+_Node: TypeAlias = tuple[list[_Occurrence], int, float]  # the occurrences on its path, its depth, and its chance
 
 
 @dataclass
 class _Text:
+    """One request's text."""
+
     index: Index
-    prompt_length: int  # of its tokens
+    prompt_length: int  # not counting positions that were given as embeddings
     ending: deque[int]
     reply: list[int] = field(default_factory=list)
 
@@ -31,6 +33,8 @@ class Suffix(forerun.Proposer):
     """Finds the request's ending in its own text and in earlier replies, and drafts a tree of what followed."""
 
     class Options(BaseModel):
+        """The options of the `suffix` proposer."""
+
         suffix_decoding_max_tree_depth: int = Field(
             default=24, ge=1, le=1024, description="The longest match that counts, and the greatest depth of a draft."
         )
@@ -59,8 +63,9 @@ class Suffix(forerun.Proposer):
         self._texts: dict[int, _Text] = {}
 
     def add(self, admission: forerun.Admission) -> None:
-        index, ending = Index(min(admission.max_length, _OWN_TOKENS)), self.options.suffix_decoding_max_tree_depth
-        self._texts[admission.slot] = _Text(index, admission.prompt_length - admission.embedded, deque(maxlen=ending))
+        index = Index(min(admission.max_length, _OWN_TOKENS))
+        ending = deque[int](maxlen=self.options.suffix_decoding_max_tree_depth)
+        self._texts[admission.slot] = _Text(index, admission.prompt_length - admission.embedded, ending)
 
     def remove(self, slot: int) -> None:
         reply = self._texts.pop(slot).reply
@@ -85,10 +90,11 @@ class Suffix(forerun.Proposer):
         return found
 
     def _children(self, node: _Node) -> Iterator[tuple[int, float, _Node]]:
-        (occurrences, depth, reach), options = node, self.options
-        if not occurrences or depth >= options.suffix_decoding_max_tree_depth:
+        occurrences, depth, reach = node
+        if not occurrences or depth >= self.options.suffix_decoding_max_tree_depth:
             return
-        longest, total = max(one[2] for one in occurrences) + depth, 1.0
+        longest = max(length for _, _, length, _ in occurrences) + depth
+        total = 1.0
         groups: dict[int, list[_Occurrence]] = {}
         weights: dict[int, float] = {}
         for one in occurrences:
@@ -97,13 +103,15 @@ class Suffix(forerun.Proposer):
                 # A match fades beside a longer one.
                 weight = base * _SCALE * (length + depth) ** _POWER * (length + depth) / longest
                 groups.setdefault(token, []).append(one)
-                weights[token], total = weights.get(token, 0) + weight, total + weight
+                weights[token] = weights.get(token, 0) + weight
+                total += weight
         for token, weight in weights.items():
-            if (path := reach * weight / total) >= options.suffix_decoding_min_token_prob:
+            if (path := reach * weight / total) >= self.options.suffix_decoding_min_token_prob:
                 yield token, weight / total, (groups[token], depth + 1, path)
 
     def propose(self, proposal: forerun.Proposal) -> forerun.Draft:
-        found, limits = [self._occurrences(self._texts[slot]) for slot in proposal.slots], None
+        found = [self._occurrences(self._texts[slot]) for slot in proposal.slots]
+        limits = None
         if factor := self.options.suffix_decoding_max_spec_factor:
             limits = [int(min(factor * max((one[2] for one in each), default=0), 2**31)) for each in found]
         return proposal.grow([(occurrences, 0, 1.0) for occurrences in found], self._children, limits)

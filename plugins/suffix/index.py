@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 _ORDERS = (1, 2, 4)  # lengths of the endings that are hashed
-_LOOKS = 8  # the most recent occurrences that are looked at, for each of those
+_LOOKS = 8  # how many of the most recent occurrences are looked at, for each of those lengths
 END = -1  # between texts, and past the newest token
 
 
@@ -27,15 +27,17 @@ class Index:
             for link, order in enumerate(_ORDERS, len(_ORDERS) * place):
                 slot = hash(recent[-order:]) & slots
                 links[link], heads[slot] = heads[slot], self.count
-            self._tokens[place], recent = token, (*recent[1:], token)
+            self._tokens[place] = token
+            recent = (*recent[1:], token)
             self.count += 1
-        self._recent, self.oldest = recent, max(self.oldest, self.count - self._mask)
+        self._recent = recent
+        self.oldest = max(self.oldest, self.count - self._mask)
 
     def at(self, place: int) -> int:
         return self._tokens[place & self._mask] if place < self.count else END
 
     def matches(self, ending: Sequence[int]) -> dict[int, int]:
-        """The places of tokens that followed some of `ending`, each with how much of it they followed."""
+        """Map the place of each token that followed a suffix of `ending` to the length of that suffix."""
         found: dict[int, int] = {}
         tokens, mask, backwards = self._tokens, self._mask, ending[::-1]
         for link, order in enumerate(_ORDERS):
