@@ -14,16 +14,18 @@ DEFAULT_MINUTES = 10.0
 TRAINING_SETTINGS = ("model", "revision", "tokenizer", "device")  # the engine's others have no part in training
 _Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Layers: TypeAlias = tuple[Annotated[Whole, Field(ge=0)], ...]
+_Chosen = TypeVar("_Chosen", bound="_Options")
 
 
 class _Options(BaseModel):
+    """The base of a command's options, which are frozen and refuse unknown names."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
-_Chosen = TypeVar("_Chosen", bound=_Options)
-
-
 class CollectOptions(_Options):
+    """The options of `forerun collect`."""
+
     out: Path = Field(description="The feature store's folder. What it holds already is kept.")
     method: str | None = Field(default=None, description="Store the layers that this method trains on.")
     layer_ids: _Layers | None = Field(default=None, description="Store the input of this layer instead.")
@@ -41,6 +43,8 @@ class CollectOptions(_Options):
 
 
 class TrainOptions(_Options):
+    """The options of `forerun train`."""
+
     method: str = Field(description="The kind of head.")
     features: Path = Field(description="The feature store's folder.")
     out: Path = Field(description="The head's folder.")
@@ -63,7 +67,7 @@ class TrainOptions(_Options):
 
 
 def split(kind: type[_Chosen], keywords: Mapping[str, Any]) -> tuple[_Chosen, dict[str, Any]]:
-    """The options among some keywords, and the engine's settings. None means that one is not given."""
+    """Split keywords into a command's options and the engine's settings. An option that is None counts as not given."""
     settings = {name: value for name, value in keywords.items() if name in Settings.model_fields}
     own = {name: value for name, value in keywords.items() if name not in settings and value is not None}
     try:

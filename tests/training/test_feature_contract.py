@@ -115,6 +115,15 @@ def test_a_faulty_manifest_is_refused_with_the_reason(stored, changes, message):
     assert str(stored) in str(refusal.value)
 
 
+def test_only_a_batch_of_a_newer_schema_is_not_to_be_removed(stored):
+    edit(stored, upgrade=1)  # a word of the other message
+    with pytest.raises(FeatureError, match=r"unknown field 'upgrade'.*; remove that batch, or copy it again$"):
+        FeatureBatch.open(stored)
+    edit(stored, schema_version=3)
+    with pytest.raises(FeatureError, match=r"upgrade forerun to read it$"):
+        FeatureBatch.open(stored)
+
+
 def test_a_file_that_is_cut_anywhere_or_changed_is_refused(stored):
     for path, message in ((stored.with_suffix(".safetensors"), "truncated"), (stored, "invalid JSON|Invalid JSON")):
         whole = path.read_bytes()

@@ -22,26 +22,29 @@ from forerun.training.store.reader import read_features
 from forerun.training.store.writer import FeatureWriter
 
 _PLAIN = {"method": NO_METHOD}
+_SMALL = {"max_num_seqs": 32, "kv_cache_tokens": 8192, "enforce_eager": True}  # for the engine that writes prompts
 _Given = Prompt | Sequence[Mapping[str, Any]]
+_Prompts = Iterable[_Given]
 
 
 @dataclass(frozen=True)
 class CollectResult:
+    """What a run of `collect` stored, and why it stopped."""
+
     replies: int  # stored by this run
-    tokens: int  # in them
-    total_tokens: int  # of all the store's replies
+    tokens: int  # in those replies
+    total_tokens: int  # in all the store's replies
     stopped_by: Literal["prompts", "minutes", "max_size"]
 
 
 def _stored(folder: Path) -> tuple[Answered, int]:
-    """The prompts that have replies in the store, and the tokens of those."""
-    prompts, tokens = Answered(), 0
+    """Count the store's replies to each prompt, and the tokens in all of them."""
+    replies, tokens = Answered(), 0
     for token_map in (batch.manifest.token_map for batch in read_features(folder)):
-        prompts.update(
-            prompt_key(one.token_ids[: one.loss_mask.index(1) + 1]) for one in token_map.sequences if any(one.loss_mask)
-        )
+        prompts = (one.token_ids[: one.loss_mask.index(1) + 1] for one in token_map.sequences if any(one.loss_mask))
+        replies.update(map(prompt_key, prompts))
         tokens += len(token_map.selected_tokens)
-    return prompts, tokens
+    return replies, tokens
 
 
 def _ids(engine: Engine, prompt: _Given) -> list[int]:
@@ -49,9 +52,8 @@ def _ids(engine: Engine, prompt: _Given) -> list[int]:
     if isinstance(prompt, list | tuple):
         lone = len(prompt) == 1 and isinstance(prompt[0], Mapping) and isinstance(prompt[0].get("content"), str)
         # A model without a chat template continues the text, as in `forerun generate`.
-        prompt = (
-            prompt[0]["content"] if lone and tokenizer and not tokenizer.chat_template else engine.chat_prompt(prompt)
-        )
+        as_text = lone and tokenizer and not tokenizer.chat_template
+        prompt = prompt[0]["content"] if as_text else engine.chat_prompt(prompt)
     if isinstance(prompt, Mapping) and prompt.get("prompt_token_ids") is not None:
         return prompt["prompt_token_ids"]
     if not isinstance(text := prompt.get("prompt") if isinstance(prompt, Mapping) else prompt, str):
@@ -61,9 +63,10 @@ def _ids(engine: Engine, prompt: _Given) -> list[int]:
     return tokenizer.encode(text, verbose=False)
 
 
-def _unanswered(engine: Engine, prompts: Iterable[_Given], answered: Answered) -> list[list[int]]:
-    """All are checked before any is run."""
-    fresh, repeats = [], answered.copy()
+def _unanswered(engine: Engine, prompts: _Prompts, answered: Answered) -> list[list[int]]:
+    """Check every prompt before any is run, and return the ids of those that the store has no reply for yet."""
+    fresh = []
+    repeats = answered.copy()
     for number, prompt in enumerate([prompts] if isinstance(prompts, str | Mapping) else prompts, 1):
         try:
             ids = engine._checked_ids(_ids(engine, prompt))
@@ -76,7 +79,7 @@ def _unanswered(engine: Engine, prompts: Iterable[_Given], answered: Answered) -
 
 def collect(
     model: Any = None,
-    prompts: Iterable[_Given] | None = None,
+    prompts: _Prompts | None = None,
     *,
     config: str | Path | None = None,
     plugins: Iterable[object] = (),
@@ -89,11 +92,7 @@ def collect(
 
 
 def collect_with(
-    settings: Settings,
-    options: CollectOptions,
-    prompts: Iterable[_Given] | None,
-    plugins: Sequence[object],
-    use_tqdm: bool,
+    settings: Settings, options: CollectOptions, prompts: _Prompts | None, plugins: Sequence[object], use_tqdm: bool
 ) -> CollectResult:
     if options.method is None and options.layer_ids is None:
         raise ConfigError("name the method to collect for, such as --method eagle3, or give the layers' ids")
@@ -101,34 +100,28 @@ def collect_with(
         raise ConfigError("the observer 'collect' is already in the settings; drop it, as collecting adds its own")
     trainer = None if options.method is None else Registry(plugins).find("trainer", options.method, "method to train")
     target = load_target(settings)
-    layers = (
-        trainer.plugin.taps(target.model.num_layers) if trainer and options.layer_ids is None else options.layer_ids
-    )
-    check_taps("layer_ids", layers := tuple(layers or ()), target.model)
+    layers = options.layer_ids or ()
+    if trainer and options.layer_ids is None:
+        layers = tuple(trainer.plugin.taps(target.model.num_layers) or ())
+    check_taps("layer_ids", layers, target.model)
+    identity = target.identify()
     with ExitStack() as stack:
-        writer = FeatureWriter(
-            options.out, target.identify(), layers, dtype=options.feature_dtype, max_size=options.max_size
-        )
+        writer = FeatureWriter(options.out, identity, layers, dtype=options.feature_dtype, max_size=options.max_size)
         answered, earlier = _stored(stack.enter_context(writer).folder)
         # A full batch leaves no room for drafts, so they are off unless asked for.
         changes = {"speculative_config": settings.speculative_config or _PLAIN}
         observers = {"observers": settings.observers | {"collect": {"out": writer}}}
         own = None
         if prompts is None:
-            # Built first, with a small cache, as the other takes what is left of a GPU.
-            small: dict[str, Any] = {
-                "max_num_seqs": 32,
-                "kv_cache_tokens": 8192,
-                "enforce_eager": True,
-                "trace": None,
-                "observers": {},
-            }
-            author = engine_on(target, settings.model_copy(update=small | {"speculative_config": _PLAIN}))
+            # This engine is built first, with a small cache, because the main one takes what is left of a GPU.
+            plain = {"speculative_config": _PLAIN, "trace": None, "observers": {}}
+            author = engine_on(target, settings.model_copy(update={**_SMALL, **plain}))
             own = OwnPrompts(stack.enter_context(author), target.model.vocab_size, f"{options.seed} {answered.total()}")
         engine = stack.enter_context(engine_on(target, settings.model_copy(update=changes | observers), plugins))
         waiting = _unanswered(engine, () if prompts is None else prompts, answered)
         seconds = 60 * (options.minutes or (DEFAULT_MINUTES if own else math.inf))
-        run, replies = Replying(engine, writer, options, settings.max_num_seqs, seconds), 0
+        run = Replying(engine, writer, options, slots=settings.max_num_seqs, seconds=seconds)
+        replies = 0
         bar = stack.enter_context(progress_bar("Collecting", use_tqdm))
         for reply in run.replies((_ids(engine, one) for one in own) if own else iter(waiting), answered):
             replies += bool(reply and not reply.error and not writer.full)

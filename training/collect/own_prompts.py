@@ -60,13 +60,16 @@ _HOLE = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
 class OwnPrompts:
+    """An endless stream of prompts that the model writes, on an engine that is otherwise idle and stores nothing."""
+
     def __init__(self, engine: Engine, vocab_size: int, seed: str) -> None:
-        """`engine` is idle, and stores nothing."""
-        self._engine, self._vocab_size, self._random = engine, vocab_size, random.Random(seed)
+        self._engine, self._vocab_size = engine, vocab_size
+        self._random = random.Random(seed)
         self.texts: deque[str] = deque(maxlen=_AT_ONCE)  # for the caller to add replies to
 
     def __iter__(self) -> Iterator[Prompt]:
-        tokenizer, longest = self._engine.tokenizer, max(self._engine.max_model_len // 2, 1)
+        tokenizer = self._engine.tokenizer
+        longest = max(self._engine.max_model_len // 2, 1)
         while tokenizer is None:
             yield {"prompt_token_ids": self._random.choices(range(self._vocab_size), k=min(_RANDOM_IDS, longest))}
         pieces = (re.fullmatch(r"[Ġ▁ ]([A-Za-z][a-z]{3,})", piece) for piece in tokenizer.get_vocab())
@@ -80,25 +83,23 @@ class OwnPrompts:
             ids = tokenizer.encode(before + text, add_special_tokens=not tokenizer.chat_template, verbose=False)
             return {"prompt_token_ids": ids[-longest:]}
 
+        most = min(_TURN_TOKENS, longest)
+        params = SamplingParams(temperature=0.8, max_tokens=most, stop=("?", "\n"), include_stop_str_in_output=True)
         while True:
             turns = [self._opening(words) for _ in range(_AT_ONCE)]
             for number, (text, unfinished) in enumerate(turns):
                 if unfinished:
-                    self._engine.add_request(str(number), encode(text), self._params(longest))
+                    seeded = params.model_copy(update={"seed": self._random.getrandbits(32)})
+                    self._engine.add_request(str(number), encode(text), seeded)
             endings = dict.fromkeys(range(len(turns)), "")
             while self._engine.has_unfinished_requests():
                 endings |= {int(one.request_id): one.outputs[0].text for one in self._engine.step() if one.finished}
             yield from (encode((text + endings[number]).strip() + after) for number, (text, _) in enumerate(turns))
 
     def _opening(self, words: list[str]) -> tuple[str, bool]:
-        """The beginning of a turn, and whether it needs an end."""
+        """Draw the beginning of a user's turn, and say whether the model has to finish it."""
         if not (self.texts and self._random.random() < _TEXT_SHARE):
             return self._random.choice(_OPENINGS).format(self._random.choice(words)), True
-        text, task = self.texts.pop()[:_TEXT_CHARACTERS], self._random.choice(_ON_A_TEXT)
+        text = self.texts.pop()[:_TEXT_CHARACTERS]
+        task = self._random.choice(_ON_A_TEXT)
         return task.format(text[: text.rfind(".") + 1] or text), task[-1].isalpha()
-
-    def _params(self, most: int) -> SamplingParams:
-        seed, stop = self._random.getrandbits(32), ("?", "\n")
-        return SamplingParams(
-            temperature=0.8, seed=seed, max_tokens=min(_TURN_TOKENS, most), stop=stop, include_stop_str_in_output=True
-        )

@@ -10,7 +10,7 @@ PARTIAL = ".tmp"
 
 
 def sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # not every system can
+    with suppress(OSError):  # not every system can sync a folder
         handle = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(handle)
@@ -20,7 +20,7 @@ def sync_folder(folder: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is all on disk. One writer at a time."""
+    """Open a file that replaces `path` once it is all on disk. A path may have only one writer at a time."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         with partial.open("wb") as file:

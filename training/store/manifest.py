@@ -1,4 +1,4 @@
-"""What a feature batch says of itself. Schema 1 is vime's draft feature contract; schema 2 adds tapped layers."""
+"""The manifest of a feature batch. Schema 1 is vime's draft feature contract; schema 2 adds tapped layers."""
 
 from typing import Annotated, Any, Final, Literal, Self, TypeAlias
 
@@ -12,6 +12,10 @@ FEATURES, TAPS = "features", "taps"  # the payload's tensors
 FeatureDtype: TypeAlias = Literal["bfloat16", "float16", "float32"]
 _Name: TypeAlias = Annotated[StrictStr, Field(min_length=1)]
 _One: TypeAlias = Annotated[StrictInt, Field(ge=1, le=1)]
+
+
+class NewerSchema(ValueError):
+    """A manifest whose schema is newer than this version of forerun can read."""
 
 
 class FeatureManifest(Record):
@@ -49,20 +53,17 @@ class FeatureManifest(Record):
     token_map: TokenMap
 
     def _shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
-        """Of the payload's tensors: a row for each selected token, and with layers one for each packed position."""
+        """The payload's shapes: features have a row for each selected token, and taps one for each packed position."""
         taps = {TAPS: (self.token_map.sequence_offsets[-1], len(self.layer_ids) * hidden_size)}
         return {FEATURES: (len(self.token_map.selected_tokens), hidden_size), **(taps if self.layer_ids else {})}
 
     @model_validator(mode="before")
     @classmethod
     def _check_version(cls, data: Any) -> Any:
-        """First, as a newer schema's other fields would only confuse."""
-        if (
-            isinstance(data, dict)
-            and isinstance(version := data.get("schema_version"), int)
-            and version > SCHEMA_VERSION
-        ):
-            raise ValueError(f"its schema version {version} is newer than {SCHEMA_VERSION}; upgrade forerun to read it")
+        """Check the version first, as errors about a newer schema's other fields would only confuse."""
+        found = data.get("schema_version") if isinstance(data, dict) else None
+        if isinstance(found, int) and found > SCHEMA_VERSION:
+            raise NewerSchema(f"its schema version {found} is newer than {SCHEMA_VERSION}; upgrade forerun to read it")
         return data
 
     @model_validator(mode="after")

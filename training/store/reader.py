@@ -15,13 +15,15 @@ from torch import Tensor
 
 from forerun.core.errors import FeatureError, describe, explain
 from forerun.core.loader.identity import ModelIdentity
-from forerun.training.store.manifest import FEATURES, TAPS, FeatureManifest
+from forerun.training.store.manifest import FEATURES, TAPS, FeatureManifest, NewerSchema
 
 _REMOVE = "remove that batch, or copy it again"
 
 
 @dataclass(frozen=True)
 class FeatureTensors:
+    """The hidden states in a feature batch."""
+
     features: Tensor  # [selected tokens, hidden_size]: what the output layer was given
     taps: Tensor | None  # [packed positions, layers * hidden_size]; zeros at each sequence's last, which was never run
 
@@ -41,7 +43,8 @@ class FeatureBatch:
             raise FeatureError(f"cannot read feature batch {path}: {error.strerror}") from None
         except ValidationError as error:
             reason = explain(error, FeatureManifest, "field", most=1)
-            way_out = "" if "upgrade" in reason else f"; {_REMOVE}"
+            is_newer = isinstance(error.errors()[0].get("ctx", {}).get("error"), NewerSchema)
+            way_out = "" if is_newer else f"; {_REMOVE}"  # a newer batch is sound, and its reason gives the way out
             raise FeatureError(f"feature batch {path} is refused: {reason}{way_out}") from None
         if not manifest.ready:
             raise FeatureError(f"feature batch {path} is not ready; wait for its writer to finish, or remove it")
@@ -52,11 +55,10 @@ class FeatureBatch:
         return FeatureError(f"feature batch {self.path} {problem}; {way_out}")
 
     def require_model(self, identity: ModelIdentity) -> None:
-        """Refuse it unless it came from this model."""
+        """Refuse the batch unless it came from this model."""
         if (manifest := self.manifest).schema_version == 1:
-            raise self._error(
-                "has schema 1, whose versions and digests are its writer's own", "keep it in another folder"
-            )
+            problem = "has schema 1, whose versions and digests are its writer's own"
+            raise self._error(problem, "keep it in another folder")
         own = ModelIdentity(
             name=manifest.model_name or manifest.run_id,
             weight_version=manifest.policy_source_version,
@@ -64,10 +66,8 @@ class FeatureBatch:
             tokenizer_digest=manifest.tokenizer_digest,
         )
         if difference := identity.difference(own):
-            raise self._error(
-                f"comes from {own.name!r}, with {difference} than {identity.name!r} has now",
-                "use that model, or collect into a new folder",
-            )
+            problem = f"comes from {own.name!r}, with {difference} than {identity.name!r} has now"
+            raise self._error(problem, "use that model, or collect into a new folder")
 
     @contextmanager
     def _file(self, name: str) -> Iterator[BinaryIO]:
@@ -85,27 +85,25 @@ class FeatureBatch:
             raise self._error(f"has a file {name!r} that cannot be read ({describe(error)})") from None
 
     def _require_payload(self) -> None:
-        """Without reading more than the length of its header."""
+        """Refuse a payload that is missing or too short, reading only the length of its header."""
         manifest = self.manifest
         with self._file(manifest.payload_ref) as file:
             least = 8 + int.from_bytes(file.read(8), "little") + (manifest.byte_count if manifest.hidden_size else 0)
             if file.seek(0, os.SEEK_END) < least:
                 raise self._error(f"has a truncated or damaged file {manifest.payload_ref!r}")
 
-    def _read(self, name: str) -> bytes:
+    def _read(self, name: str) -> tuple[dict[str, Tensor], bytes]:
         with self._file(name) as file:
-            return file.read()
-
-    def _parse(self, name: str, data: bytes) -> dict[str, Tensor]:
+            data = file.read()
         try:
-            return safetensors.torch.load(data)
+            return safetensors.torch.load(data), data
         except Exception as error:  # damage shows in many ways
             raise self._error(f"has a truncated or damaged file {name!r} ({describe(error)})") from None
 
     def load(self) -> FeatureTensors:
         """Read the payload, and check it against the manifest."""
         manifest, name = self.manifest, self.manifest.payload_ref
-        tensors = self._parse(name, data := self._read(name))
+        tensors, data = self._read(name)
         if manifest.checksum and hashlib.sha256(data).hexdigest() != manifest.checksum:
             raise self._error(f"fails its checksum: {name!r} has changed since it was written")
         found = {key: (tuple(tensor.shape), str(tensor.dtype)) for key, tensor in tensors.items()}
@@ -122,14 +120,14 @@ class FeatureBatch:
         """The output layer's weight [vocabulary, hidden_size], if the batch has a snapshot of it."""
         if not (name := self.manifest.head_snapshot_ref):
             return None
-        weight = self._parse(name, self._read(name)).get("weight")
+        weight = self._read(name)[0].get("weight")
         if weight is None or weight.ndim != 2 or self.manifest.hidden_size not in (None, weight.shape[1]):
             raise self._error(f"has a head snapshot {name!r} without a 'weight' of its width")
         return weight
 
 
 def _manifests_under(folder: Path) -> Iterator[Path]:
-    """Links to folders are followed, each once."""
+    """Find the manifests at any depth. Links to folders are followed, but each folder is read only once."""
 
     def refuse(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):  # a writer removes its folder if that stays empty
@@ -145,7 +143,7 @@ def _manifests_under(folder: Path) -> Iterator[Path]:
 
 
 def read_features(folder: str | Path) -> Iterator[FeatureBatch]:
-    """Each batch at any depth under a folder, in the order of their paths."""
+    """Open each batch at any depth under a folder, in the order of their paths."""
     if not (folder := Path(folder).expanduser()).is_dir():
         raise FeatureError(f"{folder} is not a folder of features; make one with `forerun collect`")
     return map(FeatureBatch.open, sorted(_manifests_under(folder)))

@@ -10,6 +10,8 @@ Count: TypeAlias = Annotated[StrictInt, Field(ge=0, lt=2**63)]
 
 
 class Record(BaseModel):
+    """The base of a manifest and its parts, which are frozen and refuse unknown fields."""
+
     # Only the items are strict, so that a list from JSON becomes the tuple that it was in memory.
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), defer_build=True)
 
@@ -28,7 +30,8 @@ class FeatureSequence(Record):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        sample, length = f"sample {self.sample_id}", len(self.token_ids)
+        sample = f"sample {self.sample_id}"
+        length = len(self.token_ids)
         if not length:
             raise ValueError(f"{sample} has no tokens")
         if len(self.loss_mask) != length:
@@ -75,13 +78,11 @@ class TokenMap(Record):
 
     @classmethod
     def of(cls, sequences: Iterable[FeatureSequence]) -> Self:
-        """The map that selects every unmasked position."""
+        """Build the map that selects every unmasked position."""
         offsets = _offsets(sequences := tuple(sequences))
         selected = tuple(
-            SelectedToken(
-                sample_id=one.sample_id, token_position=at, packed_position=offset + at, target_token_id=token
-            )
-            for one, offset in zip(sequences, offsets, strict=False)
+            SelectedToken(sample_id=one.sample_id, token_position=at, packed_position=start + at, target_token_id=token)
+            for one, start in zip(sequences, offsets, strict=False)
             for at, token in enumerate(one.token_ids[1:])
             if one.loss_mask[at]
         )
@@ -106,7 +107,8 @@ class TokenMap(Record):
         if not self.selected_tokens:
             raise ValueError("no token is selected")
         samples = {one.sample_id: (one, at) for one, at in zip(self.sequences, self.sequence_offsets, strict=False)}
-        seen, previous = set[int](), -1
+        seen = set[int]()
+        previous = -1
         for token in self.selected_tokens:
             fault = _fault(token, *samples[token.sample_id]) if token.sample_id in samples else "the sample is unknown"
             if not fault and token.packed_position in seen:
@@ -114,8 +116,7 @@ class TokenMap(Record):
             elif not fault and token.packed_position < previous:
                 fault = f"it is out of order, as packed position {token.packed_position} follows {previous}"
             if fault:
-                raise ValueError(
-                    f"selected token of sample {token.sample_id}, position {token.token_position}: {fault}"
-                )
+                place = f"sample {token.sample_id}, position {token.token_position}"
+                raise ValueError(f"selected token of {place}: {fault}")
             seen.add(previous := token.packed_position)
         return self

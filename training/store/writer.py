@@ -7,9 +7,9 @@ import secrets
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Self, get_args
+from typing import get_args
 
 import safetensors.torch
 import torch
@@ -27,15 +27,15 @@ from forerun.training.store.token_map import FeatureSequence, TokenMap
 _BATCH_BYTES = 64 << 20
 _BATCH_SECONDS = 30  # a kill loses what has not been written
 _LOCK = "writing.lock"
-_BATCH_OVERHEAD, _TOKEN_OVERHEAD = 2048, 160  # the most bytes that they take beyond their tensors
+_BATCH_OVERHEAD, _TOKEN_OVERHEAD = 2048, 160  # the most bytes that a batch and a token take beyond their tensors
 
-_Entry = tuple[FeatureSequence, Tensor, Tensor]
+_Entry = tuple[FeatureSequence, Tensor, Tensor]  # a sequence, its taps and its features
 
 
 def _clear_remains(folder: Path) -> None:
     """Delete the half-written files of writers that were killed."""
     for path in folder.glob(f"*/{_LOCK}"):
-        with suppress(OSError), FileLock(path, timeout=0):  # one that is alive holds its lock
+        with suppress(OSError), FileLock(path, timeout=0):  # a writer that is alive holds its lock
             for file in path.parent.glob("round-0/batch-*"):
                 if file.suffix == PARTIAL or (file.suffix == ".safetensors" and not file.with_suffix(".json").exists()):
                     file.unlink()
@@ -49,8 +49,8 @@ def _size(folder: Path) -> int:
     return total
 
 
-class FeatureWriter:
-    """Writes on a thread of its own, into a subfolder of its own, so several writers may share a store."""
+class FeatureWriter(AbstractContextManager["FeatureWriter"]):
+    """Adds sequences to a feature store, on its own thread and in its own subfolder, so writers may share a store."""
 
     def __init__(
         self,
@@ -64,16 +64,18 @@ class FeatureWriter:
         """`max_size` is in bytes, and limits the whole store, with what it holds already."""
         if dtype not in get_args(FeatureDtype):
             raise FeatureError(unknown("dtype for features", str(dtype), get_args(FeatureDtype)))
-        self.folder, self.identity, self.layer_ids = Path(folder).expanduser(), identity, tuple(layer_ids)
+        self.folder = Path(folder).expanduser()
+        self.identity, self.layer_ids = identity, tuple(layer_ids)
         if list(layer_ids) != sorted(set(layer_ids)):
             raise FeatureError(f"layer_ids must ascend, which {list(layer_ids)} does not; give each once, in order")
-        self.tokens = 0  # of the replies that it has taken
-        self.full = False  # it has turned a sequence away
-        self._dtype, self._max_size, self._width = dtype, max_size, 0
+        self.tokens = 0  # in the replies that were added
+        self.full = False  # a sequence was refused for lack of room
+        self._dtype, self._max_size = dtype, max_size
+        self._width = 0  # the hidden size, once a sequence was added
         self._run = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
         self._place = self.folder / self._run / "round-0"
         self._lock = FileLock(self.folder / self._run / _LOCK, thread_local=False)
-        self._change = threading.Condition()  # it guards all that follows
+        self._change = threading.Condition()  # guards the attributes below
         self._entries: list[_Entry] = []
         self._waiting_bytes = self._writing_bytes = 0
         self._urgent = self._closed = False
@@ -81,12 +83,14 @@ class FeatureWriter:
         try:
             self._open()
         except OSError as error:
-            raise FeatureError(
-                f"cannot write features to {self.folder} ({error.strerror}); choose another folder"
-            ) from None
+            raise self._cannot_write(error, "choose another folder") from None
         self._thread = threading.Thread(target=self._serve, name="forerun-features", daemon=True)
         self._thread.start()
         atexit.register(self.close)
+
+    def _cannot_write(self, error: Exception, way_out: str) -> FeatureError:
+        cause = error.strerror if isinstance(error, OSError) else describe(error)
+        return FeatureError(f"cannot write features to {self.folder} ({cause}); {way_out}")
 
     def _open(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -104,11 +108,11 @@ class FeatureWriter:
 
     @property
     def byte_count(self) -> int:
-        """At least the size that the store will have once all is written."""
+        """An upper bound on the store's size once everything that was added is written."""
         return self._stored_bytes + self._waiting_bytes + self._writing_bytes
 
     def add(self, token_ids: Sequence[int], prompt_length: int, taps: Tensor, features: Tensor) -> bool:
-        """Take a prompt with its reply, unless the store is full. Raises if an earlier write has failed.
+        """Add a prompt with its reply, and return False if the store is full. Raises if an earlier write has failed.
 
         `taps` has a row for each token but the last. `features` has one for each token of the reply: the output layer's
         input that predicted it.
@@ -139,13 +143,15 @@ class FeatureWriter:
                     weight_versions=(self.identity.weight_version,),
                 )
                 self._entries.append((sequence, taps, features))
-                self.tokens, self._waiting_bytes, self._width = self.tokens + replied, self._waiting_bytes + size, width
+                self.tokens += replied
+                self._waiting_bytes += size
+                self._width = width
             self._urgent |= self.full or self._waiting_bytes >= _BATCH_BYTES
             self._change.notify_all()
             return not self.full
 
     def flush(self) -> None:
-        """Wait until all that it has taken is on disk. Raises if any write has failed."""
+        """Wait until everything that was added is on disk. Raises if any write has failed."""
         with self._change:
             self._urgent = True
             self._change.notify_all()
@@ -160,28 +166,28 @@ class FeatureWriter:
                 self._change.wait_for(lambda: self._urgent or self._closed, _BATCH_SECONDS)
                 if self._closed and not self._entries:
                     return
-                entries, self._entries, self._urgent = self._entries, [], False
+                self._urgent = False
+                entries, self._entries = self._entries, []
                 self._writing_bytes, self._waiting_bytes = self._waiting_bytes, 0
                 self._change.notify_all()
-            failure, size = None, self._stored_bytes
+            failure = None
+            size = self._stored_bytes
             try:
                 if entries:
                     self._write(next(names), entries)
                     size = _size(self.folder)  # other writers count too
             except Exception as error:
-                cause = error.strerror if isinstance(error, OSError) else describe(error)
-                failure = FeatureError(
-                    f"cannot write features to {self.folder} ({cause}); the earlier batches are whole, "
-                    "so mend that and collect again"
-                )
+                failure = self._cannot_write(error, "the earlier batches are whole, so mend that and collect again")
             with self._change:
-                self._failure, self._stored_bytes, self._writing_bytes = failure, size, 0
+                self._failure = failure
+                self._stored_bytes, self._writing_bytes = size, 0
                 self._change.notify_all()
 
     def _write(self, name: str, entries: Sequence[_Entry]) -> None:
         sequences, taps, features = zip(*entries, strict=True)
         tensors = {FEATURES: torch.cat(features), **({TAPS: torch.cat(taps)} if self.layer_ids else {})}
-        payload, path = safetensors.torch.save(tensors), self._place / f"{name}.safetensors"
+        payload = safetensors.torch.save(tensors)
+        path = self._place / f"{name}.safetensors"
         manifest = FeatureManifest(
             schema_version=SCHEMA_VERSION,
             feature_batch_id=f"{self._run}/round-0/{name}",
@@ -211,7 +217,7 @@ class FeatureWriter:
             raise
 
     def close(self) -> None:
-        """Write what is left; the program's end does too. Raises if any write has failed."""
+        """Write what is left. This is also called when the program exits. Raises if any write has failed."""
         atexit.unregister(self.close)
         with self._change:
             self._closed = True
@@ -224,9 +230,6 @@ class FeatureWriter:
             self._place.parent.rmdir()
         if self._failure:
             raise self._failure
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

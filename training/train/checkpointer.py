@@ -1,13 +1,12 @@
 """What a training run keeps on disk: the head, and beside it a checkpoint to resume from."""
 
-import dataclasses
 import json
 import secrets
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +26,13 @@ from forerun.training.train.measuring import Evaluation
 _FORMAT = 1
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 _RUN = "forerun_run"
+_START_AFRESH = "train into a new folder, with --init to start from a head"
 
 
 @dataclass
 class Progress:
+    """How far the training of a head has come, over all its runs. A checkpoint stores these fields by name."""
+
     target: ModelIdentity
     typical_length: int
     init: str | None
@@ -38,7 +40,7 @@ class Progress:
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0
-    run_steps: int = 0  # of these, in a run that has not yet ended
+    run_steps: int = 0  # how many of the steps belong to a run that has not yet ended
     run_seconds: float = 0.0
     cursor: Cursor = field(default_factory=Cursor)
     history: list[Evaluation] = field(default_factory=list)
@@ -52,53 +54,49 @@ def _writing(path: Path) -> Iterator[None]:
         yield
     except (OSError, RuntimeError) as error:  # torch.save raises the second for a full disk
         cause = next((one.strerror for one in (error, error.__context__) if isinstance(one, OSError)), describe(error))
-        raise ConfigError(
-            f"cannot write {path} ({cause}); earlier work is kept, so mend that and run this again"
-        ) from None
+        way_out = "earlier work is kept, so mend that and run this again"
+        raise ConfigError(f"cannot write {path} ({cause}); {way_out}") from None
 
 
 class Checkpointer:
+    """Publishes the head in the folder `out`, and keeps the checkpoint and the history in the folder `work`."""
+
     def __init__(self, out: Path, work: Path | None) -> None:
-        self.out = out.expanduser().resolve()
-        self.work = work.expanduser().resolve() if work else self.out.parent / f"{self.out.name}.training"
+        self.out = out = out.expanduser().resolve()
+        self.work = work.expanduser().resolve() if work else out.parent / f"{out.name}.training"
         self._checkpoint = self.work / "checkpoint.pt"
-        if self.out.is_file() or self.work.is_relative_to(self.out):
+        if out.is_file() or self.work.is_relative_to(out):
+            raise ConfigError(f"{out} must be a folder for the head alone; choose another, or move the checkpoints")
+        if out.is_dir() and any(out.iterdir()) and not self._checkpoint.exists():
             raise ConfigError(
-                f"{self.out} must be a folder for the head alone; choose another, or move the checkpoints"
-            )
-        if self.out.is_dir() and any(self.out.iterdir()) and not self._checkpoint.exists():
-            raise ConfigError(
-                f"{self.out} is not empty, and has no checkpoint in {self.work} to resume from; choose a new folder, "
+                f"{out} is not empty, and has no checkpoint in {self.work} to resume from; choose a new folder, "
                 "with --init to start from a head"
             )
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out of the folders."""
         with _writing(self.work):
             for folder in (self.work, self.out.parent):
                 folder.mkdir(parents=True, exist_ok=True)
-            try:
+            with suppress(Timeout):
                 (lock := FileLock(self.work / "lock")).acquire(timeout=0)
-            except Timeout:
-                raise ConfigError(
-                    f"another run is training {self.out}; wait for it, or choose another folder"
-                ) from None
+        if not lock.is_locked:
+            raise ConfigError(f"another run is training {self.out}; wait for it, or choose another folder")
         try:
             yield
         finally:
             lock.release()
-            if not self._checkpoint.exists():  # it was refused, and leaves nothing behind
+            if not self._checkpoint.exists():  # a run that was refused leaves nothing behind
                 Path(lock.lock_file).unlink(missing_ok=True)
                 if not any(self.work.iterdir()):
                     self.work.rmdir()
 
-    def refuse(self, problem: str) -> ConfigError:
-        return ConfigError(
-            f"the checkpoint in {self.work} {problem}; train into a new folder, with --init to start from a head"
-        )
+    def refuse(self, problem: str, way_out: str = _START_AFRESH) -> ConfigError:
+        return ConfigError(f"the checkpoint in {self.work} {problem}; {way_out}")
 
     def restore(self) -> tuple[Progress | None, dict[str, Any]]:
-        """With the module's and the optimiser's state, if there is a checkpoint."""
+        """Read the checkpoint, if there is one: its progress, and the states of the module and the optimiser."""
         if not self._checkpoint.exists():
             return None, {}
         try:
@@ -110,15 +108,14 @@ class Checkpointer:
                 return TypeAdapter(Progress).validate_json(saved["progress"]), saved
         except Exception as error:  # damage shows in many ways
             raise self.refuse(f"is damaged ({describe(error)})") from None
-        raise ConfigError(f"the checkpoint in {self.work} has a newer format, {saved['format']}; upgrade forerun")
+        raise self.refuse(f"has a newer format, {saved['format']}", "upgrade forerun")
 
     def save(self, progress: Progress, **states: Any) -> None:
+        saved = {"format": _FORMAT, "progress": TypeAdapter(Progress).dump_json(progress).decode(), **states}
         with _writing(self._checkpoint):
             with replacing(self._checkpoint) as file:
-                torch.save(
-                    {"format": _FORMAT, "progress": TypeAdapter(Progress).dump_json(progress).decode(), **states}, file
-                )
-            lines = (json.dumps(dataclasses.asdict(one)) + "\n" for one in progress.history)
+                torch.save(saved, file)
+            lines = (json.dumps(asdict(one)) + "\n" for one in progress.history)
             write_whole(self.work / "history.jsonl", "".join(lines).encode())
 
     def forget(self) -> None:
@@ -126,23 +123,23 @@ class Checkpointer:
             path.unlink(missing_ok=True)
 
     def _require_own(self, progress: Progress) -> None:
-        config, run = self.out / _CONFIG, progress.run
+        run = progress.run
         with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(self.out / _WEIGHTS, "pt") as file:
             run = (file.metadata() or {}).get(_RUN, "")
+        config = self.out / _CONFIG
         if run != progress.run or (config.exists() and config.read_bytes() != progress.config.encode()):
-            raise ConfigError(
-                f"{self.out} holds another head than that of {self.work}; move it, or choose a new folder"
-            )
+            way_out = "move it, or choose a new folder"
+            raise ConfigError(f"{self.out} holds another head than that of {self.work}; {way_out}")
 
     def published(self, progress: Progress) -> dict[str, Tensor] | None:
-        """The head's tensors, unless it is absent or damaged. Refuses a folder that holds some other head."""
+        """Read the head's tensors, unless they are absent or damaged. Refuses a folder that holds some other head."""
         self._require_own(progress)
         with suppress(OSError, safetensors.SafetensorError):
             return safetensors.torch.load((self.out / _WEIGHTS).read_bytes()) if (self.out / _CONFIG).exists() else None
         return None
 
     def publish(self, progress: Progress, tensors: Mapping[str, Tensor]) -> None:
-        """A run's config never changes, so after the first time one rename replaces the head."""
+        """Write the head. A run's config never changes, so after the first time one rename replaces the head."""
         self._require_own(progress)
         dtype = getattr(torch, json.loads(progress.config)["dtype"])
         stored = {

@@ -19,7 +19,7 @@ from forerun.training.train.loss import cross_entropy
 logger = logging.getLogger("forerun")
 
 _USUAL_VOCABULARY = 32_000
-_OUTGROWN = 0.03  # of the tokens
+_OUTGROWN = 0.03  # a resumed run warns if a new draft vocabulary would cover this much more of the tokens
 
 
 class _Fusion(nn.Module):
@@ -49,20 +49,21 @@ class _Fusion(nn.Module):
 
 
 def _decoder(setup: TrainingSetup, model_type: str, layers: int) -> dict[str, Any]:
-    options, (vocab_size, width), depth = setup.options, setup.embedding.shape, setup.num_speculative_tokens
+    vocab_size, width = setup.embedding.shape
+    depth = setup.num_speculative_tokens
     heads = math.gcd(width, getattr(setup.target_config, "num_attention_heads", 1))
-    # With a window no longer than the training text, a longer request shows it no distance that it has not seen.
-    window = options.sliding_window or max(-(-setup.typical_length // 32) * 32, depth + 1)
+    # With a window no longer than the training text, a longer request shows the head no distance that is new.
+    window = setup.options.sliding_window or max(math.ceil(setup.typical_length / 32) * 32, depth + 1)
     if window <= depth:
         raise ConfigError(f"sliding_window must exceed num_speculative_tokens, {depth}; raise it")
     return {
         "model_type": model_type,
         "vocab_size": vocab_size,
         "hidden_size": width,
-        "intermediate_size": options.intermediate_size or -(-width // 6) * 16,
+        "intermediate_size": setup.options.intermediate_size or math.ceil(width / 6) * 16,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": heads,  # all that it knows of the newest token comes through the values
+        "num_key_value_heads": heads,  # all that the head knows of the newest token comes through the values
         "head_dim": -(-width // heads // 2) * 2,
         "hidden_act": "silu",
         "attention_bias": True,
@@ -78,28 +79,30 @@ def _decoder(setup: TrainingSetup, model_type: str, layers: int) -> dict[str, An
 
 
 def _commonest(setup: TrainingSetup) -> Tensor:
-    """Ascending ids. The default number makes the output layer cost about what a decoder layer does."""
+    """The draft vocabulary's ids, ascending. By default the output layer then costs about what a decoder layer does."""
     vocab_size, width = setup.output.shape
     size = setup.options.draft_vocab_size or min(1 << (16 * width).bit_length() - 1, _USUAL_VOCABULARY, vocab_size)
     if size > vocab_size:
         raise ConfigError(f"draft_vocab_size exceeds the model's vocabulary of {vocab_size}; lower it")
-    # Stable, as among tokens that were seen equally often, the one with the lower id is usually the commoner.
+    # The sort is stable, as among tokens that were seen equally often, the lower id is usually the commoner.
     return setup.token_counts.sort(descending=True, stable=True).indices[:size].sort().values.cpu()
 
 
 class TrainableHead(nn.Module):
-    """`fc`, `layers`, `norm` and a frozen output layer over the commonest tokens. Its options are `TrainerOptions`."""
+    """A draft head, shaped by `TrainerOptions`: `fc`, `layers`, `norm`, and a frozen output layer of common tokens."""
 
     d2t: Tensor
     t2d: Tensor
 
     def __init__(self, setup: TrainingSetup, model_type: str, layer_inputs: Sequence[int]) -> None:
-        """`model_type` is "llama", or "qwen3" for norms of queries and keys. Each layer attends from so wide a row."""
+        """`model_type` is "llama", or "qwen3" to norm queries and keys. `layer_inputs` are the layers' input widths."""
         super().__init__()
-        self._setup, self._decoder = setup, _decoder(setup, model_type, len(layer_inputs))
-        config, ids, sample = HeadConfig.model_validate(self._decoder), _commonest(setup), setup.sample
+        self._setup = setup
+        self._decoder = _decoder(setup, model_type, len(layer_inputs))
+        config = HeadConfig.model_validate(self._decoder)
+        ids = _commonest(setup)
         self.window: int = self._decoder["sliding_window"]
-        self.fc = _Fusion(sample.hidden[sample.supervised], config.hidden_size)
+        self.fc = _Fusion(setup.sample.hidden[setup.sample.supervised], config.hidden_size)
         layers = nn.ModuleList(TrainableLayer(config, inputs) for inputs in layer_inputs)
         self.layers = cast(Sequence[TrainableLayer], layers)
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -119,10 +122,8 @@ class TrainableHead(nn.Module):
             old, new = (float(counts[one.cpu()].sum() / counts.sum()) for one in (kept, self.t2d))
             if old < new - _OUTGROWN:
                 logger.warning(
-                    "the head keeps the vocabulary of its first run, which covers %.0f%% of the store's tokens where a "
-                    "new one would cover %.0f%%; to get that, train into a new folder with --init",
-                    100 * old,
-                    100 * new,
+                    f"the head keeps the vocabulary of its first run, which covers {old:.0%} of the store's tokens "
+                    f"where a new one would cover {new:.0%}; to get that, train into a new folder with --init"
                 )
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
@@ -147,7 +148,7 @@ class TrainableHead(nn.Module):
         return Attempt((losses * shares).sum() / shares.sum().clamp(min=1e-6), batch.anchors, ids[best].view_as(rows))
 
     def config(self, algorithm: str, architecture: str, **keys: Any) -> dict[str, Any]:
-        """A config.json in the speculators layout, with the method's own `keys`."""
+        """Return a config.json in the speculators layout, with the method's own `keys`."""
         setup = self._setup
         usage = {
             "algorithm": algorithm,
@@ -166,7 +167,7 @@ class TrainableHead(nn.Module):
 
 
 def _evened(rows: Tensor) -> Tensor:
-    """An output layer that can give the same distributions, and whose directions differ less in strength."""
+    """Partly whiten an output layer: it can give the same distributions, but its directions differ less in strength."""
     rows = rows - rows.mean(0)
     strengths, directions = torch.linalg.eigh(rows.T.double() @ rows.double())
     gains = (strengths / strengths.mean()).clamp(min=1e-3) ** -0.25

@@ -24,36 +24,33 @@ def linear(inputs: int, outputs: int, bias: bool = False, gain: float = 1.0) -> 
 
 
 class TrainableLayer(nn.Module):
-    """Made by `TrainableHead`. A is the number of drafts, and S the rows that each has in this pass."""
+    """A decoder layer of a `TrainableHead`. In shapes, A is the number of drafts, and S each one's rows in a pass."""
 
     def __init__(self, config: HeadConfig, inputs: int) -> None:
         super().__init__()
-        width, inner, dim, eps = config.hidden_size, config.intermediate_size, config.head_dim, config.rms_norm_eps
-        self._heads, self._dim, self._theta = config.num_attention_heads, dim, config.rope_parameters["rope_theta"]
-        attended, norms = self._heads * dim, ("q_norm", "k_norm") if config.model_type == "qwen3" else ()
-        self.input_layernorm, self.post_attention_layernorm = nn.RMSNorm(width, eps), nn.RMSNorm(width, eps)
-        self.self_attn = nn.ModuleDict(
-            {f"{name}_proj": linear(inputs, attended, True, 1 if name == "v" else 0.5) for name in "qkv"}
-            | {"o_proj": linear(attended, width, True)}
-            | {name: nn.RMSNorm(dim, eps) for name in norms}
-        )
-        self.mlp = nn.ModuleDict(
-            {
-                "gate_proj": linear(width, inner),
-                "up_proj": linear(width, inner),
-                "down_proj": linear(inner, width, gain=0.3),
-            }
-        )
+        self._heads, self._dim = config.num_attention_heads, config.head_dim
+        self._theta = config.rope_parameters["rope_theta"]
+        width, inner, attended = config.hidden_size, config.intermediate_size, self._heads * self._dim
+        self.input_layernorm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.post_attention_layernorm = nn.RMSNorm(width, config.rms_norm_eps)
+        gains = {"q_proj": 0.5, "k_proj": 0.5, "v_proj": 1.0}
+        self.self_attn = nn.ModuleDict({name: linear(inputs, attended, True, gain) for name, gain in gains.items()})
+        self.self_attn["o_proj"] = linear(attended, width, True)
+        if config.model_type == "qwen3":
+            self.self_attn.update({name: nn.RMSNorm(self._dim, config.rms_norm_eps) for name in ("q_norm", "k_norm")})
+        self.mlp = nn.ModuleDict({"gate_proj": linear(width, inner), "up_proj": linear(width, inner)})
+        self.mlp["down_proj"] = linear(inner, width, gain=0.3)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         frequencies = self._theta ** -(torch.arange(0, self._dim, 2, device=x.device) / self._dim)
         angles = positions[..., None, None] * frequencies
-        cos, sin, (first, second) = angles.cos(), angles.sin(), x.chunk(2, -1)
+        cos, sin = angles.cos(), angles.sin()
+        first, second = x.chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
     @torch.no_grad()
     def look_back(self, distances: Sequence[int | None], strength: float) -> None:
-        """Start each attention head in turn attending to the key so far behind its query, or with None to any.
+        """Initialise the attention heads, in turn, to attend to the key at each of `distances`, or for None to any key.
 
         `strength` is the size of the biases that do it. A draft head sees the newest token only through attention, and
         would spend much of a short run finding it.
@@ -73,7 +70,7 @@ class TrainableLayer(nn.Module):
         return self._rotate(heads, positions)
 
     def keys_and_values(self, x: Tensor, positions: Tensor) -> KeysAndValues:
-        """Of [..., inputs] rows that have been normed."""
+        """Project normed [..., inputs] rows to their rotated keys and their values."""
         return self._project("k", x, positions), self.self_attn["v_proj"](x).unflatten(-1, (self._heads, -1))
 
     def attend(
@@ -91,7 +88,8 @@ class TrainableLayer(nn.Module):
         They see the `context` of the last `reach` rows before their anchor, and all of their draft's `own` [A, n, ...].
         """
         queries = (self._project("q", x, positions) * self._dim**-0.5).permute(2, 0, 1, 3)  # [heads, A, S, head_dim]
-        anchors, starts = batch.anchors, [0, *accumulate(batch.lengths)]
+        anchors = batch.anchors
+        starts = [0, *accumulate(batch.lengths)]
         counts = torch.searchsorted(anchors, torch.tensor(starts, device=anchors.device)).diff().tolist()
         keys, values = (one.transpose(0, 1).split(batch.lengths, 1) for one in context)
         own_scores = torch.einsum("hasd,akhd->hask", queries, own[0]) if own else queries[..., :0]
@@ -106,14 +104,12 @@ class TrainableLayer(nn.Module):
             own_weights.append(weights[1])
         attended = torch.cat(results, 1).unflatten(1, x.shape[:2]).permute(1, 2, 0, 3)
         if own:
-            attended = attended + torch.einsum(
-                "hask,akhd->ashd", torch.cat(own_weights, 1).unflatten(1, x.shape[:2]), own[1]
-            )
+            on_own = torch.cat(own_weights, 1).unflatten(1, x.shape[:2])
+            attended = attended + torch.einsum("hask,akhd->ashd", on_own, own[1])
         return self.self_attn["o_proj"](attended.flatten(2))
 
     def feed_forward(self, residual: Tensor, attended: Tensor) -> Tensor:
-        """Their sum, plus the MLP of its norm."""
+        """Add the attention's output to the residual, and then add the MLP of that sum's norm."""
         normed = self.post_attention_layernorm(total := residual + attended)
-        return total + self.mlp["down_proj"](
-            functional.silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
-        )
+        gated = functional.silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
+        return total + self.mlp["down_proj"](gated)

@@ -1,6 +1,5 @@
 """The training loop: steps, evaluations, checkpoints and publication, until the run's minutes or steps are spent."""
 
-import dataclasses
 import math
 import signal
 import sys
@@ -8,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from tqdm import tqdm
@@ -25,15 +24,16 @@ from forerun.training.train.training_data import TrainingData
 
 _WARM_UP_STEPS = 8
 _DECAYING = 0.8  # the last part of a run, over which the learning rate falls to 0
-_EVALUATIONS, _EVALUATION_SECONDS = 6, 600  # at least so many in a run, and so often
+_EVALUATIONS, _EVALUATION_SECONDS = 6, 600  # a run is evaluated at least this many times, and at least this often
 _CHECKPOINT_SECONDS = 60
-_DIVERGED = 2  # times the loss at the very start
+_DIVERGED = 2  # a loss above this many times the very first one, plus 1, has diverged
 
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits for its end, so that no checkpoint holds half a step."""
-    on_main, caught = threading.current_thread() is threading.main_thread(), list[int]()
+    """Delay Ctrl-C and SIGTERM until the block ends, so that no checkpoint holds half a step."""
+    caught: list[int] = []
+    on_main = threading.current_thread() is threading.main_thread()
     kinds = [kind for kind in (signal.SIGINT, signal.SIGTERM) if on_main and callable(signal.getsignal(kind))]
     before = {kind: signal.signal(kind, lambda number, _: caught.append(number)) for kind in kinds}
     try:
@@ -47,6 +47,8 @@ def _uninterrupted() -> Iterator[None]:
 
 @dataclass
 class Loop:
+    """One training run, new or resumed."""
+
     options: TrainOptions
     data: TrainingData
     trainer: Trainer
@@ -84,7 +86,7 @@ class Loop:
             self.optimiser.step(options.learning_rate * share)
             progress.step, progress.run_steps = progress.step + 1, progress.run_steps + 1
             progress.tokens += sum(len(one.final) for one in examples)
-            progress.cursor = dataclasses.replace(cursor)
+            progress.cursor = replace(cursor)
         self._losses.append(value)
         self.bar.set_postfix_str(f"step {progress.step}, epoch {cursor.epoch + 1}, loss {value:.3f}", False)
 
@@ -112,7 +114,7 @@ class Loop:
         self.checkpointer.save(self.progress, module=self.trainer.module.state_dict(), optimiser=self.optimiser.state())
 
     def _diverged(self, loss: float) -> ConfigError:
-        """Such weights never recover, so the next run must not resume from them."""
+        """Go back to the published head, as diverged weights never recover, and return the error to raise."""
         if (published := self.checkpointer.published(self.progress)) is None:
             self.checkpointer.forget()
         else:
@@ -134,38 +136,39 @@ class Loop:
             latest = {name: tensor.clone() for name, tensor in module.state_dict().items()}
             module.load_state_dict(published)
             found = self._measure()
-            progress.best = dataclasses.replace(
+            progress.best = replace(
                 best or found, loss=found.loss, tokens_per_pass=found.tokens_per_pass, acceptance=found.acceptance
             )
             module.load_state_dict(latest)
         self._evaluate()
         self._save()
 
-    def _go_on(self) -> None:
-        progress, cursor, clock = self.progress, dataclasses.replace(self.progress.cursor), time.monotonic()
+    def _train(self) -> None:
+        cursor = replace(self.progress.cursor)
         batches = grouped(self.data.corpus.stream(self.options.seed, cursor), self.options.batch_tokens)
-        evaluated, saved, interval = clock, clock, float(_CHECKPOINT_SECONDS)
-        while (stage := int(self._done * _EVALUATIONS)) < _EVALUATIONS:
+        evaluated = saved = clock = time.monotonic()
+        interval: float = _CHECKPOINT_SECONDS
+        while (evaluations := int(self._done * _EVALUATIONS)) < _EVALUATIONS:
             self._step(next(batches), cursor)
             before, clock = clock, time.monotonic()
-            progress.seconds += clock - before
-            progress.run_seconds += clock - before
+            self.progress.seconds += clock - before
+            self.progress.run_seconds += clock - before
             self.bar.update(min(self._done, 1) - self.bar.n)
             if self._done >= 1:
                 return
-            if due := int(self._done * _EVALUATIONS) > stage or clock - evaluated > _EVALUATION_SECONDS:
+            if due := int(self._done * _EVALUATIONS) > evaluations or clock - evaluated > _EVALUATION_SECONDS:
                 self._publish_if_best()
                 evaluated = clock
             if due or clock - saved > interval:
                 saved = time.monotonic()
                 self._save()
-                interval = max(_CHECKPOINT_SECONDS, 20 * (time.monotonic() - saved))  # a large one takes a while
+                interval = max(_CHECKPOINT_SECONDS, 20 * (time.monotonic() - saved))  # a large head saves slowly
 
     def run(self) -> Evaluation:
-        """Returns the figures of the head that is published."""
+        """Train, and return the evaluation of the head that is published."""
         self._begin()
         try:
-            self._go_on()
+            self._train()
             self._publish_if_best()
         except KeyboardInterrupt:
             self._save()

@@ -9,7 +9,7 @@ _CHUNK_NUMBERS = {"cpu": 1 << 20, "cuda": 1 << 27}  # logits at a time: a CPU's 
 
 
 def _shortlist(mass: Tensor) -> tuple[Tensor, Tensor]:
-    """A random part of the vocabulary that favours what the labels hold, with each token's chance to be in it."""
+    """Sample part of the vocabulary, favouring tokens with much `mass`. Returns the tokens and each one's chance."""
     chances = (mass / mass.topk(_SHORTLIST // 2).values[-1].clamp(min=1e-12)).clamp(_SHORTLIST / 4 / len(mass), 1)
     kept = (torch.rand_like(chances) < chances).nonzero()[:, 0]
     return kept, chances[kept]
@@ -23,16 +23,20 @@ def cross_entropy(
     The gradient is worked out while each chunk of logits is at hand, so that none need be kept.
     """
     with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
-        kept, offsets = torch.arange(len(weight), device=weight.device), weight.new_zeros(len(weight))
+        kept = torch.arange(len(weight), device=weight.device)
+        offsets = weight.new_zeros(len(weight))
         if training and len(weight) > _SHORTLIST:
             kept, chances = _shortlist(wanted.mean(0))
-            wanted, weight, offsets = functional.normalize(wanted[:, kept] / chances, 1), weight[kept], -chances.log()
-        size, losses, best, slopes = max(_CHUNK_NUMBERS[states.device.type] // len(weight), 64), [], [], []
+            wanted = functional.normalize(wanted[:, kept] / chances, 1)
+            weight, offsets = weight[kept], -chances.log()
+        size = max(_CHUNK_NUMBERS[states.device.type] // len(weight), 64)
+        losses, best, slopes = [], [], []
         for part, rows in zip(states.float().split(size), labels.split(size), strict=True):
-            logprobs, own = torch.addmm(offsets, part, weight.T).log_softmax(1), wanted[rows]
+            logprobs = torch.addmm(offsets, part, weight.T).log_softmax(1)
+            own = wanted[rows]
             losses.append(-torch.linalg.vecdot(logprobs, own))
             best.append(logprobs.max(1).indices)
             if training:
                 slopes.append(logprobs.exp_().sub_(own) @ weight)
-    carrier = ((states - states.detach()) * torch.cat(slopes)).sum(1) if training else 0  # it is 0, with that gradient
+    carrier = ((states - states.detach()) * torch.cat(slopes)).sum(1) if training else 0  # 0, with `slopes` as gradient
     return torch.cat(losses) + carrier, kept[torch.cat(best)]

@@ -12,6 +12,8 @@ from forerun.core.errors import ConfigError
 
 @dataclass(frozen=True)
 class Evaluation:
+    """How well a head drafted held-out text at one step of its training."""
+
     step: int
     seconds: float  # of training so far, over all runs
     tokens: int  # supervised ones that were trained on, repeats included
@@ -30,14 +32,13 @@ class Evaluation:
 
 
 def _passes(batch: TrainingBatch, attempt: Attempt, depth: int) -> Iterator[tuple[int, int]]:
-    """The tokens that each accepts and emits."""
-    if attempt.drafts.shape != (len(attempt.anchors), depth):
-        raise ConfigError(
-            f"the trainer's drafts must have {depth} tokens for each anchor, not {list(attempt.drafts.shape)}"
-        )
+    """Yield, for each pass that the engine would make, how many tokens it accepts and how many it emits."""
+    if (shape := list(attempt.drafts.shape)) != [len(attempt.anchors), depth]:
+        raise ConfigError(f"the trainer's drafts must have {depth} tokens for each anchor, not {shape}")
     rows, valid = batch.ahead(attempt.anchors, depth)
     right = ((attempt.drafts == batch.tokens.roll(-1)[rows]) & valid).cumprod(1).sum(1)
-    accepted, supervised = dict(zip(attempt.anchors.tolist(), right.tolist(), strict=True)), batch.supervised.tolist()
+    accepted = dict(zip(attempt.anchors.tolist(), right.tolist(), strict=True))
+    supervised = batch.supervised.tolist()
     row = 1
     while row < len(supervised):
         emitted = 1
@@ -50,12 +51,15 @@ def _passes(batch: TrainingBatch, attempt: Attempt, depth: int) -> Iterator[tupl
 
 @torch.no_grad()
 def measure(trainer: Trainer, batches: Iterable[TrainingBatch], depth: int) -> tuple[float, float, tuple[float, ...]]:
-    """The last three fields of an `Evaluation`."""
+    """Return the `loss`, `tokens_per_pass` and `acceptance` of an `Evaluation`."""
     trainer.module.eval()
-    counts, emitted, loss, anchors = Counter[int](), 0, 0.0, 0
+    counts = Counter[int]()  # by depth: the passes that accept at least that many tokens
+    emitted = anchors = 0
+    loss = 0.0
     for batch in batches:
         attempt = trainer.attempt(batch)
-        loss, anchors = loss + float(attempt.loss) * len(attempt.anchors), anchors + len(attempt.anchors)
+        loss += float(attempt.loss) * len(attempt.anchors)
+        anchors += len(attempt.anchors)
         for accepted, tokens in _passes(batch, attempt, depth):
             counts.update(range(accepted + 1))
             emitted += tokens

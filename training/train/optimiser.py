@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 _MOMENTUM, _DECAY = 0.9, 0.05
-_ITERATIONS, _POLYNOMIAL = 5, (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
 _ADAM_SIZE = 0.2  # the usual size of AdamW's updates, so that one learning rate serves both
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:
-    """Roughly the same with all of its singular values at 1, by Newton-Schulz iteration."""
-    tall, (a, b, c) = matrix.shape[0] > matrix.shape[1], _POLYNOMIAL
+    """Bring all of a matrix's singular values near 1, by Newton-Schulz iteration."""
+    a, b, c = 3.4445, -4.7750, 2.0315  # the coefficients of Muon's polynomial
+    tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix).to(torch.bfloat16 if matrix.is_cuda else torch.float32)
     x = x / (x.norm() + 1e-12)
     for _ in range(_ITERATIONS):
@@ -25,6 +26,8 @@ def _orthogonal(matrix: Tensor) -> Tensor:
 
 
 class Optimiser:
+    """Updates a module's matrices with Muon, and its embeddings and other parameters with AdamW."""
+
     def __init__(self, module: nn.Module) -> None:
         tables = {one.weight for one in module.modules() if isinstance(one, nn.Embedding)}
         self._all = [one for one in module.parameters() if one.requires_grad]

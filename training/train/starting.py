@@ -32,8 +32,10 @@ _SAMPLE_TOKENS = 2048
 
 @dataclass(frozen=True)
 class TrainResult:
+    """The evaluations that `train` returns."""
+
     best: Evaluation  # of the head that is published
-    history: list[Evaluation]  # earlier runs' too
+    history: list[Evaluation]  # including those of earlier runs
 
 
 def _setup(options: TrainOptions, teacher: Teacher, data: TrainingData, progress: Progress) -> TrainingSetup:
@@ -53,7 +55,7 @@ def _setup(options: TrainOptions, teacher: Teacher, data: TrainingData, progress
 
 
 def _start_from(head: str, module: torch.nn.Module, config: dict[str, Any]) -> None:
-    """What is frozen is left as it is, as it follows the new target and features."""
+    """Load another head's trained weights. Frozen tensors are not loaded, as they follow the new target and store."""
     files = Files(head, None, "config.json")
     for key, layers in files.config_json().items():
         if key.endswith("layer_ids") and config.get(key, layers) != layers:
@@ -83,20 +85,15 @@ def _config(choice: Choice, trainer: Trainer, teacher: Teacher, progress: Progre
 
 
 def _prepare(
-    options: TrainOptions,
-    choice: Choice,
-    teacher: Teacher,
-    use_tqdm: bool,
-    stack: ExitStack,
-    checkpointer: Checkpointer,
+    options: TrainOptions, choice: Choice, teacher: Teacher, verbose: bool, stack: ExitStack, checkpointer: Checkpointer
 ) -> Loop:
-    (progress, states), init = checkpointer.restore(), str(options.init) if options.init else None
+    progress, states = checkpointer.restore()
+    init = str(options.init) if options.init else None
     if progress and (difference := teacher.identity.difference(progress.target)):
         raise checkpointer.refuse(f"is for {progress.target.name!r}, with {difference} than the model has")
-    bar = stack.enter_context(progress_bar("Training", use_tqdm))
-    data = TrainingData(
-        options, teacher, bool(choice.registration.plugin.taps(teacher.num_layers)), lambda: bar.update(0)
-    )
+    bar = stack.enter_context(progress_bar("Training", verbose))
+    needs_taps = bool(choice.registration.plugin.taps(teacher.num_layers))
+    data = TrainingData(options, teacher, needs_taps, bar)
     progress = progress or Progress(teacher.identity, data.corpus.typical_length, init)
     data.seed(str(options.seed))
     trainer: Trainer = choice.build(_setup(options, teacher, data, progress))
@@ -133,19 +130,11 @@ def train(
 
 def train_with(settings: Settings, options: TrainOptions, plugins: Iterable[object], use_tqdm: bool) -> TrainResult:
     choice = Registry(plugins).find("trainer", options.method, "method to train").choose(options.options)
-    checkpointer, device = (
-        Checkpointer(options.out, options.checkpoint_dir),
-        hardware.choose_device(settings.device, "auto"),
-    )
+    checkpointer = Checkpointer(options.out, options.checkpoint_dir)
+    device = hardware.choose_device(settings.device, "auto")
     # The caller's autograd state and random numbers neither matter nor change.
-    dice = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    with (
-        checkpointer.alone(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        hardware.current(device),
-        dice,
-        ExitStack() as stack,
-    ):
+    with checkpointer.locked(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
+        stack.enter_context(hardware.current(device))
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         loop = _prepare(options, choice, Teacher.load(settings), use_tqdm, stack, checkpointer)
         return TrainResult(loop.run(), loop.progress.history)

@@ -1,4 +1,4 @@
-"""All that training needs of the target. The rest of it is let go."""
+"""Loads the target model for training, and frees all of it but the few parts that training needs."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,8 +13,10 @@ from forerun.core.registry.plugin_set import load_target
 
 @dataclass(frozen=True)
 class Teacher:
+    """The target's embedding, output layer and description."""
+
     identity: ModelIdentity
-    config: Any  # transformers', of its text model
+    config: Any  # the transformers config of its text model
     num_layers: int
     embedding: Tensor  # [V, H], as are the output layer's weights
     output: Tensor
