@@ -1,11 +1,14 @@
-"""The errors that bad input raises, and the helpers that word them."""
+"""The errors that bad input raises, the helpers that word them, and the logger for warnings."""
 
 import difflib
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
+
+logger = logging.getLogger("forerun")  # for all of forerun's warnings
 
 KeyPath: TypeAlias = tuple[str | int, ...]  # the keys and list indices that lead to a value in nested tables
 

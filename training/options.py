@@ -33,13 +33,13 @@ class CollectOptions(_Options):
         default=None,
         description=f"How long to go on. Default: until the prompts end, or {DEFAULT_MINUTES:g} without any.",
     )
-    max_size: ByteSize = Field(default="20GB", gt=0, validate_default=True, description="Of the whole store.")
-    feature_dtype: FeatureDtype = Field(default="bfloat16", description="Of what is stored.")
+    max_size: ByteSize = Field(default="20GB", gt=0, validate_default=True, description="The store's limit.")
+    feature_dtype: FeatureDtype = Field(default="bfloat16", description="The stored states' precision.")
     max_tokens: Whole = Field(default=256, ge=1, description="Most tokens in a reply.")
     temperature: float | None = Field(
-        default=None, ge=0, allow_inf_nan=False, description="Of the replies. Default: 0 for half, 0.7 for the rest."
+        default=None, ge=0, allow_inf_nan=False, description="For sampling. Default: 0 for half, 0.7 for the rest."
     )
-    seed: Whole = Field(default=0, ge=0, lt=2**32, description="Of the prompts and the replies.")
+    seed: Whole = Field(default=0, ge=0, lt=2**32, description="Fixes the prompts and the replies.")
 
 
 class TrainOptions(_Options):
@@ -53,16 +53,16 @@ class TrainOptions(_Options):
     num_speculative_tokens: Whole = Field(default=3, ge=1, le=64, description="The depth of draft to train for.")
     options: dict[str, Any] = Field(default_factory=dict, description="The method's own; `forerun plugins` lists them.")
     layer_ids: _Layers | None = Field(
-        default=None, min_length=1, description="Read this of the stored layers. Default: all."
+        default=None, min_length=1, description="Train on this stored layer. Default: all."
     )
     held_out: Path | None = Field(default=None, description="A store to measure on. Default: a part of --features.")
     init: str | Path | None = Field(default=None, description="Start from this head, such as one for earlier weights.")
-    learning_rate: _Positive = Field(default=0.01, description="At its peak.")
+    learning_rate: _Positive = Field(default=0.01, description="The peak learning rate.")
     batch_tokens: Whole = Field(default=2048, ge=1, description="Supervised tokens in a step.")
     max_length: Whole = Field(default=2048, ge=8, description="Longer sequences are trained on in pieces.")
-    seed: Whole = Field(default=0, ge=0, lt=2**32, description="Of the first weights and the order of the data.")
+    seed: Whole = Field(default=0, ge=0, lt=2**32, description="Fixes the first weights and the data's order.")
     checkpoint_dir: Path | None = Field(
-        default=None, description="For resuming. Default: beside --out, as OUT.training."
+        default=None, description="The folder to resume from. Default: beside --out, as OUT.training."
     )
 
 

@@ -1,7 +1,6 @@
 """An engine's settings, from keywords or flags, then the environment, then a config file."""
 
 import difflib
-import logging
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -14,9 +13,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Pydanti
 from forerun.core.config.files import ConfigFile, read_config
 from forerun.core.config.spelling import fold, fold_keys, tidy
 from forerun.core.config.user_files import parse_json
-from forerun.core.errors import ConfigError, KeyPath, Whole, explain, key_error, under, unknown
-
-logger = logging.getLogger("forerun")
+from forerun.core.errors import ConfigError, KeyPath, Whole, explain, key_error, logger, under, unknown
 
 LogprobsMode: TypeAlias = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 _PREFIX = "FORERUN_"

@@ -1,7 +1,6 @@
 """CUDA graphs: a step's work is padded to one of a few sizes, recorded once for each, and replayed."""
 
 import gc
-import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -14,9 +13,7 @@ from torch import Tensor
 
 from forerun.core.device.host_use import HostUse
 from forerun.core.device.transfer import copy_into, upload
-from forerun.core.errors import describe
-
-logger = logging.getLogger("forerun")
+from forerun.core.errors import describe, logger
 
 _Result = TypeVar("_Result")
 _capturing = threading.Lock()  # PyTorch allows one capture at a time in a process

@@ -1,7 +1,6 @@
 """The device, its kernels and its memory."""
 
 import contextlib
-import logging
 import math
 from pathlib import Path
 
@@ -9,12 +8,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from forerun.core.errors import ModelError, setting_error
+from forerun.core.errors import ModelError, logger, setting_error
 from forerun.kernels.interface import Kernels
 from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.reference import ReferenceKernels
-
-logger = logging.getLogger("forerun")
 
 
 def choose_device(name: str, kernels: str) -> torch.device:

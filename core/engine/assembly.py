@@ -62,11 +62,14 @@ class _Builder:
 
     def _demand(self) -> tuple[Demand, int]:
         """Return the sizes of the largest step, and `DraftPolicy.seeded_nodes`."""
-        model, acceptor, fixed = self.target.model, self.plugins.acceptor, self.plugins.fixed_nodes
+        model = self.target.model
+        acceptor, fixed = self.plugins.acceptor, self.plugins.fixed_nodes
         slots = self.settings.max_num_seqs
         rows = min(model.max_rows, self.settings.max_num_batched_tokens)  # a shared model may have room for more
-        nodes = min(fixed or max((one.most for one in self.plugins.members), default=0), rows - 1, model.max_context)
-        sampled = any(one.needs.probs for one in self.plugins.members)
+        nodes = min(
+            fixed or max((one.max_nodes for one in self.plugins.proposers), default=0), rows - 1, model.max_context
+        )
+        sampled = any(one.needs.probs for one in self.plugins.proposers)
         replays = acceptor.follows_picks or (acceptor.follows_unsampled and not sampled)
         seeded = 0 if replays else nodes if fixed else min(nodes, _SEEDED_NODES)
         step_nodes = slots * nodes if fixed else min(slots * nodes, STEP_NODES + slots * seeded)
@@ -78,8 +81,8 @@ class _Builder:
         self, demand: Demand, context: int, blocks: BlockTable, sampler: DraftSampler, counters: SpecDecodeCounters
     ) -> Speculator:
         runners = []
-        for loaded in self.plugins.members if demand.nodes else ():
-            nodes = min(loaded.most, demand.nodes)
+        for loaded in self.plugins.proposers if demand.nodes else ():
+            nodes = min(loaded.max_nodes, demand.nodes)
             reach = loaded.method.reach(loaded.needs.max_context, context)
             on_device = None
             if isinstance(loaded.proposer, TensorProposer):
@@ -112,10 +115,11 @@ class _Builder:
         return Speculator(runners, budget, self.plugins.chains)
 
     def _model_runner(self, demand: Demand, blocks: BlockTable, probs: Tensor) -> ModelRunner:
-        model, kernels, plugins = self.target.model, self.target.kernels, self.plugins
+        model, kernels = self.target.model, self.target.kernels
+        plugins = self.plugins
         kv = PagedKV(model.kv_layers, blocks, kernels)
         sampler = Sampler(demand.logit_rows, model.vocab_size, kernels)
-        taps = [*(one.needs.taps for one in plugins.members), *(one.taps for one in plugins.observers.values())]
+        taps = [*(one.needs.taps for one in plugins.proposers), *(one.taps for one in plugins.observers.values())]
         return ModelRunner(
             model=model.causal_lm,
             kernels=kernels,
@@ -130,8 +134,9 @@ class _Builder:
         )
 
     def build(self, cleanup: ExitStack) -> EngineCore:
-        settings, model, kernels = self.settings, self.target.model, self.target.kernels
-        proposers, acceptor = self.plugins.members, self.plugins.acceptor
+        settings = self.settings
+        model, kernels = self.target.model, self.target.kernels
+        proposers, acceptor = self.plugins.proposers, self.plugins.acceptor
         demand, seeded = self._demand()
         layers = (model.kv_layers, *(one.needs.kv_layers for one in proposers))
         token_bytes = sum(bytes_per_token(kv, kernels) for kv in layers)
@@ -191,6 +196,8 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
         setup = make_setup(settings, target, registry)
         plugins = start_plugins(setup, target, selection, watchers, cleanup)
         builder = _Builder(settings, target, plugins, setup, max(hardware.used_bytes(device) - before, 0))
-        if settings.warm_up and (learners := {one.name: one.proposer for one in plugins.members if one.needs.warm_up}):
+        if settings.warm_up and (
+            learners := {one.name: one.proposer for one in plugins.proposers if one.needs.warm_up}
+        ):
             warm_up.teach(learners, target, settings.cache_dir, builder.write_warm_up)
         return builder.build(cleanup)

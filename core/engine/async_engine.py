@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import logging
 import queue
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
@@ -15,10 +14,8 @@ from forerun.core.api.outputs import EngineStats, RequestOutput
 from forerun.core.api.params import SamplingParams
 from forerun.core.config.settings import Settings
 from forerun.core.engine.engine import Engine, engine_on
-from forerun.core.errors import EngineDeadError, describe
+from forerun.core.errors import EngineDeadError, describe, logger
 from forerun.core.scheduler.input_processor import Prompt
-
-logger = logging.getLogger("forerun")
 
 _Result = TypeVar("_Result")
 

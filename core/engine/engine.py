@@ -1,6 +1,5 @@
 """The engine, for programs that own their loop."""
 
-import logging
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,14 +14,12 @@ from forerun.core.config.settings import Settings, load_settings
 from forerun.core.device import hardware
 from forerun.core.engine.assembly import assemble
 from forerun.core.engine.core import EngineCore
-from forerun.core.errors import ForerunError, RequestError
+from forerun.core.errors import ForerunError, RequestError, logger
 from forerun.core.registry.plugin_set import Target
 from forerun.core.scheduler.commit import finish
 from forerun.core.scheduler.input_processor import Prompt
 from forerun.core.scheduler.request import NO_SLOT, Request
 from forerun.kernels.interface import BLOCK
-
-logger = logging.getLogger("forerun")
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """A model's config, tokenizer and weights, from files or from memory."""
 
 import hashlib
-import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +8,9 @@ from typing import Any
 
 import torch
 
-from forerun.core.errors import ModelError
+from forerun.core.errors import ModelError, logger
 from forerun.core.loader.files import DownloadError, Files, TensorReaders, failing_as
 from forerun.core.loader.tokenizer import Tokenizer
-
-logger = logging.getLogger("forerun")
 
 _NO_WEIGHTS = "a config has no weights; pass the model, or set load_format='dummy' for random ones"
 

@@ -2,7 +2,6 @@
 
 import glob
 import json
-import logging
 import sys
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
@@ -19,10 +18,8 @@ from rich.progress import track
 from safetensors import safe_open
 from torch import Tensor
 
-from forerun.core.errors import ForerunError, ModelError, describe
+from forerun.core.errors import ForerunError, ModelError, describe, logger
 from forerun.core.loader.tokenizer import Tokenizer
-
-logger = logging.getLogger("forerun")
 
 TensorReaders = dict[str, Callable[[], Tensor]]  # by name; each reads its tensor when called
 _Item = TypeVar("_Item")

@@ -1,7 +1,6 @@
 """Loads a draft head strictly: every tensor asked for must be there, and every one there must be asked for."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from forerun.core.errors import ModelError, describe, explain
+from forerun.core.errors import ModelError, describe, explain, logger
 from forerun.core.loader.checkpoint import CheckpointInfo
 from forerun.core.loader.files import failing_as
 from forerun.core.loader.identity import HEAD_KEY, ModelIdentity
@@ -21,8 +20,6 @@ from forerun.core.models.head_output import HeadOutput
 from forerun.core.models.loaded import LoadedModel, in_range
 from forerun.core.models.positions import rotary_table
 from forerun.kernels.interface import Kernels, KVShape, Rotary
-
-logger = logging.getLogger("forerun")
 
 Module = Callable[[Tensor], Tensor]
 _Parsed = TypeVar("_Parsed", bound=BaseModel)

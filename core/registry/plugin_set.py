@@ -1,7 +1,6 @@
 """Loads the target, and starts the chosen plugins on it."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from forerun.core.api.proposer import Needs, Proposer
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
-from forerun.core.errors import ConfigError, describe, key_error, setting_error
+from forerun.core.errors import ConfigError, describe, key_error, logger, setting_error
 from forerun.core.loader.checkpoint import Checkpoint, load_tokenizer, weight_dtype
 from forerun.core.loader.identity import Identifier
 from forerun.core.models.loaded import LoadedModel
@@ -26,8 +25,6 @@ from forerun.core.registry.registry import Choice, Registry
 from forerun.core.registry.selection import Method, Selection
 from forerun.core.registry.setup_backend import SetupBackend
 from forerun.kernels.interface import Kernels
-
-logger = logging.getLogger("forerun")
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class LoadedProposer:
         return isinstance(self.method.choice.options, HeadOptions)
 
     @property
-    def most(self) -> int:
+    def max_nodes(self) -> int:
         """The most nodes that the proposer is asked for."""
         return self.method.num_speculative_tokens or self.needs.max_nodes
 
@@ -67,14 +64,14 @@ class PluginSet:
 
     acceptor_name: str
     acceptor: Acceptor
-    members: tuple[LoadedProposer, ...] = ()
+    proposers: tuple[LoadedProposer, ...] = ()
     observers: dict[str, Observer] = dataclasses.field(default_factory=dict)
     fixed_nodes: int | None = None  # the size of every draft; None lets the budget set itself
     chains: bool = False  # trees are cut to their best path
 
     @property
     def trees(self) -> bool:
-        return not self.chains and (len(self.members) > 1 or any(member.needs.trees for member in self.members))
+        return not self.chains and (len(self.proposers) > 1 or any(one.needs.trees for one in self.proposers))
 
 
 def load_target(settings: Settings) -> Target:
@@ -125,7 +122,7 @@ def _checked_needs(method: Method, name: str, proposer: Proposer, model: LoadedM
 
 def _check_fit(plugin_set: PluginSet) -> None:
     """Refuse proposers whose drafts the acceptor cannot verify."""
-    acceptor, proposers = plugin_set.acceptor, plugin_set.members
+    acceptor, proposers = plugin_set.acceptor, plugin_set.proposers
     merged = len(proposers) > 1
     for one in proposers:
         with one.method.choice.blamed():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import os
 import re
 import sys
@@ -22,9 +21,7 @@ from forerun.core.api.plugin import PLUGIN_API_VERSION, Plugin, Setup
 from forerun.core.api.proposer import Proposer
 from forerun.core.api.trainer import Trainer, TrainingSetup
 from forerun.core.config.spelling import fields_of, fold, fold_keys, tidy
-from forerun.core.errors import ConfigError, ForerunError, describe, explain, key_error, unknown
-
-logger = logging.getLogger("forerun")
+from forerun.core.errors import ConfigError, ForerunError, describe, explain, key_error, logger, unknown
 
 _BASES: dict[str, type[Plugin]] = {"proposer": Proposer, "acceptor": Acceptor, "observer": Observer, "trainer": Trainer}
 _Blamed = Callable[[], AbstractContextManager[None]]

@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,11 +12,20 @@ from pydantic import BaseModel, Field, ValidationError
 
 from forerun.core.config.settings import SPECULATIVE
 from forerun.core.config.spelling import fold, fold_keys
-from forerun.core.errors import ConfigError, KeyPath, ModelError, Whole, describe, explain, key_error, under, unknown
+from forerun.core.errors import (
+    ConfigError,
+    KeyPath,
+    ModelError,
+    Whole,
+    describe,
+    explain,
+    key_error,
+    logger,
+    under,
+    unknown,
+)
 from forerun.core.loader.checkpoint import CheckpointInfo
 from forerun.core.registry.registry import Choice, Registration, Registry
-
-logger = logging.getLogger("forerun")
 
 NO_METHOD = "none"
 # vLLM's configs spell out what they leave unset: null, or false for these switches, which we do not have.

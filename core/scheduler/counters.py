@@ -1,12 +1,9 @@
 """Running counts of speculation, and of the faults of plugins."""
 
-import logging
 from collections import Counter
 
 from forerun.core.api.outputs import SpeculationStats
-from forerun.core.errors import describe
-
-logger = logging.getLogger("forerun")
+from forerun.core.errors import describe, logger
 
 
 class SpecDecodeCounters:

@@ -66,7 +66,8 @@ class PassCost:
         place = np.interp(np.log(rows), _KNOTS, np.arange(len(_KNOTS)))
         below = np.minimum(place.astype(int), len(_KNOTS) - 2)
         gradient = np.zeros((len(rows), len(mean)))
-        gradient[:, _LEVEL], gradient[each, below + 2], gradient[each, below + 3] = 1, below + 1 - place, place - below
+        gradient[:, _LEVEL] = 1
+        gradient[each, below + 2], gradient[each, below + 3] = below + 1 - place, place - below
         bend = 1 + (rows / math.exp(mean[_KNEE])) ** 2
         value = gradient @ mean + np.log(bend) / 2
         gradient[:, _KNEE] = 1 / bend - 1

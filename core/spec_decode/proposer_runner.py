@@ -1,7 +1,6 @@
 """Keeps one proposer in step with the target, and asks it for drafts."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakSet
@@ -17,6 +16,7 @@ from forerun.core.api.untrusted import REASONS
 from forerun.core.attention.draft_batch import DraftBatch, as_nodes
 from forerun.core.attention.tree import NO_DRAFT, Tree
 from forerun.core.device.transfer import integers, upload
+from forerun.core.errors import logger
 from forerun.core.scheduler.chunk_output import ChunkOutput, committed_states
 from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.request import Completion
@@ -24,8 +24,6 @@ from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
 from forerun.core.spec_decode.guarded_proposer import GuardedProposer
-
-logger = logging.getLogger("forerun")
 
 _FAIR_TRIAL = 50  # drafts
 _NEAR_ZERO = 0.08  # of the drafts; a sound head has a token accepted in half of them or more
@@ -117,9 +115,7 @@ class ProposerRunner(GuardedProposer[Completion]):
                 trees[index] = Tree(tree.tokens, tree.parents) if blind else tree
         return trees, drafts
 
-    def report_faults(
-        self, drafts: DraftBatch | None, by_chunk: Sequence[Completion] | Mapping[int, Completion]
-    ) -> None:
+    def report_faults(self, drafts: DraftBatch | None, by_chunk: Mapping[int, Completion]) -> None:
         """Report the faults that were found on the device. Call it once the drafts have been read."""
         if drafts and drafts.faults is not None:
             for index, reason in zip(drafts.chunks, drafts.faults.tolist(), strict=True):

@@ -101,7 +101,8 @@ class Speculator:
         runner, width = self.runners[number], self._widths[number]
         budget = self._budget
         stats = budget.stats[number] if budget else None
-        readers, asked, idle = [], {}, []
+        readers, asked = [], {}
+        idle = []  # (unread rows, chunk) for each decoding completion that the plan leaves out
         for index, chunk in enumerate(chunks):
             completion = chunk.completion
             if not runner.follows(completion) or (chunk.decoding and not chunk.draft_limit):
@@ -184,7 +185,7 @@ class Speculator:
         """Keep what the proposers need of a committed pass, and learn from its tokens and its time."""
         seconds = time.perf_counter() - self._drafting_ended
         if self._only:
-            self._only.report_faults(drafts, [output.chunk.completion for output in outputs])
+            self._only.report_faults(drafts, dict(enumerate(output.chunk.completion for output in outputs)))
         for index, output in enumerate(outputs):
             if self._only and output.round and output.round.draft:
                 self._only.count_draft(hit=bool(output.round.path))

@@ -1,15 +1,12 @@
 """Shows proposers some of the model's own text before any request. It is written once, and kept on disk."""
 
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from forerun.core.api.proposer import Proposer, Sample
-from forerun.core.errors import ForerunError, describe
+from forerun.core.errors import ForerunError, describe, logger
 from forerun.core.registry.plugin_set import Target
 from forerun.core.warm_up.store import SampleStore
-
-logger = logging.getLogger("forerun")
 
 Writer = Callable[[int, int], list[Sample]]  # takes the requests to run at once, and the tokens in each sample
 _SAMPLE_TOKENS = 256  # prompt included

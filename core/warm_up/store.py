@@ -1,7 +1,6 @@
 """A model's warm-up text on disk: one safetensors file, named for the format, the model and its contents."""
 
 import hashlib
-import logging
 import os
 import re
 import tempfile
@@ -16,9 +15,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from forerun.core.api.proposer import Sample
-from forerun.core.errors import describe
-
-logger = logging.getLogger("forerun")
+from forerun.core.errors import describe, logger
 
 _VERSION = 1
 _TABLES = ("sizes", "tokens", "likeliest", "probs")

@@ -1,6 +1,5 @@
 """Shares the device's memory between a step's working space and the KV cache."""
 
-import logging
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +7,8 @@ import torch
 from forerun.core.attention.kv_cache import pages_for
 from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
-from forerun.core.errors import ModelError
+from forerun.core.errors import ModelError, logger
 from forerun.kernels.interface import BLOCK
-
-logger = logging.getLogger("forerun")
 
 _GPU_SHARE = 0.9  # of all its memory
 _CPU_SHARE = 0.5  # of the memory that is free once the models are loaded

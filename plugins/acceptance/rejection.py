@@ -14,7 +14,7 @@ class Rejection(forerun.Acceptor):
     class Options(BaseModel):
         """The options of the `rejection` acceptor."""
 
-        block_verification: bool = Field(default=False, description="Judge each prefix as a whole, which accepts more.")
+        block_verification: bool = Field(default=False, description="Test each prefix as a whole, which accepts more.")
 
     lossless = follows_unsampled = capturable = True
 

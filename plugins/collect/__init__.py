@@ -21,9 +21,9 @@ class Collect(forerun.Observer):
 
         out: Any = Field(description="The store's folder; or a FeatureWriter, which is left open.")
         method: str | None = Field(default=None, description="Store the layers that this method trains on.")
-        layer_ids: list[NonNegativeInt] | None = Field(default=None, description="Or store these.")
-        max_size: ByteSize = Field(default=ByteSize(20 * 10**9), gt=0, description="Of the whole store, such as 5GB.")
-        feature_dtype: forerun.FeatureDtype = Field(default="bfloat16", description="Of what is stored.")
+        layer_ids: list[NonNegativeInt] | None = Field(default=None, description="Store these layers instead.")
+        max_size: ByteSize = Field(default=ByteSize(20 * 10**9), gt=0, description="The store's limit, such as 5GB.")
+        feature_dtype: forerun.FeatureDtype = Field(default="bfloat16", description="The stored states' precision.")
 
         @model_validator(mode="after")
         def _one_way(self) -> Self:

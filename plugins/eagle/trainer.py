@@ -27,7 +27,8 @@ class Eagle3Trainer(forerun.Trainer):
         self._layer.look_back([0, 0, None], strength=3)
 
     def attempt(self, batch: forerun.TrainingBatch) -> forerun.Attempt:
-        head, layer, anchors = self._head, self._layer, batch.anchors
+        head, layer = self._head, self._layer
+        anchors = batch.anchors
         # Row t pairs the target's states at t with token t + 1, so the row before an anchor makes its first draft.
         state = self._hidden_norm(head.fc(batch.hidden))
         x = torch.cat([layer.input_layernorm(head.embed(batch.tokens.roll(-1))), state], 1)

@@ -48,6 +48,12 @@ def test_no_folder_holds_more_than_16_source_files():
     assert {folder: count for folder, count in folders.items() if count > 16} == {}
 
 
+def test_every_class_says_what_it_is():
+    for path in (path for one in FOLDERS for path in sources(one)):
+        classes = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ClassDef))
+        assert [node.name for node in classes if not ast.get_docstring(node)] == [], path
+
+
 def test_plugins_and_examples_use_only_public_names():
     for path in sources("plugins") + [path for name in EXAMPLES for path in sources(f"examples/{name}")]:
         own = f"forerun.plugins.{path.parent.name}"

@@ -55,7 +55,9 @@ _ON_A_TEXT = (
     "{}\n\nAccording to the text, how",
 )
 _TEXT_SHARE, _TEXT_CHARACTERS = 0.2, 700
-_AT_ONCE, _TURN_TOKENS, _RANDOM_IDS = 32, 48, 8
+_AT_ONCE = 32
+_TURN_TOKENS = 48
+_RANDOM_IDS = 8
 _HOLE = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 

@@ -1,6 +1,5 @@
 """What trainable heads in the speculators layout have in common."""
 
-import logging
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -10,13 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from forerun.core.api.trainer import Attempt, TrainingBatch, TrainingSetup
-from forerun.core.errors import ConfigError
+from forerun.core.errors import ConfigError, logger
 from forerun.core.models.head_config import HeadConfig
 from forerun.core.models.positions import context_limit
 from forerun.training.train.layer import TrainableLayer, linear
 from forerun.training.train.loss import cross_entropy
-
-logger = logging.getLogger("forerun")
 
 _USUAL_VOCABULARY = 32_000
 _OUTGROWN = 0.03  # a resumed run warns if a new draft vocabulary would cover this much more of the tokens
