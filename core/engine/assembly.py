@@ -66,9 +66,8 @@ class _Builder:
         acceptor, fixed = self.plugins.acceptor, self.plugins.fixed_nodes
         slots = self.settings.max_num_seqs
         rows = min(model.max_rows, self.settings.max_num_batched_tokens)  # a shared model may have room for more
-        nodes = min(
-            fixed or max((one.max_nodes for one in self.plugins.proposers), default=0), rows - 1, model.max_context
-        )
+        wanted = fixed or max((one.max_nodes for one in self.plugins.proposers), default=0)
+        nodes = min(wanted, rows - 1, model.max_context)
         sampled = any(one.needs.probs for one in self.plugins.proposers)
         replays = acceptor.follows_picks or (acceptor.follows_unsampled and not sampled)
         seeded = 0 if replays else nodes if fixed else min(nodes, _SEEDED_NODES)
@@ -135,21 +134,20 @@ class _Builder:
 
     def build(self, cleanup: ExitStack) -> EngineCore:
         settings = self.settings
+        device = self.target.kernels.device
         model, kernels = self.target.model, self.target.kernels
         proposers, acceptor = self.plugins.proposers, self.plugins.acceptor
         demand, seeded = self._demand()
         layers = (model.kv_layers, *(one.needs.kv_layers for one in proposers))
         token_bytes = sum(bytes_per_token(kv, kernels) for kv in layers)
         lookahead = max((one.needs.lookahead for one in proposers), default=0)
-        tokens, context = size_cache(
-            settings, kernels.device, self.used, demand, model.max_context, lookahead, token_bytes
-        )
-        sized = kernels.device.type != "cpu" or settings.kv_cache_tokens or settings.gpu_memory_utilization
+        tokens, context = size_cache(settings, device, self.used, demand, model.max_context, lookahead, token_bytes)
+        sized = device.type != "cpu" or settings.kv_cache_tokens or settings.gpu_memory_utilization
         keep = None if sized else pages_for(_KEPT_BYTES // token_bytes)
-        blocks = BlockTable(pages_for(tokens), demand.requests, context + lookahead, kernels.device, keep)
+        blocks = BlockTable(pages_for(tokens), demand.requests, context + lookahead, device, keep)
 
         shape = (demand.requests if demand.sampled else 0, demand.nodes, model.vocab_size)
-        sampler = DraftSampler(kernels, hardware.zeros(shape, torch.float32, kernels.device), acceptor.follows_picks)
+        sampler = DraftSampler(kernels, hardware.zeros(shape, torch.float32, device), acceptor.follows_picks)
         counters = SpecDecodeCounters()
         speculator = self._speculator(demand, context, blocks, sampler, counters)
         running = zip(proposers, speculator.runners, strict=False)
@@ -170,7 +168,7 @@ class _Builder:
             scheduler=Scheduler(blocks, demand.requests, demand.rows, policy, prefix_cache, speculator.release),
             speculator=speculator,
             runner=self._model_runner(demand, blocks, sampler.probs),
-            head_replacer=HeadReplacer(heads, self.setup, speculator, blocks),
+            head_replacer=HeadReplacer(heads, self.setup, speculator, blocks) if heads else None,
             observers=Observers(observers),
             counters=counters,
             kv_bytes_per_token=token_bytes,
@@ -196,8 +194,7 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
         setup = make_setup(settings, target, registry)
         plugins = start_plugins(setup, target, selection, watchers, cleanup)
         builder = _Builder(settings, target, plugins, setup, max(hardware.used_bytes(device) - before, 0))
-        if settings.warm_up and (
-            learners := {one.name: one.proposer for one in plugins.proposers if one.needs.warm_up}
-        ):
+        learners = {one.name: one.proposer for one in plugins.proposers if one.needs.warm_up}
+        if learners and settings.warm_up:
             warm_up.teach(learners, target, settings.cache_dir, builder.write_warm_up)
         return builder.build(cleanup)

@@ -26,7 +26,7 @@ class EngineCore:
     scheduler: Scheduler
     speculator: Speculator
     runner: ModelRunner
-    head_replacer: HeadReplacer
+    head_replacer: HeadReplacer | None  # only with a head, as its `Setup` would keep a model from memory alive
     observers: Observers
     counters: SpecDecodeCounters
     kv_bytes_per_token: int

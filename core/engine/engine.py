@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from forerun.core.config.settings import Settings, load_settings
 from forerun.core.device import hardware
 from forerun.core.engine.assembly import assemble
 from forerun.core.engine.core import EngineCore
-from forerun.core.errors import ForerunError, RequestError, logger
+from forerun.core.errors import ConfigError, ForerunError, RequestError, logger
 from forerun.core.registry.plugin_set import Target
 from forerun.core.scheduler.commit import finish
 from forerun.core.scheduler.input_processor import Prompt
@@ -25,12 +26,8 @@ from forerun.kernels.interface import BLOCK
 @contextmanager
 def _own_torch_state() -> Iterator[None]:
     """Keep the caller's autograd and autocast from changing what we compute."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-    ):
+    no_autocast = partial(torch.autocast, enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), no_autocast("cpu"), no_autocast("cuda"):
         yield
 
 
@@ -60,19 +57,13 @@ class Engine:
     def _between_steps(self) -> Iterator[None]:
         with self._lock:
             if self._stepping:
-                raise ForerunError(
-                    "a plugin or processor cannot step, abort, change or close its engine; do so between steps"
-                )
+                problem = "a plugin or processor cannot step, abort, change or close its engine; do so between steps"
+                raise ForerunError(problem)
             self._stepping = True
             try:
                 yield
             finally:
                 self._stepping = False
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        with _own_torch_state(), hardware.current(self._core.runner.kernels.device):
-            yield
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
         """Queue a request, or raise `RequestError` and change nothing."""
@@ -91,7 +82,7 @@ class Engine:
 
     def step(self) -> list[RequestOutput]:
         """Run one pass of the model. Returns the results so far of the requests that gained tokens or finished."""
-        with self._between_steps(), self._on_device():
+        with self._between_steps(), _own_torch_state(), hardware.current(self._core.runner.kernels.device):
             outputs = self._core.step()
             requests = dict.fromkeys(output.chunk.completion.request for output in outputs if output.chunk.samples)
             with self._core.timed("commit"):
@@ -108,7 +99,9 @@ class Engine:
 
         Requests that are running finish without a head. `method` says which to replace, if there are several.
         """
-        with self._between_steps(), self._on_device():
+        with self._between_steps(), _own_torch_state(), hardware.current(self._core.runner.kernels.device):
+            if self._core.head_replacer is None:
+                raise ConfigError("this engine has no head to replace; start it with one as its speculative 'model'")
             self._core.head_replacer.replace(model, revision, method, self._core.scheduler.running)
 
     def has_unfinished_requests(self) -> bool:

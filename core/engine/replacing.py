@@ -46,8 +46,6 @@ class HeadReplacer:
 
     def replace(self, model: Any, revision: str | None, method: str | None, running: Sequence[Completion]) -> None:
         """Load and check the new head first, so that a failure changes nothing."""
-        if not self.heads:
-            raise ConfigError("this engine has no head to replace; start it with one as its speculative 'model'")
         if method is None and len(self.heads) > 1:
             raise ConfigError(f"this engine has several heads; set `method` to one of {', '.join(self.heads)}")
         if (label := next(iter(self.heads)) if method is None else fold(method)) not in self.heads:

@@ -148,12 +148,8 @@ class InputProcessor:
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
         end = min(self.max_model_len, self.kv_cache_tokens)
         wanted = params.max_tokens or max(end - prompt_length, params.min_tokens, 1)
-        limits = (
-            ("the context", "max_model_len", self.max_model_len),
-            ("the KV cache", "kv_cache_tokens", self.kv_cache_tokens),
-        )
-        for what, setting, limit in limits:
-            if prompt_length + wanted > limit:
+        for what, setting in (("the context", "max_model_len"), ("the KV cache", "kv_cache_tokens")):
+            if prompt_length + wanted > (limit := getattr(self, setting)):
                 room = limit - prompt_length
                 way_out = f"set max_tokens to at most {room}" if room > 0 else "shorten the prompt"
                 raise RequestError(

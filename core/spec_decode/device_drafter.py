@@ -22,6 +22,7 @@ from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
 from forerun.core.worker.memory import Demand
 from forerun.kernels.interface import SIZE, DraftTensors
 
+_Piece = tuple[Segment, Tensor | None]  # some of one request's rows, with their hidden states
 # The drafts, whether they were sampled, their faults as `untrusted.vet` gives them, and their confidence.
 _Drafted = tuple[DraftTensors, bool, Tensor, Tensor | None]
 
@@ -39,7 +40,7 @@ class _Unread:
     hidden: Tensor | None = None
     drafted: bool = False  # a draft has read them; they are kept in case it is asked for again
 
-    def take(self, count: int) -> tuple[Segment, Tensor | None]:
+    def take(self, count: int) -> _Piece:
         embeds = None
         hidden = None if self.hidden is None else self.hidden[:count]
         if (given := min(self.embedded - self.start, count)) > 0:
@@ -111,7 +112,7 @@ class DeviceDrafter:
             segments, ids = upload(table, self.kernels.device), upload(ids, self.kernels.device)
             self.proposer.read(self._reading(segments, ids, ids[:0], embedded))
 
-    def _passes(self, behind: Sequence[_Unread]) -> Iterator[list[tuple[Segment, Tensor | None]]]:
+    def _passes(self, behind: Sequence[_Unread]) -> Iterator[list[_Piece]]:
         pieces, room = [], self.demand.rows
         for unread in behind:
             while (count := min(len(unread.tokens) - 1, room)) > 0:
@@ -123,9 +124,7 @@ class DeviceDrafter:
         if pieces:
             yield pieces
 
-    def _stage(
-        self, pieces: Sequence[tuple[Segment, Tensor | None]], requests: int = 0, rows: int = 0
-    ) -> tuple[Tensor, Tensor, Embedded]:
+    def _stage(self, pieces: Sequence[_Piece], requests: int = 0, rows: int = 0) -> tuple[Tensor, Tensor, Embedded]:
         if states := [hidden for _, hidden in pieces if hidden is not None]:
             torch.cat(states, out=self._hidden[: sum(map(len, states))])
         return lay_out([segment for segment, _ in pieces], requests, rows)

@@ -22,6 +22,7 @@ class _Request(Protocol):
 
 
 R = TypeVar("R", bound=_Request)
+Answer = tuple[Tree, Tensor | None]  # a checked draft, and its distributions if it was sampled
 
 
 @dataclass(eq=False, kw_only=True)
@@ -56,10 +57,8 @@ class GuardedProposer(Generic[R]):
             for request in requests:  # nobody knows what the proposer has now seen of them
                 self.give_up(request)
 
-    def ask(
-        self, limits: Mapping[R, int], floors: Sequence[float] = (), branching: bool = False
-    ) -> list[tuple[Tree, Tensor | None]]:
-        """Return each request's checked draft of at most so many nodes, with its distributions if it was sampled."""
+    def ask(self, limits: Mapping[R, int], floors: Sequence[float] = (), branching: bool = False) -> list[Answer]:
+        """Return each request's draft, of at most so many nodes."""
         proposal = Proposal(
             slots=tuple(request.slot for request in limits),
             limits=tuple(limits.values()),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -94,8 +94,6 @@ class Sampler:
         tokens, valid = self._graph_runner.run(self._sample, batch.static, positions, *metadata, processed=processed)
         return SamplerOutput(tokens, valid, processed, failures)
 
-    def _sample(
-        self, positions: Tensor, keys: Tensor, filters: Tensor | None, processed: bool
-    ) -> tuple[Tensor, Tensor]:
+    def _sample(self, positions: Tensor, *metadata: Any, processed: bool) -> tuple[Tensor, Tensor]:
         logits = self.logits(processed)[: len(positions)]
-        return sample_rows(self._kernels, logits, positions, SamplingMetadata(keys, filters))
+        return sample_rows(self._kernels, logits, positions, SamplingMetadata(*metadata))

@@ -53,14 +53,14 @@ def sample(logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor
     return tokens, valid
 
 
-@kernel("greedy", *NOISE_ARGUMENTS)
+@kernel("greedy_rows", *NOISE_ARGUMENTS)
 def _sample_in_chunks(
-    logits: Pointer, stride: Value, greedy: Pointer, seeds: Pointer, positions: Pointer, streams: Pointer,
+    logits: Pointer, stride: Value, greedy_rows: Pointer, seeds: Pointer, positions: Pointer, streams: Pointer,
     peaks: Pointer, places: Pointer, SIZE: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, ids = program(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     x = tl.load(logits + row * stride + ids, ids < SIZE, -INF)
-    if tl.load(greedy + row) == 0:
+    if tl.load(greedy_rows + row) == 0:
         draws = uniform(seeds, positions, streams, row, ids)
         # -log1p(-draws): the last factor undoes the rounding of `rest`.
         rest = 1.0 - draws
