@@ -17,7 +17,7 @@ _TRIAL_NODES = 2
 _PLAUSIBLE = 0.6  # of the best size's speed: slower sizes are not probed
 _PROBE_CHANCE = 0.1  # nodes that are less likely are not probed
 _GOLDEN_RATIO = 0.618034
-_PROBE_STEPS = 2.0  # the most time that is saved up for probes, in steps
+_PROBE_SHARE = 0.008  # of the time, for verifying other sizes than the best
 _PLAN_STEPS = 16  # between plans, while the load stays the same
 _LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
 _VERIFYING = 0.02  # of a plain step: what it costs to have any draft at all
@@ -150,7 +150,7 @@ class Budget:
         self._reply, self._replies = float(_HORIZON), 0  # the mean length of recent replies, and their number
         self._have_read: set[int] = set()
         self._unspent = 0.0  # seconds of decoding that trials have not yet had their share of
-        self._probe_credit = _PROBE_STEPS
+        self._probe_credit = -_LEAST_PRICE  # in steps; none is given in advance, which a short run would feel
         self._probe_turn = 0.0
 
     def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
@@ -231,4 +231,4 @@ class Budget:
             self._tokens += (tokens / requests - self._tokens) / 40
             self._time += (1 + min((added + drafting_seconds) / self._plain_seconds, 10) - self._time) / 40
             self._unspent += seconds
-            self._probe_credit = min(self._probe_credit + _TRIAL_SHARE, _PROBE_STEPS)
+            self._probe_credit = min(self._probe_credit + _PROBE_SHARE, 1)

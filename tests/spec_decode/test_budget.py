@@ -156,7 +156,7 @@ def test_a_stalled_pass_is_forgotten_within_200_steps(monkeypatch, curve, step, 
 def test_so_is_a_stall_on_the_first_pass_of_every_size(monkeypatch, curve):
     machine, sizes = Machine(monkeypatch, curve, right=0.9), defaultdict(count)
     machine.pass_stall = lambda rows: 300 * (next(sizes[rows]) == 0)
-    assert machine.share_of_best(after=200) > 0.9
+    assert machine.share_of_best(after=400) > 0.9  # new sizes, and so stalls, go on coming for a while
 
 
 def test_steps_that_compile_or_capture_a_graph_are_not_priced_however_many_they_are(monkeypatch):
