@@ -16,7 +16,6 @@ _TRIAL_SHARE = 0.005  # of the time, for trying drafts that the plan leaves out
 _TRIAL_NODES = 2
 _PLAUSIBLE = 0.6  # of the best size's speed: slower sizes are not probed
 _PROBE_CHANCE = 0.1  # nodes that are less likely are not probed
-_GOLDEN_RATIO = 0.618034
 _PROBE_SHARE = 0.008  # of the time, for verifying other sizes than the best
 _PLAN_STEPS = 16  # between plans, while the load stays the same
 _LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
@@ -151,7 +150,7 @@ class Budget:
         self._have_read: set[int] = set()
         self._unspent = 0.0  # seconds of decoding that trials have not yet had their share of
         self._probe_credit = -_LEAST_PRICE  # in steps; none is given in advance, which a short run would feel
-        self._probe_turn = 0.0
+        self._probed: set[int] = set()
 
     def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
         """Return the nodes that each proposer may draft for a request. One that is `in_doubt` is at least tried."""
@@ -214,11 +213,15 @@ class Budget:
 
     def _probe(self, speeds: Sequence[float], best: int) -> int:
         """Choose a number of nodes other than the best, because a size that never runs is never timed again."""
-        sizes = [size for size, speed in enumerate(speeds) if speed > _PLAUSIBLE * speeds[best]]
-        if best + 1 < len(speeds):
-            sizes += [best + 1] * len(sizes)  # half of the probes take one step up
-        self._probe_turn = (self._probe_turn + _GOLDEN_RATIO) % 1  # which spreads the probes evenly
-        size = sizes[int(self._probe_turn * len(sizes))]
+        sizes = {size for size, speed in enumerate(speeds) if speed > _PLAUSIBLE * speeds[best] or size == best + 1}
+        if sizes <= self._probed | {best}:
+            self._probed.clear()
+        self._probed.add(best)
+        # One node more comes first, and then whichever size lies farthest from those that this round has timed.
+        size = max(
+            sizes - self._probed, default=best, key=lambda n: (n == best + 1, min(abs(n - m) for m in self._probed))
+        )
+        self._probed.add(size)
         self._probe_credit -= max(1 - speeds[size] / speeds[best], _LEAST_PRICE)
         return size
 
