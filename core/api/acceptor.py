@@ -49,7 +49,7 @@ class Verification:
         return uniform(self._noise(Stream.ACCEPT), self.draft.tokens.shape[1])
 
     def sample(self, logits: Tensor, draw: int = 0) -> Tensor:
-        """[B] draws from [B, V] logits, independent of all others. Number them to make several in one step."""
+        """Draw [B] tokens from [B, V] logits. For further independent draws in one step, pass another `draw`."""
         noise = self._noise(substream(Stream.RESIDUAL, draw))
         if logits.ndim != 2 or len(logits) != len(self.greedy):
             raise ValueError(f"sample() takes one row of logits for each request, not {list(logits.shape)}")

@@ -12,7 +12,7 @@ from forerun.core.attention.buffers import Places
 
 @dataclass(frozen=True)
 class Reading:
-    """T rows of committed text, from several requests. Some may be padding, which writes nothing that is ever seen.
+    """T rows of committed text, from several requests. Some may be padding, whose KV goes to a scratch page.
 
     With taps, a row is a position that the target has run, and its token is the one that *follows* it. Without, a row
     is a token, up to the newest; a prompt of embeddings has no such rows.
@@ -25,7 +25,7 @@ class Reading:
     _overlay: Callable[[Tensor], None]
 
     def overlay(self, embeddings: Tensor) -> Tensor:
-        """Where a row's token was given as an embedding, put that in `embeddings` [T, n], or zeros if not needed."""
+        """Write prompt embeddings over their rows of `embeddings` [T, n]; zeros without `Needs.prompt_embeds`."""
         self._overlay(embeddings)
         return embeddings
 

@@ -27,7 +27,7 @@ class TrainingBatch:
         return (self.supervised & (self.positions > 0)).nonzero()[:, 0]
 
     def ahead(self, rows: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        """Return [len(rows), depth] runs of rows from each of `rows` on, and which are supervised without a gap."""
+        """Return the `depth` rows from each of `rows` on, and a mask that is true up to the first unsupervised one."""
         following = (rows[:, None] + torch.arange(depth, device=rows.device)).clamp(max=len(self.tokens) - 1)
         return following, self.supervised[following].cumprod(1).bool()
 

@@ -81,7 +81,7 @@ class BlockTable:
         return self._published[page].marks
 
     def publish(self, page: int, key: bytes, mark: str | None) -> None:
-        """Put a page in the prefix cache. Of two pages with one key, `cached` finds the one with more marks."""
+        """Put a page in the prefix cache. If two pages have one key, the one that more drafters have filled wins."""
         entry = self._published.setdefault(page, _Published(key))
         entry.marks.update([mark] if mark else ())
         if len(entry.marks) > len(self.marks(self._by_key.setdefault(key, page))):

@@ -5,14 +5,15 @@ import json
 import sys
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from rich.console import Console
 from rich.progress import track
 from safetensors import safe_open
@@ -24,7 +25,6 @@ from forerun.core.loader.tokenizer import Tokenizer
 TensorReaders = dict[str, Callable[[], Tensor]]  # by name; each reads its tensor when called
 _Item = TypeVar("_Item")
 _OTHER_VOCABULARY_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
-_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _RETRY = "check the connection, the disk, HF_TOKEN and HF_HUB_OFFLINE, and try again"
 
 
@@ -58,7 +58,7 @@ class Files:
         self.folder = Path(source).expanduser()  # for a repository, its snapshot, which is named after the commit
         self._marker = marker
         self._on_hub = not (self.name and self.folder.is_dir())
-        self._unlisted = False  # the repository's files could not be listed, so only the cached ones are known
+        self._only_cached = False  # neither the Hub nor the cache can say which other files there are
         if self._on_hub:
             problem = f"{self.name!r} is not a folder, and cannot be fetched from the Hub"
             with failing_as(f"{problem}; check the name and the connection"):
@@ -66,39 +66,53 @@ class Files:
         elif revision is not None:
             raise ModelError(f"{self.name!r} is a folder, which has no revisions; drop 'revision'")
 
+    def _downloading(self, filenames: list[str]) -> AbstractContextManager[None]:
+        return failing_as(f"cannot download {', '.join(filenames):.200} of {self.name!r}; {_RETRY}", DownloadError)
+
     def _download(self, filenames: list[str]) -> None:
-        with failing_as(f"cannot download {', '.join(filenames):.200} of {self.name!r}; {_RETRY}", DownloadError):
+        with self._downloading(filenames):
             snapshot_download(self.name, revision=self.folder.name, allow_patterns=list(map(glob.escape, filenames)))
 
     @cached_property
-    def _listing(self) -> set[str]:
-        """The names of the repository's files. The Hub is asked once for each commit, and the cache keeps the list."""
+    def _listing(self) -> set[str] | None:
+        """The names of the repository's files, if known. The Hub is asked once, and the cache keeps the list."""
         read = partial(get_cached_repo_tree, self.name, revision=self.folder.name)
         with suppress(CachedRepoTreeNotFoundError):
             return {file.path for file in read()}
-        self._download([self._marker])  # any download saves the list, if the Hub can be reached
-        with suppress(CachedRepoTreeNotFoundError):
+        with suppress(CachedRepoTreeNotFoundError, DownloadError):
+            self._download([self._marker])  # any download saves the list, if the Hub gives one
             return {file.path for file in read()}
-        # Some tools fill the cache without the list. Such a copy may well be whole, so it is not refused.
-        self._unlisted = True
-        logger.warning(
-            "cannot ask the Hub which files %r has, so only its cached ones are used; "
-            "if its stop tokens or chat template are missing, load it once with a connection",
-            self.name,
-        )
-        return set()
+        return None
+
+    def _download_if_present(self, filename: str) -> None:
+        """Ask for one file by name, which also works with a mirror that lists none."""
+        try:
+            hf_hub_download(self.name, filename, revision=self.folder.name)
+        except RemoteEntryNotFoundError:
+            pass
+        except LocalEntryNotFoundError:  # the Hub cannot be reached; the cached copy may well be whole
+            self._only_cached = True
+            logger.warning(
+                "cannot ask the Hub which files %r has, so only its cached ones are used; "
+                "if its stop tokens or chat template are missing, load it once with a connection",
+                self.name,
+            )
 
     def fetch(self, *filenames: str) -> list[Path]:
         """Return the paths of those files that the checkpoint has. A failed download raises a `DownloadError`."""
-        if self._on_hub:
-            cached = partial(try_to_load_from_cache, self.name, revision=self.folder.name)  # it records absence too
-            if wanted := [name for name in filenames if cached(name) is None and name in self._listing]:
-                self._download(wanted)
+        cached = partial(try_to_load_from_cache, self.name, revision=self.folder.name)  # it records absence too
+        unknown = [name for name in filenames if self._on_hub and cached(name) is None]
+        if unknown and self._listing is None:
+            for name in takewhile(lambda _: not self._only_cached, unknown):
+                with self._downloading([name]):
+                    self._download_if_present(name)
+        elif wanted := [name for name in unknown if name in (self._listing or ())]:
+            self._download(wanted)
         return [self.folder / name for name in filenames if (self.folder / name).is_file()]
 
     def missing(self, problem: str) -> ModelError:
         """The error for needed files that `fetch` did not find. It is `problem` only if they are surely absent."""
-        if self._unlisted:
+        if self._only_cached:
             return DownloadError(f"{self.name!r} is not wholly in the cache, and cannot be downloaded; {_RETRY}")
         return ModelError(f"{self.name!r} {problem}")
 
@@ -119,7 +133,9 @@ class Files:
         # Given no vocabulary, transformers would make up an empty tokenizer from the config.
         if not (self.fetch("tokenizer.json") or self.fetch(*_OTHER_VOCABULARY_FILES)):
             return None
-        self.fetch(*_TOKENIZER_FILES)
+        self.fetch("chat_template.jinja")
+        if "added_tokens_decoder" not in (self.read_json("tokenizer_config.json") or {}):
+            self.fetch("special_tokens_map.json", "added_tokens.json")  # transformers reads these only then
         with failing_as(f"cannot load the tokenizer of {self.name!r}"):
             return Tokenizer(AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False))
 
@@ -141,7 +157,7 @@ class Files:
                 raise
             paths = []
         paths = paths or self._whole_or_shards("pytorch_model.bin")
-        if not paths and (required or self._unlisted):
+        if not paths and (required or self._only_cached):
             raise self.missing("has no weights; it needs model.safetensors or pytorch_model.bin")
         return paths
 

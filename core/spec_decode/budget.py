@@ -72,7 +72,7 @@ class ProposerStats:
         self._credit -= self._trial_cost if self.on_trial else 0
 
     def record_outcome(self, chance: float, hit: bool, seconds_saved: float) -> None:
-        """Count whether a draft had the next token, against the `chance` of that which it was given."""
+        """Count whether a draft had the next token. `chance` is how likely that had been predicted to be."""
         fading = 1 - 1 / _REMEMBERED
         self._expected, self._hits = self._expected * fading + chance, self._hits * fading + hit
         if hit and not self.width:  # a trial that beats the odds, or pays for itself, is followed by another
@@ -218,9 +218,8 @@ class Budget:
             self._probed.clear()
         self._probed.add(best)
         # One node more comes first, and then whichever size lies farthest from those that this round has timed.
-        size = max(
-            sizes - self._probed, default=best, key=lambda n: (n == best + 1, min(abs(n - m) for m in self._probed))
-        )
+        gaps = {size: min(abs(size - other) for other in self._probed) for size in sizes - self._probed}
+        size = best + 1 if best + 1 in gaps else max(gaps, key=gaps.__getitem__, default=best)
         self._probed.add(size)
         self._probe_credit -= max(1 - speeds[size] / speeds[best], _LEAST_PRICE)
         return size

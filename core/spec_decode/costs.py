@@ -135,7 +135,7 @@ class PassCost:
 
 
 class DraftCost:
-    """The time of one proposer: a part for the call, for each request, for the longest draft's nodes and for all."""
+    """Models a proposer's time as a constant plus costs for each request, each level of depth and each node."""
 
     def __init__(self) -> None:
         self._filter = _Filter(np.full(4, math.inf), np.eye(4))

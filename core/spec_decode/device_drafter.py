@@ -29,7 +29,7 @@ _Drafted = tuple[DraftTensors, bool, Tensor, Tensor | None]
 
 @dataclass
 class _Unread:
-    """A completion's unread rows. The last always waits for a draft, because `read` gives `draft` its state."""
+    """A completion's unread rows. The last is held back until a draft is wanted, which starts from its output."""
 
     slot: int
     first: int

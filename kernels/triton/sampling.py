@@ -129,7 +129,7 @@ def _split_at(
     x: Pointer, floor: Value, peak: Value, temperature: Value,
     WEIGHTED: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr,
 ) -> tuple[Value, Value, Value]:  # fmt: skip
-    """Of the finite logits from `floor` up, return the weight (or the count), the least, and the next logit below."""
+    """Split a row's finite logits at `floor`. Return the upper part's weight (or count), and each part's edge."""
     total = tl.zeros([CHUNK], tl.float32)
     least = tl.full([CHUNK], INF, tl.float32)
     below = tl.full([CHUNK], -INF, tl.float32)

@@ -109,7 +109,7 @@ def test_a_failed_download_is_an_error_online_and_offline_until_it_succeeds(hub,
 
 
 def test_a_hub_that_fails_after_the_config_is_not_taken_for_an_empty_repository(hub):
-    hub.refused = {"listing"}
+    hub.refused = {"listing", *(path.name for path in hub.repo.iterdir())} - {"config.json", "tokenizer_config.json"}
     for load in (LLM, lambda name: CheckpointInfo(name).tensor_names, lambda name: LLM(tiny(), tokenizer=name)):
         with pytest.raises(ModelError, match="not wholly in the cache, and cannot be downloaded"):
             load(NAME)
@@ -184,3 +184,23 @@ def test_a_model_in_memory_says_why_it_runs_without_its_tokenizer(hub, caplog):
     hub.refused = {"tokenizer.json"}
     assert run(model, greedy(1)).outputs[0].token_ids
     assert "runs without its tokenizer: cannot download tokenizer.json" in caplog.text
+
+
+def test_a_mirror_that_lists_no_files_still_gives_a_whole_model(hub, caplog):
+    hub.refused = {"listing"}
+    assert_loads_whole()
+    assert not caplog.text
+
+
+def test_with_such_a_mirror_a_failed_download_is_not_passed_over_in_silence(hub, caplog):
+    hub.refused = {"listing", "generation_config.json"}
+    LLM(NAME, speculative_config=PLAIN)
+    assert "if its stop tokens or chat template are missing" in caplog.text
+
+
+def test_a_legacy_tokenizer_file_that_transformers_would_not_read_is_not_needed(hub):
+    (hub.repo / "special_tokens_map.json").write_text("{}")
+    config = json.loads((hub.repo / "tokenizer_config.json").read_text())
+    (hub.repo / "tokenizer_config.json").write_text(json.dumps(config | {"added_tokens_decoder": {}}))
+    hub.refused = {"special_tokens_map.json"}
+    assert_loads_whole()

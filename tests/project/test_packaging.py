@@ -102,6 +102,13 @@ def test_the_wheel_holds_every_source_file(site):
     assert (site / "forerun/py.typed").exists()
 
 
+def test_the_wheel_can_be_imported_without_unpacking_it(site):
+    [wheel] = site.parent.glob("dist/*.whl")
+    script = "import forerun; print(forerun.SamplingParams.__name__, forerun.__file__)"
+    printed = shell(sys.executable, "-c", script, cwd=site.parent, env=os.environ | {"PYTHONPATH": str(wheel)}).stdout
+    assert printed.startswith(f"SamplingParams {wheel}")
+
+
 def test_the_example_packages_are_found_and_chosen_from_a_toml_file(site, text_model, tmp_path):
     flags = ["--config", ROOT / "examples/echo/echo.toml", "--model", text_model, "--trace", tmp_path / "trace"]
     flags += ["--kernels", "reference"]  # the installed copy would compile its own

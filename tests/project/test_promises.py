@@ -59,3 +59,15 @@ def test_a_config_a_feature_store_and_heads_from_the_first_release_still_open(tm
         assert forerun.train(
             "model", method=method, features="features", out=f"new-{method}", init=method, steps=1
         ).best
+
+
+def test_results_and_parameters_that_the_first_release_pickled_still_load():
+    script = f"import pickle; print(repr(pickle.loads(open({str(STORED / 'first-release.pickle')!r}, 'rb').read())))"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    expected = [
+        forerun.SamplingParams(top_k=3, structured_outputs=forerun.StructuredOutputsParams(regex="a+")),
+        forerun.Logprob(-0.5, 1, "a"),
+        forerun.Needs(trees=True),
+        forerun.TokenMap.of([forerun.FeatureSequence(sample_id=0, token_ids=[1, 2], loss_mask=[1, 0])]),
+    ]
+    assert printed.strip() == repr(expected)

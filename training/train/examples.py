@@ -29,7 +29,7 @@ class Example:
 
 
 def _pieces(whole: Example, most: int) -> Iterator[Example]:
-    """Cut a sequence so that each supervised row is in one piece, after at least `most // 4` rows if as many exist."""
+    """Cut a sequence into pieces that supervise each row once. Each begins with up to `most // 4` rows of context."""
     rows = whole.supervised.nonzero()[:, 0]
     done = 0
     while done < len(rows):
