@@ -16,7 +16,7 @@ _TRIAL_SHARE = 0.005  # of the time, for trying drafts that the plan leaves out
 _TRIAL_NODES = 2
 _PLAUSIBLE = 0.6  # of the best size's speed: slower sizes are not probed
 _PROBE_CHANCE = 0.1  # nodes that are less likely are not probed
-_PROBE_SHARE = 0.008  # of the time, for verifying other sizes than the best
+_PROBE_SHARE = 0.008  # of the time, for verifying other sizes than the best, when drafts double the speed
 _PLAN_STEPS = 16  # between plans, while the load stays the same
 _LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
 _VERIFYING = 0.02  # of a plain step: what it costs to have any draft at all
@@ -233,4 +233,5 @@ class Budget:
             self._tokens += (tokens / requests - self._tokens) / 40
             self._time += (1 + min((added + drafting_seconds) / self._plain_seconds, 10) - self._time) / 40
             self._unspent += seconds
-            self._probe_credit = min(self._probe_credit + _PROBE_SHARE, 1)
+            gain = min(max(self._tokens / self._time - 1, 0.2), 1.5)  # where drafts gain little, so would a better size
+            self._probe_credit = min(self._probe_credit + _PROBE_SHARE * gain, 1)
