@@ -10,17 +10,17 @@ import torch
 
 from forerun.core.device.hardware import zeros
 from forerun.core.device.transfer import copy_into, integers
-from forerun.kernels.interface import BLOCK, Kernels, KVLayer, KVShape, Pages
+from forerun.kernels.interface import BLOCK, Kernels, KVLayer, KVShape, Pages, cdiv
 
 _MEMORY_PAGE = 4096
 
 
 def pages_for(entries: int) -> int:
-    return -(-entries // BLOCK)
+    return cdiv(entries, BLOCK)
 
 
 def _padded(shape: KVShape) -> int:
-    return -(-shape.value_dim // 16) * 16
+    return cdiv(shape.value_dim, 16) * 16
 
 
 def bytes_per_token(shapes: Sequence[KVShape], kernels: Kernels) -> int:
@@ -28,7 +28,7 @@ def bytes_per_token(shapes: Sequence[KVShape], kernels: Kernels) -> int:
     if not shapes or kernels.device.type != "cpu":
         return size
     # KV pages lie an odd number of memory pages apart, or one head's would all compete for the same few cache sets.
-    return (-(-size * BLOCK // _MEMORY_PAGE) | 1) * _MEMORY_PAGE // BLOCK
+    return (cdiv(size * BLOCK, _MEMORY_PAGE) | 1) * _MEMORY_PAGE // BLOCK
 
 
 @dataclass

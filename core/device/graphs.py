@@ -14,6 +14,7 @@ from torch import Tensor
 from forerun.core.device.host_use import HostUse
 from forerun.core.device.transfer import copy_into, upload
 from forerun.core.errors import describe, logger
+from forerun.kernels.interface import cdiv
 
 _Result = TypeVar("_Result")
 _capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
@@ -35,7 +36,7 @@ def padded_rows(count: int, most: int) -> int:
     if count <= 16:
         return power_of_two(count, most)
     step = max(16, 1 << (count.bit_length() - 4))
-    return min(-(-count // step) * step, most)
+    return min(cdiv(count, step) * step, most)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from forerun.core.device.hardware import require_memory
 from forerun.core.errors import ModelError
 from forerun.core.loader.checkpoint import weight_dtype
 from forerun.core.loader.files import TensorReaders
-from forerun.kernels.interface import Kernels, Matrix, Norm
+from forerun.kernels.interface import Kernels, Matrix, Norm, cdiv
 
 _STOCK = 1_000_003  # a prime, so that no two rows of a matrix are alike
 
@@ -29,7 +29,7 @@ class RandomWeights:
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         count = math.prod(shape)
         start = zlib.crc32(name.encode()) % _STOCK
-        values = self._stock.roll(start).repeat(-(-count // _STOCK))[:count].view(shape)
+        values = self._stock.roll(start).repeat(cdiv(count, _STOCK))[:count].view(shape)
         return values + 1 if "norm" in name else values
 
 

@@ -218,8 +218,9 @@ class Budget:
             self._probed.clear()
         self._probed.add(best)
         # One node more comes first, and then whichever size lies farthest from those that this round has timed.
-        gaps = {size: min(abs(size - other) for other in self._probed) for size in sizes - self._probed}
-        size = best + 1 if best + 1 in gaps else max(gaps, key=gaps.__getitem__, default=best)
+        fresh = list(sizes - self._probed) or [best]
+        gaps = abs(np.subtract.outer(fresh, list(self._probed))).min(1)
+        size = best + 1 if best + 1 in fresh else fresh[int(gaps.argmax())]
         self._probed.add(size)
         self._probe_credit -= max(1 - speeds[size] / speeds[best], _LEAST_PRICE)
         return size
