@@ -31,6 +31,12 @@ class RequestError(ForerunError):
     """A prompt or sampling parameter that cannot be honoured. The engine and its other requests are unharmed."""
 
 
+class ContextLengthError(RequestError):
+    """A prompt that, with the tokens to generate, does not fit the model's context."""
+
+    code = "context_length_exceeded"  # OpenAI's, on which clients shorten their conversation
+
+
 class FeatureError(ForerunError):
     """Features that are incomplete, damaged or from another model, or that cannot be stored."""
 

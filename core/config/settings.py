@@ -19,7 +19,7 @@ LogprobsMode: TypeAlias = Literal["raw_logprobs", "raw_logits", "processed_logpr
 _PREFIX = "FORERUN_"
 API_KEY_VARIABLE = f"{_PREFIX}API_KEY"  # the server's
 SPECULATIVE = "speculative_config"
-_TABLES = (SPECULATIVE, "observers")
+_TABLES = (SPECULATIVE, "observers", "override_generation_config", "hf_overrides")
 
 
 class Settings(BaseSettings):
@@ -30,6 +30,24 @@ class Settings(BaseSettings):
     model: Any = Field(description="A Hub name or a folder.")
     revision: str | None = Field(default=None, description="The model's branch, tag or commit on the Hub.")
     tokenizer: Any = Field(default=None, description="A Hub name or a folder, if not the model's.")
+    tokenizer_revision: str | None = Field(default=None, description="The tokenizer's revision, if not the model's.")
+    skip_tokenizer_init: bool = Field(default=False, description="Load no tokenizer, and work on token ids alone.")
+    chat_template: str | None = Field(
+        default=None, description="A Jinja chat template to use in place of the model's: a file, or the text itself."
+    )
+    generation_config: str = Field(
+        default="auto",
+        description="Where sampling defaults come from: auto (the model's generation_config.json), a folder, or none.",
+    )
+    override_generation_config: Annotated[dict[str, Any], NoDecode] = Field(
+        default_factory=dict, description="Sampling defaults to lay over those."
+    )
+    hf_overrides: Annotated[dict[str, Any], NoDecode] = Field(
+        default_factory=dict, description="Values to lay over the model's config.json."
+    )
+    download_dir: Path | None = Field(default=None, description="Where Hub files are kept, if not in the Hub's cache.")
+    hf_token: str | bool | None = Field(default=None, repr=False, description="The token for the Hub, if not HF_TOKEN.")
+    seed: Whole | None = Field(default=None, description="Fixes the seeds of the requests that bring none.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="The weights' precision; auto keeps them as stored."
     )

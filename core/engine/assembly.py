@@ -23,6 +23,7 @@ from forerun.core.engine.observing import Observers
 from forerun.core.engine.replacing import HeadReplacer
 from forerun.core.engine.trace import Trace
 from forerun.core.engine.warm_up_writer import write_samples
+from forerun.core.logits.compiler import RuleCompiler
 from forerun.core.registry.plugin_set import PluginSet, Target, close_plugin, load_target, make_setup, start_plugins
 from forerun.core.registry.registry import Registry
 from forerun.core.registry.selection import select, select_observer
@@ -163,8 +164,11 @@ class _Builder:
         prefix_cache = PrefixCache(blocks, speculator.runners) if caching else None
         reach = max((runner.max_context for runner in speculator.runners), default=context)
         policy = DraftPolicy(len(proposers), demand.nodes, lookahead, reach, seeded)
+        inputs = InputProcessor(
+            model, RuleCompiler(model), kernels, context, tokens, settings.max_logprobs, acceptor.lossless
+        )
         return EngineCore(
-            input_processor=InputProcessor(model, kernels, context, tokens, settings.max_logprobs, acceptor.lossless),
+            input_processor=inputs,
             scheduler=Scheduler(blocks, demand.requests, demand.rows, policy, prefix_cache, speculator.release),
             speculator=speculator,
             runner=self._model_runner(demand, blocks, sampler.probs),

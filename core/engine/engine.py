@@ -126,7 +126,7 @@ class Engine:
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **template_options: Any) -> Prompt:
         """The prompt that the model's chat template makes of a conversation."""
         with self._lock:
-            tokenizer = self._core.input_processor.tokenizer("a chat")
+            tokenizer = self._core.input_processor.model.require_tokenizer("a chat")
             text = tokenizer.render_chat(messages, template_options)
             return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, False, self.max_model_len)}
 

@@ -20,7 +20,7 @@ _QUIET_SECONDS = 2  # before the bar appears
 
 
 def _completions(input_processor: InputProcessor, length: int) -> Iterator[Completion]:
-    tokenizer = input_processor.tokenizer("the warm-up")
+    tokenizer = input_processor.model.require_tokenizer("the warm-up")
     for seed, text in enumerate(itertools.cycle(PROMPTS)):
         if tokenizer.wrapped.chat_template:
             ids = tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": text}], {}), False)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from forerun.core.errors import RequestError, describe
+from forerun.core.errors import ContextLengthError, RequestError, describe
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 5  # prompt tokens that the first output token is decoded after
@@ -34,7 +34,8 @@ class Tokenizer:
         size = 8 * context if context else len(text)
         while context and size < len(text):
             if len(self.encode(text[:size], special_tokens)) > context + _CUT_TOKENS:
-                raise RequestError(f"the prompt is too long for the context (max_model_len is {context}); shorten it")
+                problem = f"the prompt is too long for the context (max_model_len is {context}); shorten it"
+                raise ContextLengthError(problem)
             size *= 2
         try:
             text.encode()

@@ -10,8 +10,8 @@ import torch
 from llguidance import LLMatcher, grammar_from, hf
 from torch import Tensor
 
-from forerun.core.api.params import StructuredOutputsParams
 from forerun.core.api.rule import LogitsRule
+from forerun.core.api.structured import StructuredOutputsParams
 from forerun.core.errors import RequestError, describe
 from forerun.core.loader.tokenizer import Tokenizer
 

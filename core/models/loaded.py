@@ -1,13 +1,16 @@
 """A model ready to run, as the engine holds it and as plugins see it."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from forerun.core.attention.buffers import Inputs, Places
 from forerun.core.attention.kv_cache import PagedKV
+from forerun.core.errors import RequestError
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.files import failing_as
 from forerun.core.loader.tokenizer import Tokenizer
@@ -59,10 +62,29 @@ class LoadedModel:
         self.vocab_size, self.hidden_size = causal_lm.vocab_size, causal_lm.hidden_size
         self.num_layers, self.kv_layers = causal_lm.num_layers, causal_lm.kv_layers
         self.capturable = causal_lm.capturable
+        self.sampling_defaults: dict[str, Any] = {}  # under the names of `SamplingParams`
         self._kernels = kernels
         self.weight_dtype = weight_dtype(dtype, checkpoint.stored_dtype)
         ends = [*checkpoint.eos_token_ids(), tokenizer.wrapped.eos_token_id if tokenizer else None]
         self.eos_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
+
+    def require_tokenizer(self, needed_for: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(f"{needed_for} needs a tokenizer, and {self.name!r} has none; set `tokenizer`")
+        return self.tokenizer
+
+    def checked_ids(self, values: Iterable[Any], where: str) -> list[int]:
+        try:
+            ids = [operator.index(value) for value in values]
+        except TypeError:
+            raise RequestError(f"{where} must be a flat list of whole numbers, not {values!r:.60}") from None
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"{where} holds the token id {token}, which is outside the vocabulary; "
+                    f"ids run from 0 to {self.vocab_size - 1}"
+                )
+        return ids
 
     def vocabulary(self) -> Mapping[int, str] | None:
         if self.tokenizer is None:

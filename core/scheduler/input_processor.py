@@ -1,26 +1,20 @@
 """Checks a prompt and its parameters, and makes a request of them. Nothing reaches the scheduler unchecked."""
 
-import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from forerun.core.api.params import SamplingParams
 from forerun.core.api.randomness import completion_seed
-from forerun.core.errors import RequestError, unknown
-from forerun.core.loader.tokenizer import Detokenizer, Tokenizer
-from forerun.core.logits.processors import Processors
+from forerun.core.errors import ContextLengthError, RequestError, unknown
+from forerun.core.logits.compiler import RuleCompiler
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.scheduler.request import Completion, Request
 from forerun.core.scheduler.text import OutputText
 from forerun.kernels.interface import Kernels
-
-if TYPE_CHECKING:
-    from forerun.core.logits.grammar import Grammars
 
 Prompt: TypeAlias = str | Mapping[str, Any]
 _FORMS = ("prompt", "prompt_token_ids", "prompt_embeds")
@@ -32,22 +26,12 @@ class InputProcessor:
     """Validates and tokenizes a prompt, and turns it into a `Request`."""
 
     model: LoadedModel
+    rules: RuleCompiler
     kernels: Kernels
     max_model_len: int
     kv_cache_tokens: int
     max_logprobs: int
     lossless: bool
-
-    def tokenizer(self, needed_for: str) -> Tokenizer:
-        if self.model.tokenizer is None:
-            raise RequestError(f"{needed_for} needs a tokenizer, and {self.model.name!r} has none; set `tokenizer`")
-        return self.model.tokenizer
-
-    @cached_property
-    def _grammars(self) -> "Grammars":
-        from forerun.core.logits.grammar import Grammars  # few engines need it
-
-        return Grammars(self.tokenizer("structured output"), self.model.vocab_size, self.model.eos_ids)
 
     def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         if not isinstance(params, SamplingParams):
@@ -70,15 +54,11 @@ class InputProcessor:
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
             cache_salt=prompt.get(_SALT) if isinstance(prompt, Mapping) else None,
         )
-        banned = self._banned(params.bad_words)
-        tokenizer = self.model.tokenizer
-        grammar = [self._grammars.rule(params.structured_outputs)] if params.structured_outputs else []
+        processors = self.rules.compile(params, ids, request.stop_ids)
         for choice in range(params.n):
-            detokenizer = Detokenizer(tokenizer, ids, params.skip_special_tokens) if tokenizer else None
-            processors = Processors(params, ids, request.stop_ids | self.model.eos_ids, banned, grammar)
             seed = completion_seed(params.seed, choice)
-            completion = Completion(request, choice, seed, tokens.copy(), OutputText(detokenizer, params), processors)
-            request.completions.append(completion)
+            output = OutputText(self.model.tokenizer, ids, params)
+            request.completions.append(Completion(request, choice, seed, tokens.copy(), output, processors()))
         return request
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], Tensor | None]:
@@ -92,26 +72,14 @@ class InputProcessor:
             if embeds is not None and text is None and ids is None:
                 return None, [], self._check_embeds(embeds)
             if embeds is None and ids is not None and isinstance(text, str | None):
-                return text, self._check_ids(ids, "prompt_token_ids"), None
+                return text, self.model.checked_ids(ids, "prompt_token_ids"), None
             if embeds is None and isinstance(text, str):
-                encoded = self.tokenizer("a text prompt").encode(text, True, self.max_model_len) if text else []
-                return text, self._check_ids(encoded, "the tokenized prompt"), None
+                tokenizer = self.model.require_tokenizer("a text prompt") if text else None
+                encoded = tokenizer.encode(text, True, self.max_model_len) if tokenizer else []
+                return text, self.model.checked_ids(encoded, "the tokenized prompt"), None
         raise RequestError(
             f"a prompt is a string, {{'prompt_token_ids': [...]}} or {{'prompt_embeds': tensor}}, not {prompt!r:.60}"
         )
-
-    def _check_ids(self, values: Iterable[Any], where: str) -> list[int]:
-        try:
-            ids = [operator.index(value) for value in values]
-        except TypeError:
-            raise RequestError(f"{where} must be a flat list of whole numbers, not {values!r:.60}") from None
-        for token in ids:
-            if not 0 <= token < self.model.vocab_size:
-                raise RequestError(
-                    f"{where} holds the token id {token}, which is outside the vocabulary; "
-                    f"ids run from 0 to {self.model.vocab_size - 1}"
-                )
-        return ids
 
     def _check_embeds(self, embeds: Any) -> Tensor:
         width = self.model.hidden_size
@@ -133,10 +101,10 @@ class InputProcessor:
         return rows
 
     def _check_params(self, params: SamplingParams, embedded: bool) -> None:
-        self._check_ids(params.logit_bias, "logit_bias")
-        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        self.model.checked_ids(params.logit_bias, "logit_bias")
+        self.model.checked_ids(params.stop_token_ids, "stop_token_ids")
         if params.stop:
-            self.tokenizer("`stop`")
+            self.model.require_tokenizer("`stop`")
         for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
             if count is not None and count > self.max_logprobs:
                 raise RequestError(
@@ -152,12 +120,8 @@ class InputProcessor:
             if prompt_length + wanted > (limit := getattr(self, setting)):
                 room = limit - prompt_length
                 way_out = f"set max_tokens to at most {room}" if room > 0 else "shorten the prompt"
-                raise RequestError(
+                raise ContextLengthError(
                     f"a prompt of {prompt_length} tokens plus {wanted} to generate is too long for {what} "
                     f"({setting} is {limit}); {way_out}"
                 )
         return wanted
-
-    def _banned(self, words: Iterable[str]) -> list[list[int]]:
-        spellings = {ids for word in words for ids in self.tokenizer("`bad_words`").spellings(word)}
-        return [self._check_ids(ids, "bad_words") for ids in spellings]

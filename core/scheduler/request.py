@@ -116,7 +116,7 @@ class Completion:
         scored = self.request.params.logprobs is not None
         return CompletionOutput(
             index=self.choice,
-            text=self.text.visible(),
+            text="".join(self.text.pieces),
             token_ids=self.tokens[self.request.prompt_length :],
             logprobs=self.logprobs.copy() if scored else None,
             cumulative_logprob=self.cumulative_logprob if scored else None,

@@ -1,46 +1,45 @@
 """A completion's text as it grows, and its stop strings."""
 
+from collections.abc import Sequence
+
 from forerun.core.api.params import SamplingParams
-from forerun.core.loader.tokenizer import Detokenizer
+from forerun.core.loader.tokenizer import Detokenizer, Tokenizer
 
 
 class OutputText:
     """Detokenizes a completion, and cuts its text at the first stop string."""
 
-    def __init__(self, detokenizer: Detokenizer | None, params: SamplingParams) -> None:
-        self._detokenizer = detokenizer
+    def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int], params: SamplingParams) -> None:
+        self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens) if tokenizer else None
         self._stops = params.stop
         self._keep_stop = params.include_stop_str_in_output
-        self._text = ""
+        self.pieces: list[str] = []  # the text that can no longer change; this list is only ever appended to
+        self._tail = ""  # the longest ending that could begin a stop string; held back unless stops are kept
         self._closed = False
 
     def push(self, token: int, may_stop: bool) -> str | None:
         """Add a token. If it completes a stop string, cut the text there and return that string."""
         if self._detokenizer is None:
             return None
-        before = len(self._text)
-        self._text += self._detokenizer.push(token)
+        before = len(self._tail)
+        text = self._tail + self._detokenizer.push(token)
+        given = before if self._keep_stop else 0
         found = [
             (start + len(stop), start, stop)
             for stop in (self._stops if may_stop else ())
-            if (start := self._text.find(stop, max(0, before - len(stop) + 1))) >= 0
+            if (start := text.find(stop, max(0, before - len(stop) + 1))) >= 0
         ]
-        if not found:
-            return None
-        end, start, stop = min(found)
-        self._text = self._text[: end if self._keep_stop else start]
-        self._closed = True
-        return stop
+        if found:
+            end, start, stop = min(found)
+            self.pieces.append(text[given : end if self._keep_stop else start])
+            self._closed = True
+            return stop
+        endings = (text[start:] for start in range(len(text)))
+        self._tail = next((one for one in endings if any(stop.startswith(one) for stop in self._stops)), "")
+        self.pieces.append(text[given : len(text) - (0 if self._keep_stop else len(self._tail))])
+        return None
 
     def close(self) -> None:
         if not self._closed and self._detokenizer is not None:
-            self._text += self._detokenizer.flush()
+            self.pieces.append(("" if self._keep_stop else self._tail) + self._detokenizer.flush())
         self._closed = True
-
-    def visible(self) -> str:
-        """The text that can no longer change: an ending that could begin a stop string is held back."""
-        if not self._closed and not self._keep_stop:
-            for held in range(min(len(self._text), max(map(len, self._stops), default=0) - 1), 0, -1):
-                if any(stop.startswith(self._text[-held:]) for stop in self._stops):
-                    return self._text[:-held]
-        return self._text

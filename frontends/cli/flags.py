@@ -57,7 +57,9 @@ def flags_from(model: type[BaseModel], panel: str, skip: Collection[str] = ()) -
 
     def decorate(command: _Command) -> _Command:
         parameters = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
-        parameters += [_parameter(name, field, panel) for name, field in model.model_fields.items() if name not in skip]
+        taken = {*skip, *(one.name for one in parameters)}  # a command's own --seed serves as the engine's too
+        fields = model.model_fields.items()
+        parameters += [_parameter(name, field, panel) for name, field in fields if name not in taken]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return command
 

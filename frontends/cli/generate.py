@@ -117,7 +117,7 @@ def _summary(result: "forerun.RequestOutput", timing: dict[str, float | None]) -
 
 
 @engine_flags
-@flags_from(SamplingParams, "Sampling", skip=["logits_processors", "max_tokens"])
+@flags_from(SamplingParams, "Sampling", skip=["logits_processors", "max_tokens", "output_kind"])
 def generate(
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
     raw: Annotated[

@@ -28,6 +28,10 @@ class ServerOptions(BaseModel):
         default=256, ge=1, description="Most completions, running or waiting. A request for more gets 429."
     )
 
+    def model_names(self, model: str) -> tuple[str, ...]:
+        """Every name that clients may call the model. Replies and metrics use the first."""
+        return (self.served_model_name or model,)
+
     @property
     def body_limit(self) -> int:
         return self.max_body_bytes or (_EMBEDS_BODY_BYTES if self.enable_prompt_embeds else _BODY_BYTES)

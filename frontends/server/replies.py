@@ -1,6 +1,5 @@
 """Writes results in OpenAI's forms. A whole reply is the same as a stream with one piece for each choice."""
 
-import codecs
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias
 
 from forerun.core.api.outputs import CompletionOutput, RequestOutput, TokenLogprobs
 from forerun.frontends.server.bodies import ChatBody, CompletionBody
-from forerun.frontends.server.vocabulary import Vocabulary
+from forerun.frontends.server.vocabulary import TextOffsets, Vocabulary
 
 Json: TypeAlias = dict[str, Any]
 _LEAST = -9999.0  # JSON has no minus infinity
@@ -32,9 +31,7 @@ class _Sent:
     tokens: int = 0
     begun: bool = False
     finished: bool = False
-    text: str = ""  # with any echo
-    offset: int = 0  # where the next token's text begins
-    decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
+    offsets: TextOffsets = field(default_factory=TextOffsets)
 
 
 class Reply(ABC):
@@ -173,14 +170,7 @@ class CompletionReply(Reply):
         return {self._vocabulary.text_of(one): _finite(row[one].logprob) for one in shown}
 
     def _logprobs(self, tokens: Sequence[int], rows: Sequence[TokenLogprobs | None], sent: _Sent) -> Json:
-        offsets = []
-        for token in tokens:
-            offsets.append(sent.offset)
-            piece = sent.decoder.decode(self._vocabulary.bytes_of(token))
-            if not sent.text.startswith(piece, sent.offset):  # a special token that was left out, or an added space
-                unspaced = piece if sent.offset else piece.removeprefix(" ")
-                piece = "" if token in self._vocabulary.added_tokens else unspaced
-            sent.offset += len(piece)
+        offsets = sent.offsets.advance(self._vocabulary, tokens)
         pairs = list(zip(tokens, rows, strict=True))
         return {
             "tokens": [self._vocabulary.text_of(token) for token in tokens],
@@ -196,6 +186,6 @@ class CompletionReply(Reply):
             prompt = result.prompt_token_ids or []
             said = result.prompt or b"".join(map(self._vocabulary.bytes_of, prompt)).decode(errors="replace")
             text, tokens, rows = said + text, prompt + tokens, [*(result.prompt_logprobs or ()), *rows]
-        sent.text += text
+        sent.offsets.add_text(text)
         logprobs = None if self._body.logprobs is None else self._logprobs(tokens, rows, sent)
         return {"text": text, "logprobs": logprobs, **self._prompt_logprobs(result)}

@@ -46,13 +46,14 @@ class Service:
         if engine.tokenizer is None:
             raise ConfigError(f"{model!r} has no tokenizer, which a server needs; name one with --tokenizer")
         self.engine, self.options = engine, options
-        self.name = options.served_model_name or model
+        self.names = options.model_names(model)
+        self.name = self.names[0]
         self.metrics = Metrics(self.name)
         self._vocabulary = Vocabulary(engine.tokenizer)
         self._open = 0  # completions that are running or waiting
 
     def require_model(self, name: str | None) -> None:
-        if name not in (None, self.name):
+        if name not in (None, *self.names):
             message = f"the model {name!r:.80} is not served; ask for {self.name!r}"
             raise wire.Refusal(404, message, param="model", code="model_not_found")
 

@@ -1,7 +1,9 @@
 """Each token's exact bytes. Decoding one token would spoil the bytes of a split character."""
 
+import codecs
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -33,3 +35,27 @@ class Vocabulary:
     def text_of(self, token: int) -> str:
         """Bytes that are not whole characters are written as \\xNN, so that different tokens have different texts."""
         return self.bytes_of(token).decode(errors="backslashreplace")
+
+
+class TextOffsets:
+    """Finds where each token of one choice begins in its text."""
+
+    def __init__(self) -> None:
+        self._text = ""  # with any echo
+        self._offset = 0  # where the next token's text begins
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add_text(self, text: str) -> None:
+        self._text += text
+
+    def advance(self, vocabulary: Vocabulary, tokens: Sequence[int]) -> list[int]:
+        """Return the offsets of the next `tokens`."""
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            piece = self._decoder.decode(vocabulary.bytes_of(token))
+            if not self._text.startswith(piece, self._offset):  # a special token that was left out, or an added space
+                unspaced = piece if self._offset else piece.removeprefix(" ")
+                piece = "" if token in vocabulary.added_tokens else unspaced
+            self._offset += len(piece)
+        return offsets

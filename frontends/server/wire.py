@@ -1,24 +1,19 @@
-"""The HTTP beneath the routes: errors in OpenAI's shape, the guards on every request, and clients that leave."""
+"""The HTTP beneath the routes: errors in OpenAI's shape, and clients that leave."""
 
 import asyncio
 import json
-import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from forerun.core.errors import EngineDeadError, RequestError
-from forerun.frontends.server.options import ServerOptions
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 EXPECTED = (HTTPException, RequestError, EngineDeadError)  # the errors that are answered in OpenAI's shape
-_SILENT_SECONDS = 30
-_OPEN = ("/health", "/metrics")  # the routes that need no key
 
 
 class Refusal(HTTPException):
@@ -50,44 +45,6 @@ def json_response(content: Any) -> Response:
 
 def error_response(error: Exception) -> Response:
     return Response(_encode(_error(error)), _status(error), getattr(error, "headers", None), "application/json")
-
-
-class Guard:
-    """Middleware that checks the key, and the body's size, before any of the body is parsed."""
-
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
-        self.app, self.options = app, options
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self.app(scope, receive, send)
-        headers = Headers(scope=scope)
-        if self.options.api_key and scope["path"] not in _OPEN:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            right = secrets.compare_digest(key.strip().encode("latin-1"), self.options.api_key.encode())
-            if scheme.lower() != "bearer" or not right:
-                message = "the API key is missing or wrong; send it as a bearer token"
-                return await error_response(Refusal(401, message, code="invalid_api_key"))(scope, receive, send)
-        limit = self.options.body_limit
-        too_large = Refusal(413, f"the request is larger than {limit} bytes; send less")
-        if (declared := headers.get("content-length", "")).isdecimal() and int(declared) > limit:
-            return await error_response(too_large)(scope, receive, send)
-        size = 0
-        arriving = True
-
-        async def counted() -> Message:
-            nonlocal size, arriving
-            try:
-                async with asyncio.timeout(_SILENT_SECONDS if arriving else None):
-                    message = await receive()
-            except TimeoutError:
-                raise Refusal(408, f"no more of the body came for {_SILENT_SECONDS} seconds; send it again") from None
-            arriving = message.get("more_body", False)
-            if (size := size + len(message.get("body", b""))) > limit:
-                raise too_large
-            return message
-
-        return await self.app(scope, counted, send)
 
 
 class Answer(Response):

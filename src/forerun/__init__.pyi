@@ -19,8 +19,8 @@ from .core.api.outputs import Logprob as Logprob
 from .core.api.outputs import RequestOutput as RequestOutput
 from .core.api.outputs import SpeculationStats as SpeculationStats
 from .core.api.outputs import TokenLogprobs as TokenLogprobs
+from .core.api.params import RequestOutputKind as RequestOutputKind
 from .core.api.params import SamplingParams as SamplingParams
-from .core.api.params import StructuredOutputsParams as StructuredOutputsParams
 from .core.api.plugin import PLUGIN_API_VERSION as PLUGIN_API_VERSION
 from .core.api.plugin import CheckSetup as CheckSetup
 from .core.api.plugin import Model as Model
@@ -33,6 +33,7 @@ from .core.api.proposer import Proposer as Proposer
 from .core.api.proposer import Sample as Sample
 from .core.api.proposer import TokenProposer as TokenProposer
 from .core.api.rule import LogitsRule as LogitsRule
+from .core.api.structured import StructuredOutputsParams as StructuredOutputsParams
 from .core.api.tensor_proposer import Frontier as Frontier
 from .core.api.tensor_proposer import Reading as Reading
 from .core.api.tensor_proposer import TensorProposer as TensorProposer
