@@ -1,13 +1,14 @@
-"""The device, its kernels and its memory."""
+"""The device, its kernels, its threads and its memory."""
 
 import contextlib
 import math
-from pathlib import Path
+import os
 
 import psutil
 import torch
 from torch import Tensor
 
+from forerun.core.device import cgroups
 from forerun.core.errors import ModelError, logger, setting_error
 from forerun.kernels.interface import Kernels
 from forerun.kernels.memory import lazy_zeros
@@ -61,6 +62,20 @@ def make_kernels(name: str, device: torch.device, weight_dtype: torch.dtype) -> 
     return CpuKernels()
 
 
+def usable_cores() -> int:
+    """How many cores this process can keep busy, given its affinity and any container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(int(min([allowed, *cgroups.cpu_quotas()])), 1)
+
+
+def fit_threads() -> None:
+    """Lower PyTorch's threads, which our kernels share, to the usable cores. PyTorch counts those of the host."""
+    # A variable is the user's own choice, and so is a count above the host's, which is no default.
+    chosen = any(os.environ.get(name) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"))
+    if not chosen and (cores := usable_cores()) < torch.get_num_threads() <= (os.cpu_count() or 1):
+        torch.set_num_threads(cores)
+
+
 def current(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Make `device` the thread's current one, which is where Triton launches and graphs replay."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
@@ -77,16 +92,13 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):  # there is no container, or it has no limit
-        group = Path("/sys/fs/cgroup")
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
-    return free
+    return min([psutil.virtual_memory().available, *(free for _, free in cgroups.memory_limits())])
 
 
 def total_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in cgroups.memory_limits())])
 
 
 def used_bytes(device: torch.device) -> int:

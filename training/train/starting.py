@@ -132,6 +132,7 @@ def train_with(settings: Settings, options: TrainOptions, plugins: Iterable[obje
     choice = Registry(plugins).find("trainer", options.method, "method to train").choose(options.options)
     checkpointer = Checkpointer(options.out, options.checkpoint_dir)
     device = hardware.choose_device(settings.device, "auto")
+    hardware.fit_threads()
     # The caller's autograd state and random numbers neither matter nor change.
     with checkpointer.locked(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         stack.enter_context(hardware.current(device))
