@@ -77,6 +77,7 @@ class PluginSet:
 def load_target(settings: Settings) -> Target:
     device = hardware.choose_device(settings.device, settings.kernels)
     kernels_name = hardware.choose_kernels(settings.kernels, device)
+    hardware.fit_threads()
     with hardware.current(device), torch.no_grad():
         before = hardware.used_bytes(device)
         checkpoint = Checkpoint(settings.model, settings.revision, settings.load_format == "dummy")
