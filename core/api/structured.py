@@ -1,16 +1,16 @@
 """The forms that a request can hold its output to."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from forerun.core.api.keywords import Keywords, Unsupported
 from forerun.core.config.user_files import parse_json
-from forerun.core.errors import RequestError, explain
 
 _SCHEMA_DEPTH = 64  # of tables and lists
 _SCHEMA_REACH = 1500  # the most for its depth times its distinct $refs
 _FORM_CHARACTERS = 131_072
-_Text = Annotated[str, Field(min_length=1)]
+_UNSUPPORTED: Unsupported = {"structural_tag": ((), "write the tags and their schemas as a Lark `grammar`")}
 
 
 def _check_nesting(schema: Any) -> None:
@@ -29,23 +29,24 @@ def _check_nesting(schema: Any) -> None:
         )
 
 
-class StructuredOutputsParams(BaseModel):
+class StructuredOutputsParams(Keywords):
     """The form that a completion must take. Give exactly one."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, populate_by_name=True)
+    model_config = ConfigDict(frozen=True, populate_by_name=True)
 
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json", description="A JSON Schema.")
     json_object: Literal[True] | None = Field(default=None, description="Any JSON object.")
     regex: str | None = Field(default=None, description="A regular expression, for the whole text.")
-    choice: tuple[_Text, ...] | None = Field(
-        default=None, min_length=1, max_length=1024, description="One of these texts."
+    choice: tuple[str, ...] | None = Field(
+        default=None, min_length=1, max_length=1024, fail_fast=True, description="One of these texts."
     )
+    grammar: str | None = Field(default=None, description="A context-free grammar, in GBNF or Lark.")
+    whitespace_pattern: str | None = Field(default=None, description="A regex for the space between JSON's tokens.")
+    disable_any_whitespace: bool = Field(default=False, description="Keep JSON's layout fixed, as it is by default.")
+    disable_additional_properties: bool = Field(default=False, description="Allow only the keys that a schema lists.")
 
     def __init__(self, /, **values: Any) -> None:
-        try:
-            super().__init__(**values)
-        except ValidationError as error:
-            raise RequestError(explain(error, type(self), "structured output key")) from None
+        self._fill(values, "structured output key", _UNSUPPORTED)
 
     @property
     def json(self) -> dict[str, Any] | str | None:  # type: ignore[override]
@@ -53,13 +54,23 @@ class StructuredOutputsParams(BaseModel):
         return self.json_schema
 
     def _schema_table(self) -> Any:
+        if self.json_object:
+            return {"type": "object"}
         return parse_json(self.json_schema, "the schema") if isinstance(self.json_schema, str) else self.json_schema
+
+    @field_validator("json_object", mode="before")
+    @classmethod
+    def _false_is_not_given(cls, value: Any) -> Any:
+        return None if value is False else value
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
-        if sum(form is not None for form in (self.json_schema, self.json_object, self.regex, self.choice)) != 1:
-            raise ValueError("structured output takes exactly one of json, json_object, regex and choice")
+        forms = (self.json_schema, self.json_object, self.regex, self.choice, self.grammar)
+        if sum(form is not None for form in forms) != 1:
+            raise ValueError("structured output takes exactly one of json, json_object, regex, choice and grammar")
+        if self.disable_any_whitespace and self.whitespace_pattern:
+            raise ValueError("disable_any_whitespace contradicts whitespace_pattern; drop one")
         _check_nesting(self._schema_table())
-        if len(repr((self.json_schema, self.regex, self.choice))) > _FORM_CHARACTERS:
+        if len(repr((forms, self.whitespace_pattern))) > _FORM_CHARACTERS:
             raise ValueError(f"the form of the output has more than {_FORM_CHARACTERS} characters; shorten it")
         return self

@@ -96,7 +96,7 @@ def verify(
         acceptor = _acceptor(json.dumps(config, sort_keys=True), device, threading.get_ident())
     trees = _trees(logits, draft, acceptor)
     count, rows, vocab_size = logits.shape
-    each = _params_for_each(sampling_params, positions, count)
+    each = [one._checked_copy(vocab_size) for one in _params_for_each(sampling_params, positions, count)]
     seeds = [completion_seed(params.seed, 0) for params in each]
     starts = range(0, count * rows + 1, rows)
     last = [0] * count if positions is None else list(map(int, positions))

@@ -28,6 +28,7 @@ class RuleCompiler:
     def compile(self, params: SamplingParams, prompt: list[int], stop_ids: Collection[int]) -> Callable[[], Processors]:
         """Return a function that makes one completion's processors."""
         banned = self._banned(params.bad_words)
+        self._model.checked_ids(params.allowed_token_ids or (), "allowed_token_ids")
         grammar = [self._grammars.rule(params.structured_outputs)] if params.structured_outputs else []
         return partial(Processors, params, prompt, {*stop_ids, *self._model.eos_ids}, banned, grammar)
 

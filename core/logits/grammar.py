@@ -23,6 +23,15 @@ def _one_line(problem: str) -> str:
     return " ".join(problem.split())[:300]
 
 
+def _closed(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_closed(one) for one in schema]
+    if not isinstance(schema, dict):
+        return schema
+    listed = {"additionalProperties": False} if "properties" in schema else {}
+    return listed | {key: _closed(value) for key, value in schema.items()}
+
+
 @dataclass
 class _Grammar(LogitsRule):
     """Masks the tokens that a grammar does not allow next. Once it is complete, only end-of-sequence tokens remain."""
@@ -65,9 +74,16 @@ class Grammars:
                 grammar = LLMatcher.grammar_from_regex(wanted.regex)
             elif wanted.choice is not None:
                 grammar = grammar_from("choice", json.dumps(wanted.choice))
+            elif wanted.grammar is not None:
+                grammar = grammar_from("grammar", wanted.grammar)
             else:
-                schema = {"type": "object"} if wanted.json_object else wanted._schema_table()
-                grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_LAYOUT)
+                schema = (
+                    _closed(wanted._schema_table()) if wanted.disable_additional_properties else wanted._schema_table()
+                )
+                layout: Any = (
+                    {"whitespace_pattern": wanted.whitespace_pattern} if wanted.whitespace_pattern else _LAYOUT
+                )
+                grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=layout)
             matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
             matcher.compute_bitmask()
             problem = matcher.get_error() if matcher.is_error() else None

@@ -77,7 +77,8 @@ class Processors:
     @property
     def active(self) -> bool:
         early = len(self._output) < self._params.min_tokens
-        return bool(early or self._params.logit_bias or self._penalised or self._banned or self._custom)
+        listed = self._params.logit_bias or self._params.allowed_token_ids
+        return bool(early or listed or self._penalised or self._banned or self._custom)
 
     def commit(self, token: int) -> None:
         self._output.append(token)
@@ -92,6 +93,9 @@ class Processors:
         Such a row fails the request only if it is reached: plain decoding would never have shown it to the processor.
         """
         paths = [draft.tokens_to(row) for row in range(len(logits))]
+        if allowed := list(self._params.allowed_token_ids or ()):
+            kept = logits[:, allowed]
+            logits.fill_(-torch.inf)[:, allowed] = kept
         if bias := self._params.logit_bias:
             logits[:, list(bias)] += logits.new_tensor(list(bias.values()))
         if self._penalised:

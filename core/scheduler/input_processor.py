@@ -36,7 +36,7 @@ class InputProcessor:
     def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected forerun.SamplingParams, not {type(params).__name__}")
-        params = SamplingParams(**vars(params))  # the caller's own may have changed, and may yet
+        params = params._checked_copy(self.model.vocab_size)  # the caller's own may have changed, and may yet
         text, ids, embeds = self._read_prompt(prompt)
         tokens = ids if embeds is None else [0] * len(embeds)
         if not tokens:

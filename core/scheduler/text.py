@@ -10,6 +10,7 @@ class OutputText:
     """Detokenizes a completion, and cuts its text at the first stop string."""
 
     def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int], params: SamplingParams) -> None:
+        tokenizer = tokenizer if params.detokenize else None
         self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens) if tokenizer else None
         self._stops = params.stop
         self._keep_stop = params.include_stop_str_in_output

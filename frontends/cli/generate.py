@@ -17,6 +17,8 @@ from forerun.core.config.user_files import parse_json
 from forerun.frontends.cli.colours import Painter
 from forerun.frontends.cli.flags import ConfigFile, engine_flags, flags_from, given, with_shortcuts
 
+_ONLY_FOR_PROGRAMS = ("logits_processors", "output_kind", "stream_interval", "spaces_between_special_tokens")
+
 
 def _read_params(flags: dict[str, Any], as_json: bool) -> SamplingParams:
     values = {"max_tokens": None} | given(flags, SamplingParams)
@@ -117,7 +119,7 @@ def _summary(result: "forerun.RequestOutput", timing: dict[str, float | None]) -
 
 
 @engine_flags
-@flags_from(SamplingParams, "Sampling", skip=["logits_processors", "max_tokens", "output_kind"])
+@flags_from(SamplingParams, "Sampling", skip=["max_tokens", *_ONLY_FOR_PROGRAMS])
 def generate(
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
     raw: Annotated[

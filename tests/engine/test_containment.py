@@ -235,7 +235,7 @@ def test_a_bad_request_is_refused_on_entry_and_harms_no_other(text_model, prompt
         ({"temprature": 0}, "did you mean 'temperature'"),
         ({"temperature": -1}, "'temperature'.*greater than or equal to 0"),
         ({"temperature": math.nan}, "'temperature'"),
-        ({"top_p": 0}, "'top_p'"),
+        ({"top_p": -0.1}, "'top_p'"),
         ({"top_k": -2}, "'top_k'"),
         ({"min_p": 1.5}, "'min_p'"),
         ({"repetition_penalty": 0}, "'repetition_penalty'"),
