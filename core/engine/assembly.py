@@ -23,6 +23,7 @@ from forerun.core.engine.observing import Observers
 from forerun.core.engine.replacing import HeadReplacer
 from forerun.core.engine.trace import Trace
 from forerun.core.engine.warm_up_writer import write_samples
+from forerun.core.loader.hub import HubAccess
 from forerun.core.logits.compiler import RuleCompiler
 from forerun.core.registry.plugin_set import PluginSet, Target, close_plugin, load_target, make_setup, start_plugins
 from forerun.core.registry.registry import Registry
@@ -190,7 +191,8 @@ class _Builder:
 def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target | None = None) -> EngineCore:
     # Whatever can be refused without the model is refused first.
     registry = Registry(extra_plugins)
-    selection = select(registry, settings.speculative_config)
+    with HubAccess.of(settings).in_force():
+        selection = select(registry, settings.speculative_config)
     watchers = [select_observer(registry, name, given) for name, given in settings.observers.items()]
     target = loaded or load_target(settings)
     with hardware.current(device := target.kernels.device), ExitStack() as cleanup:

@@ -9,7 +9,7 @@ from forerun.core.api.proposer import Needs, Proposer
 from forerun.core.attention.kv_cache import BlockTable
 from forerun.core.config.spelling import fold
 from forerun.core.errors import ConfigError, ModelError, unknown
-from forerun.core.registry.plugin_set import LoadedProposer, close_plugin
+from forerun.core.registry.plugin_set import LoadedProposer, build_plugin, close_plugin
 from forerun.core.scheduler.request import Completion
 from forerun.core.spec_decode.proposer_runner import ProposerRunner
 from forerun.core.spec_decode.speculator import Speculator
@@ -52,8 +52,8 @@ class HeadReplacer:
             raise ConfigError(unknown("method with a head", str(label), self.heads))
         loaded, runner = self.heads[label]
         options = loaded.method.choice.options.model_copy(update={"model": model, "revision": revision})
-        setup = dataclasses.replace(self.setup, num_speculative_tokens=loaded.method.num_speculative_tokens)
-        proposer: Proposer = dataclasses.replace(loaded.method.choice, options=options).build(setup)
+        choice = dataclasses.replace(loaded.method.choice, options=options)
+        proposer: Proposer = build_plugin(choice, self.setup, loaded.method.num_speculative_tokens)
         try:
             _require_fit(str(model), proposer.needs, loaded.needs)
         except BaseException:

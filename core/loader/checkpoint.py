@@ -1,6 +1,7 @@
 """A model's config, tokenizer and weights, from files or from memory."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,8 +10,9 @@ from typing import Any
 import torch
 
 from forerun.core.errors import ModelError, logger
-from forerun.core.loader.files import DownloadError, Files, TensorReaders, failing_as
-from forerun.core.loader.tokenizer import Tokenizer
+from forerun.core.loader.files import Files, TensorReaders, failing_as
+from forerun.core.loader.hub import DownloadError
+from forerun.core.loader.overrides import overridden
 
 _NO_WEIGHTS = "a config has no weights; pass the model, or set load_format='dummy' for random ones"
 
@@ -39,8 +41,8 @@ class _OnDisk(Files):
         with failing_as(f"the config.json of {self.name!r} is not valid"):
             return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
-    def generation_eos(self) -> Any:
-        return (self.read_json("generation_config.json") or {}).get("eos_token_id")
+    def generation_config(self) -> dict[str, Any]:
+        return self.read_json("generation_config.json") or {}
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.config_json()).encode())
@@ -66,7 +68,7 @@ class _InMemory:
     def config_json(self) -> dict[str, Any]:
         return self.config.to_dict()
 
-    def tokenizer(self) -> Tokenizer | None:
+    def tokenizer(self) -> Any:
         """Look where the model was loaded from. It runs on ids without one, and requests that need text say so."""
         try:
             if self.config.name_or_path:
@@ -83,8 +85,8 @@ class _InMemory:
         state = {} if self.module is None else self.module.state_dict()
         return {name: tensor.detach for name, tensor in state.items()}
 
-    def generation_eos(self) -> Any:
-        return getattr(getattr(self.module, "generation_config", None), "eos_token_id", None)
+    def generation_config(self) -> dict[str, Any]:
+        return dict(getattr(getattr(self.module, "generation_config", None), "__dict__", {}))
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.config.to_json_string().encode())
@@ -97,17 +99,10 @@ def _open_source(model: Any, revision: str | None) -> _OnDisk | _InMemory:
     module: Any = model if isinstance(model, torch.nn.Module) and hasattr(model, "config") else None
     if module is None and not hasattr(model, "get_text_config"):
         return _OnDisk(model, revision, "config.json")
+    if revision is not None:
+        raise ModelError("a model in memory has no revisions; drop 'revision'")
     config = model if module is None else module.config
     return _InMemory(config.name_or_path or type(model).__name__, config, module)
-
-
-def load_tokenizer(source: Any) -> Tokenizer:
-    if hasattr(source, "all_special_ids"):
-        return Tokenizer(source)
-    files = Files(source, None, "tokenizer_config.json")
-    if (tokenizer := files.tokenizer()) is None:
-        raise files.missing("holds no tokenizer; give a folder with a tokenizer.json")
-    return tokenizer
 
 
 class CheckpointInfo:
@@ -130,32 +125,41 @@ class CheckpointInfo:
 class Checkpoint:
     """A language model that is not yet loaded: its transformers config, and the way to its tokenizer and weights."""
 
-    def __init__(self, model: Any, revision: str | None, dummy: bool = False) -> None:
+    def __init__(
+        self, model: Any, revision: str | None, dummy: bool = False, overrides: Mapping[str, Any] | None = None
+    ) -> None:
         """With `dummy` the weights are to be random, and `model` may also be a transformers config."""
         self._source = _open_source(model, revision)
         self.name = self._source.name
         self.module: Any = self._source.module  # the model, if it was passed in memory
         self.dummy = dummy
         if isinstance(self._source, _InMemory):
-            if revision is not None:
-                raise ModelError("a model in memory has no revisions; drop 'revision'")
+            if overrides and self.module is not None:
+                raise ModelError("a model in memory is already built, so hf_overrides cannot change it; drop that")
             if dummy and self.module is not None:
                 raise ModelError("load_format='dummy' makes weights of its own; pass the model's config, or drop it")
             if not dummy and self.module is None:
                 raise ModelError(_NO_WEIGHTS)
+        self._overrides = overrides
         self.config = self._source.config
+        if overrides:
+            self.config = overridden(self.config, self._source.config_json(), overrides)
         self.text_config = self.config.get_text_config()
         self.stored_dtype = self.config.dtype if self.module is None else next(model.parameters()).dtype
         if getattr(self.config, "quantization_config", None):
             raise ModelError(f"{self.name!r} is quantised, which is not supported; use a 16- or 32-bit checkpoint")
 
-    def tokenizer(self) -> Tokenizer | None:
+    def tokenizer(self) -> Any:
+        """Return transformers' tokenizer, or None if there is none."""
         return self._source.tokenizer()
 
-    def eos_token_ids(self) -> list[int]:
-        """Return the generation config's stop tokens, or else the model config's."""
-        if (value := self._source.generation_eos()) is None:
-            value = getattr(self.text_config, "eos_token_id", None)
+    def generation_config(self) -> dict[str, Any]:
+        return self._source.generation_config()
+
+    def eos_token_ids(self, *generation_configs: Mapping[str, Any]) -> list[int]:
+        """Return the stop tokens of the first generation config that has any, or else the model config's."""
+        found = (table["eos_token_id"] for table in generation_configs if table.get("eos_token_id") is not None)
+        value = next(found, getattr(self.text_config, "eos_token_id", None))
         ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
         if not all(isinstance(token, int) for token in ids):
             raise ModelError(f"the model's eos_token_id is {value!r:.60}; correct its config to one or more token ids")
@@ -163,7 +167,7 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Hash the config and samples from all over the weights, so that even a fine-tune gives another hash."""
-        return self._source.fingerprint()
+        return self._source.fingerprint() + (repr(self._overrides) if self._overrides else "")
 
     def download(self) -> Path:
         """Fetch the weights, and return the folder that holds them."""

@@ -2,10 +2,11 @@
 
 import glob
 import json
+import os
 import sys
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
@@ -20,27 +21,22 @@ from safetensors import safe_open
 from torch import Tensor
 
 from forerun.core.errors import ForerunError, ModelError, describe, logger
-from forerun.core.loader.tokenizer import Tokenizer
+from forerun.core.loader.hub import RETRY, DownloadError, HubAccess, way_out
 
 TensorReaders = dict[str, Callable[[], Tensor]]  # by name; each reads its tensor when called
 _Item = TypeVar("_Item")
 _OTHER_VOCABULARY_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
-_RETRY = "check the connection, the disk, HF_TOKEN and HF_HUB_OFFLINE, and try again"
-
-
-class DownloadError(ModelError):
-    """A file cannot be fetched from the Hub, though the repository has it or may have it."""
 
 
 @contextmanager
-def failing_as(message: str, kind: type[ModelError] = ModelError) -> Iterator[None]:
+def failing_as(message: str) -> Iterator[None]:
     """Turn any other library's exception into a one-line error that begins with `message`."""
     try:
         yield
     except ForerunError:
         raise
     except Exception as error:
-        raise kind(f"{message} ({describe(error)})") from error
+        raise ModelError(f"{message} ({describe(error)})") from error
 
 
 def with_progress(items: Iterable[_Item], label: str) -> Iterable[_Item]:
@@ -50,33 +46,53 @@ def with_progress(items: Iterable[_Item], label: str) -> Iterable[_Item]:
 class Files:
     """A folder, or a Hub repository whose files are downloaded as they are asked for."""
 
-    def __init__(self, source: Any, revision: str | None, marker: str) -> None:
-        """`marker` is a file that the repository must have. Every other file comes from the same commit."""
-        if not isinstance(source, str | Path):
+    def __init__(self, source: Any, revision: str | None, *markers: str, key: str = "revision") -> None:
+        """The repository must have one of the files `markers`. `key` is the setting that gave `revision`."""
+        if not isinstance(source, str | os.PathLike):
             raise ModelError(f"expected a Hub name, a folder or a transformers object, not {source!r:.60}")
-        self.name = str(source)
+        self.name = os.fspath(source)
         self.folder = Path(source).expanduser()  # for a repository, its snapshot, which is named after the commit
-        self._marker = marker
+        self._hub = HubAccess.current()
         self._on_hub = not (self.name and self.folder.is_dir())
         self._only_cached = False  # neither the Hub nor the cache can say which other files there are
+        if self._on_hub and self.folder.is_file():
+            raise ModelError(f"{self.name!r} is not a folder but a file; give the folder that has the {markers[0]}")
         if self._on_hub:
-            problem = f"{self.name!r} is not a folder, and cannot be fetched from the Hub"
-            with failing_as(f"{problem}; check the name and the connection"):
-                self.folder = Path(hf_hub_download(self.name, marker, revision=revision)).parent
+            self._marker, self.folder = self._find_commit(revision, markers)
         elif revision is not None:
-            raise ModelError(f"{self.name!r} is a folder, which has no revisions; drop 'revision'")
+            raise ModelError(f"{self.name!r} is a folder, which has no revisions; drop {key!r}")
 
-    def _downloading(self, filenames: list[str]) -> AbstractContextManager[None]:
-        return failing_as(f"cannot download {', '.join(filenames):.200} of {self.name!r}; {_RETRY}", DownloadError)
+    def _find_commit(self, revision: str | None, markers: tuple[str, ...]) -> tuple[str, Path]:
+        """Fetch the first marker that the repository has. Every other file then comes from the same commit."""
+        problem = f"{self.name!r} is not a folder, and cannot be fetched from the Hub"
+        cached = partial(try_to_load_from_cache, self.name, revision=revision, cache_dir=self._hub.cache_dir)
+        for marker in markers:
+            try:
+                return marker, Path(hf_hub_download(self.name, marker, revision=revision, **vars(self._hub))).parent
+            except RemoteEntryNotFoundError:
+                pass
+            except Exception as error:
+                if not (isinstance(error, LocalEntryNotFoundError) and cached(marker)):  # or it is known to be absent
+                    raise ModelError(f"{problem}: {way_out(error, self.name)}") from error
+        raise ModelError(f"{self.name!r} has no {markers[0]} on the Hub; choose a repository in transformers' format")
+
+    @contextmanager
+    def _downloading(self, filenames: list[str]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            problem = f"cannot download {', '.join(filenames):.200} of {self.name!r}"
+            raise DownloadError(f"{problem}; {way_out(error, self.name)}") from error
 
     def _download(self, filenames: list[str]) -> None:
         with self._downloading(filenames):
-            snapshot_download(self.name, revision=self.folder.name, allow_patterns=list(map(glob.escape, filenames)))
+            patterns = list(map(glob.escape, filenames))
+            snapshot_download(self.name, revision=self.folder.name, allow_patterns=patterns, **vars(self._hub))
 
     @cached_property
     def _listing(self) -> set[str] | None:
         """The names of the repository's files, if known. The Hub is asked once, and the cache keeps the list."""
-        read = partial(get_cached_repo_tree, self.name, revision=self.folder.name)
+        read = partial(get_cached_repo_tree, self.name, revision=self.folder.name, cache_dir=self._hub.cache_dir)
         with suppress(CachedRepoTreeNotFoundError):
             return {file.path for file in read()}
         with suppress(CachedRepoTreeNotFoundError, DownloadError):
@@ -87,7 +103,7 @@ class Files:
     def _download_if_present(self, filename: str) -> None:
         """Ask for one file by name, which also works with a mirror that lists none."""
         try:
-            hf_hub_download(self.name, filename, revision=self.folder.name)
+            hf_hub_download(self.name, filename, revision=self.folder.name, **vars(self._hub))
         except RemoteEntryNotFoundError:
             pass
         except LocalEntryNotFoundError:  # the Hub cannot be reached; the cached copy may well be whole
@@ -100,7 +116,8 @@ class Files:
 
     def fetch(self, *filenames: str) -> list[Path]:
         """Return the paths of those files that the checkpoint has. A failed download raises a `DownloadError`."""
-        cached = partial(try_to_load_from_cache, self.name, revision=self.folder.name)  # it records absence too
+        # The cache records absence too.
+        cached = partial(try_to_load_from_cache, self.name, revision=self.folder.name, cache_dir=self._hub.cache_dir)
         unknown = [name for name in filenames if self._on_hub and cached(name) is None]
         if unknown and self._listing is None:
             for name in takewhile(lambda _: not self._only_cached, unknown):
@@ -113,7 +130,7 @@ class Files:
     def missing(self, problem: str) -> ModelError:
         """The error for needed files that `fetch` did not find. It is `problem` only if they are surely absent."""
         if self._only_cached:
-            return DownloadError(f"{self.name!r} is not wholly in the cache, and cannot be downloaded; {_RETRY}")
+            return DownloadError(f"{self.name!r} is not wholly in the cache, and cannot be downloaded; {RETRY}")
         return ModelError(f"{self.name!r} {problem}")
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
@@ -127,7 +144,8 @@ class Files:
             raise ModelError(f"{self.name!r} has no config.json; give the folder that save_pretrained wrote")
         return config
 
-    def tokenizer(self) -> Tokenizer | None:
+    def tokenizer(self) -> Any:
+        """Return transformers' tokenizer, or None if there is none."""
         from transformers import AutoTokenizer
 
         # Given no vocabulary, transformers would make up an empty tokenizer from the config.
@@ -137,7 +155,7 @@ class Files:
         if "added_tokens_decoder" not in (self.read_json("tokenizer_config.json") or {}):
             self.fetch("special_tokens_map.json", "added_tokens.json")  # transformers reads these only then
         with failing_as(f"cannot load the tokenizer of {self.name!r}"):
-            return Tokenizer(AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False))
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
     def _whole_or_shards(self, filename: str) -> list[Path]:
         if whole := self.fetch(filename):

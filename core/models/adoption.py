@@ -71,7 +71,11 @@ def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
             with kernels.device:
                 return AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), dtype=kernels.dtype)
         model, report = AutoModelForCausalLM.from_pretrained(
-            checkpoint.download(), dtype=kernels.dtype, trust_remote_code=False, output_loading_info=True
+            checkpoint.download(),
+            config=copy.deepcopy(checkpoint.config),
+            dtype=kernels.dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     if missing := min(report["missing_keys"], default=None):
         raise ModelError(f"model {checkpoint.name!r} lacks the tensor {missing!r}; it must be a whole language model")

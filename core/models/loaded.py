@@ -63,10 +63,9 @@ class LoadedModel:
         self.num_layers, self.kv_layers = causal_lm.num_layers, causal_lm.kv_layers
         self.capturable = causal_lm.capturable
         self.sampling_defaults: dict[str, Any] = {}  # under the names of `SamplingParams`
+        self.eos_ids = frozenset[int]()  # the target gets these, and its defaults, from `GenerationSettings`
         self._kernels = kernels
         self.weight_dtype = weight_dtype(dtype, checkpoint.stored_dtype)
-        ends = [*checkpoint.eos_token_ids(), tokenizer.wrapped.eos_token_id if tokenizer else None]
-        self.eos_ids = frozenset(token for token in ends if token is not None and 0 <= token < self.vocab_size)
 
     def require_tokenizer(self, needed_for: str) -> Tokenizer:
         if self.tokenizer is None:

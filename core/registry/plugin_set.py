@@ -17,10 +17,13 @@ from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
 from forerun.core.errors import ConfigError, describe, key_error, logger, setting_error
-from forerun.core.loader.checkpoint import Checkpoint, load_tokenizer, weight_dtype
+from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
+from forerun.core.loader.hub import HubAccess
 from forerun.core.loader.identity import Identifier
+from forerun.core.loader.tokenizer_choice import choose_tokenizer
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.positions import context_limit
+from forerun.core.registry.generation_config import GenerationSettings
 from forerun.core.registry.registry import Choice, Registry
 from forerun.core.registry.selection import Method, Selection
 from forerun.core.registry.setup_backend import SetupBackend
@@ -78,17 +81,21 @@ def load_target(settings: Settings) -> Target:
     device = hardware.choose_device(settings.device, settings.kernels)
     kernels_name = hardware.choose_kernels(settings.kernels, device)
     hardware.fit_threads()
-    with hardware.current(device), torch.no_grad():
+    with hardware.current(device), torch.no_grad(), HubAccess.of(settings).in_force():
         before = hardware.used_bytes(device)
-        checkpoint = Checkpoint(settings.model, settings.revision, settings.load_format == "dummy")
+        checkpoint = Checkpoint(
+            settings.model, settings.revision, settings.load_format == "dummy", settings.hf_overrides
+        )
         limit, reason = context_limit(checkpoint.text_config)
         context = settings.max_model_len or limit
         if context > limit:
             raise setting_error("max_model_len", f"{checkpoint.name!r} allows at most {limit} ({reason}); lower it")
-        tokenizer = checkpoint.tokenizer() if settings.tokenizer is None else load_tokenizer(settings.tokenizer)
+        generation = GenerationSettings(settings)
+        tokenizer = choose_tokenizer(checkpoint, settings)
         kernels = hardware.make_kernels(kernels_name, device, weight_dtype(settings.dtype, checkpoint.stored_dtype))
         max_rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * context)
         model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows)
+        generation.apply(checkpoint, model)
         if checkpoint.dummy:
             logger.warning("the weights of %s are random, so its text means nothing", model.name)
         used = hardware.used_bytes(device) - before
@@ -97,7 +104,9 @@ def load_target(settings: Settings) -> Target:
 
 def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
     model, kernels = target.model, target.kernels
-    backend = SetupBackend(model, kernels, settings.dtype, target.checkpoint.dummy, target.identify, registry)
+    backend = SetupBackend(
+        model, kernels, settings.dtype, target.checkpoint.dummy, target.identify, registry, HubAccess.of(settings)
+    )
     return Setup(None, model, None, settings.max_num_seqs, kernels.device, settings.share_history, backend)
 
 
@@ -140,6 +149,12 @@ def _check_fit(plugin_set: PluginSet) -> None:
                 )
 
 
+def build_plugin(choice: Choice, setup: Setup, nodes: int | None) -> Any:
+    assert isinstance(setup._backend, SetupBackend)
+    with setup._backend.hub.in_force():  # for a `CheckpointInfo` that the plugin makes itself
+        return choice.build(dataclasses.replace(setup, num_speculative_tokens=nodes))
+
+
 def close_plugin(plugin: Plugin) -> None:
     try:
         plugin.close()
@@ -153,7 +168,7 @@ def start_plugins(
     nodes = selection.num_speculative_tokens
 
     def start(choice: Choice, nodes: int | None, stack: ExitStack = cleanup) -> tuple[str, Any]:
-        plugin = choice.build(dataclasses.replace(setup, num_speculative_tokens=nodes))
+        plugin = build_plugin(choice, setup, nodes)
         stack.callback(close_plugin, plugin)
         return str(choice.registration), plugin
 

@@ -7,7 +7,9 @@ import torch
 
 from forerun.core.errors import key_error, unknown
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
+from forerun.core.loader.hub import HubAccess
 from forerun.core.loader.identity import Identifier
+from forerun.core.loader.tokenizer import Tokenizer
 from forerun.core.models.head_loader import HeadLoader
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.positions import context_limit
@@ -40,16 +42,21 @@ class SetupBackend:
     dummy: bool
     identify: Identifier
     registry: Registry
+    hub: HubAccess
 
     def load_model(self, model: Any, revision: str | None, quantization: str | None) -> LoadedModel:
-        other = Checkpoint(model, revision, self.dummy)
+        with self.hub.in_force():
+            other = Checkpoint(model, revision, self.dummy)
+            pretrained = other.tokenizer()
+        tokenizer = None if pretrained is None else Tokenizer(pretrained)
         own = _kernels_for(self.kernels, quantization, weight_dtype(self.dtype, other.stored_dtype))
         limit = min(self.target.max_context, context_limit(other.text_config)[0])
-        return LoadedModel(other, other.tokenizer(), self.dtype, own, limit, self.target.max_rows)
+        return LoadedModel(other, tokenizer, self.dtype, own, limit, self.target.max_rows)
 
     def open_head(self, model: Any, revision: str | None, quantization: str | None, any_weights: bool) -> HeadLoader:
         own = _kernels_for(self.kernels, quantization)
-        head = HeadLoader(model, revision, _target=self.target, _kernels=own, _dtype=self.dtype, _dummy=self.dummy)
+        with self.hub.in_force():
+            head = HeadLoader(model, revision, _target=self.target, _kernels=own, _dtype=self.dtype, _dummy=self.dummy)
         if not self.dummy:
             head._require_target(self.identify, any_weights)
         return head

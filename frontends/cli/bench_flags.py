@@ -119,6 +119,7 @@ def adjusted(configs: Iterable[dict[str, Any]], settings: Settings) -> list[dict
 
 def read_methods(methods: Sequence[str], settings: Settings) -> dict[str, dict[str, Any]]:
     """Speculative configs by name, all checked: plain decoding, those given, and any method in the settings."""
+    from forerun.core.loader.hub import HubAccess
     from forerun.core.registry.registry import Registry
     from forerun.core.registry.selection import select
 
@@ -132,7 +133,7 @@ def read_methods(methods: Sequence[str], settings: Settings) -> dict[str, dict[s
     configs = adjusted(configs, settings) + [settings.speculative_config] * names_a_method(settings)
     registry = Registry()
     for config in configs:
-        with settings.model_copy(update={"speculative_config": config}).blamed():
+        with settings.model_copy(update={"speculative_config": config}).blamed(), HubAccess.of(settings).in_force():
             select(registry, config)
     return by_name(configs)
 
