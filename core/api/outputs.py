@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from forerun.core.api.deferred import CopiesOnRead
+
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error"]
 
 
@@ -19,7 +21,7 @@ TokenLogprobs: TypeAlias = dict[int, Logprob]  # the token itself first, then th
 
 
 @dataclass(frozen=True)
-class CompletionOutput:
+class CompletionOutput(CopiesOnRead):
     """One of a request's completions, as far as it has been generated."""
 
     index: int
@@ -59,7 +61,19 @@ class SpeculationStats:
 
 
 @dataclass(frozen=True)
-class RequestOutput:
+class RequestStateStats:
+    """A request's token counts so far, and its times by `time.monotonic`. A time that has yet to come is 0."""
+
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    num_prompt_tokens: int = 0
+    num_generation_tokens: int = 0  # of all of its completions
+
+
+@dataclass(frozen=True)
+class RequestOutput(CopiesOnRead):
     """A request's prompt and its completions so far."""
 
     request_id: str
@@ -70,8 +84,9 @@ class RequestOutput:
     speculation: SpeculationStats
     finished: bool
     error: str | None  # why it finished with "error"
-    error_is_own: bool  # the request's own parameters or processors caused the error, and not a plugin
+    error_is_own: bool  # the request's own parameters or processors caused the error, not the model or a plugin
     num_cached_tokens: int  # prompt tokens that the model did not have to run
+    metrics: RequestStateStats = field(default=RequestStateStats(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -89,3 +104,7 @@ class EngineStats:
     kv_bytes_per_token: int
     # Summed over all steps: schedule, draft, prefill (passes that held a prompt), verify (all others) and commit.
     phase_seconds: dict[str, float]
+    prompt_tokens: int = 0  # read or found in the prefix cache, once for each request
+    generation_tokens: int = 0
+    prefix_cache_queries: int = 0  # prompt tokens that were looked up
+    prefix_cache_hits: int = 0  # those that were found

@@ -161,8 +161,8 @@ class _Builder:
             observers["the trace"] = Trace(settings.trace)
             cleanup.callback(close_plugin, observers["the trace"])
         # An observer of hidden states must be shown every position, so the target must run them all.
-        caching = settings.enable_prefix_caching and not any(observer.taps for observer in observers.values())
-        prefix_cache = PrefixCache(blocks, speculator.runners) if caching else None
+        caching = not any(observer.taps for observer in observers.values())
+        prefix_cache = PrefixCache(blocks, speculator.runners, settings.enable_prefix_caching) if caching else None
         reach = max((runner.max_context for runner in speculator.runners), default=context)
         policy = DraftPolicy(len(proposers), demand.nodes, lookahead, reach, seeded)
         inputs = InputProcessor(

@@ -1,4 +1,4 @@
-"""The engine for asyncio programs. One thread steps it, and does everything else between steps."""
+"""The engine for asyncio programs. One thread steps it, while others tokenize prompts and compile grammars."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,20 +16,22 @@ from forerun.core.api.params import SamplingParams
 from forerun.core.config.settings import Settings
 from forerun.core.engine.engine import Engine, engine_on
 from forerun.core.errors import EngineDeadError, describe, logger
-from forerun.core.scheduler.input_processor import Prompt
+from forerun.core.scheduler.input_processor import Prompt, has_embeds
+from forerun.core.scheduler.request import Request
+from forerun.core.scheduler.snapshot import Snapshot
 
 _Result = TypeVar("_Result")
 
 
 class _OutputCollector:
-    """Hands results to a reader. It keeps only the newest, which is cumulative, so a slow reader costs no memory."""
+    """Hands results to a reader. It keeps only the newest snapshot, so a slow reader costs no memory."""
 
     def __init__(self) -> None:
-        self.output: RequestOutput | Exception | None = None
+        self.output: Snapshot | Exception | None = None
         self.arrived = asyncio.Event()
         self._loop = asyncio.get_running_loop()
 
-    def post(self, output: RequestOutput | Exception) -> bool:
+    def post(self, output: Snapshot | Exception) -> bool:
         """Wake the reader, or return False if its event loop has closed."""
         self.output = output
         try:
@@ -49,6 +52,7 @@ class AsyncEngine:
     def _start(self, build: Callable[[], Engine]) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._collectors: dict[str, _OutputCollector] = {}
+        self._preparing: dict[object, str] = {}  # the id of each `generate` that is not yet queued, nor aborted
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._ended = ""  # why it no longer runs
@@ -73,14 +77,17 @@ class AsyncEngine:
         reason = "this engine is closed; make a new one"
         try:
             while self._do_jobs(wait=not engine.has_unfinished_requests()):
-                for result in engine.step():
-                    collector = (self._collectors.pop if result.finished else self._collectors.get)(result.request_id)
-                    if collector and not collector.post(result):
-                        self._abort(result.request_id, collector)
+                self._post(engine._step())
         except BaseException as error:
             logger.exception("the engine has died")
             reason = f"the engine has died ({describe(error)}); restart it"
         self._end(reason)
+
+    def _post(self, snapshots: Iterable[Snapshot]) -> None:
+        for snapshot in snapshots:
+            collector = (self._collectors.pop if snapshot.finished else self._collectors.get)(snapshot.request.id)
+            if collector and not collector.post(snapshot):
+                self._abort(snapshot.request.id, collector)
 
     def _do_jobs(self, wait: bool) -> bool:
         """Run only the jobs that are waiting now, so that new ones cannot hold up the step. Return False if closed."""
@@ -117,8 +124,15 @@ class AsyncEngine:
 
     def _abort(self, request_id: str, collector: _OutputCollector | None) -> None:
         """Abort a request, unless its id has since gone to another."""
-        if collector and self._collectors.get(request_id) is collector and (result := self._engine.abort(request_id)):
-            self._collectors.pop(request_id).post(result)
+        if collector and self._collectors.get(request_id) is collector and (last := self._engine._abort(request_id)):
+            self._collectors.pop(request_id).post(last)
+
+    async def _beside_steps(self, call: Callable[[], _Result]) -> _Result:
+        self.check_health()
+        try:
+            return await asyncio.to_thread(call)
+        finally:
+            self.check_health()
 
     def check_health(self) -> None:
         """Raise `EngineDeadError` if it has died or been closed."""
@@ -129,34 +143,64 @@ class AsyncEngine:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the results so far, up to a finished one. Closing or cancelling it aborts the request."""
-        name = f"async-{next(self._ids)}" if request_id is None else request_id
+        name, ticket = self._name(request_id), object()
+        self._preparing[ticket] = name
+        try:
+            request = await self._prepare(prompt, sampling_params, name)
+        finally:
+            aborted = self._preparing.pop(ticket, None) is None
+        async with contextlib.aclosing(self._run(request, aborted)) as results:
+            async for result in results:
+                yield result
+
+    def _name(self, request_id: str | None) -> str:
+        return f"async-{next(self._ids)}" if request_id is None else request_id
+
+    async def _prepare(self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None) -> Request:
+        """Tokenize, check and compile a request while the others go on. Nothing is queued."""
+        prepare = partial(self._engine._prepare, self._name(request_id), prompt, params, self._engine._next_seed())
+        if has_embeds(prompt):  # only the stepping thread may compute with tensors
+            return await asyncio.wrap_future(self._submit(prepare))
+        return await self._beside_steps(prepare)
+
+    async def _run(self, request: Request, aborted: bool = False) -> AsyncGenerator[RequestOutput, None]:
+        """Queue a prepared request, and yield its results."""
         collector = _OutputCollector()
-        seen = None
+        seen: Snapshot | None = None
 
         def add() -> None:
-            self._engine.add_request(name, prompt, sampling_params)
-            self._collectors[name] = collector
+            self._engine._enqueue(request)
+            self._collectors[request.id] = collector
+            if aborted:
+                self._abort(request.id, collector)
 
         try:
             await asyncio.wrap_future(self._submit(add))
             while not (seen and seen.finished):
                 await collector.arrived.wait()
                 collector.arrived.clear()
-                if isinstance(output := collector.output, Exception):
-                    raise output
-                if output and output is not seen:
-                    yield (seen := output)
+                if isinstance(newest := collector.output, Exception):
+                    raise newest
+                if newest and newest is not seen:
+                    result, seen = newest.result(seen), newest
+                    yield result
         finally:
             if not (seen and seen.finished):
                 with contextlib.suppress(EngineDeadError):
-                    self._submit(lambda: self._abort(name, collector))
+                    self._submit(lambda: self._abort(request.id, collector))
 
     async def abort(self, request_id: str) -> None:
         """End a request. Its `generate` then yields what it had, finished with "abort"."""
+        for ticket in [ticket for ticket, name in self._preparing.copy().items() if name == request_id]:
+            self._preparing.pop(ticket, None)
         await asyncio.wrap_future(self._submit(lambda: self._abort(request_id, self._collectors.get(request_id))))
 
     async def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **template_options: Any) -> Prompt:
-        return await asyncio.wrap_future(self._submit(lambda: self._engine.chat_prompt(messages, **template_options)))
+        return await self._beside_steps(partial(self._engine.chat_prompt, messages, **template_options))
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        self.check_health()
+        return self._engine.get_default_sampling_params()
 
     async def replace_head(self, model: Any, *, revision: str | None = None, method: str | None = None) -> None:
         replaced = self._submit(lambda: self._engine.replace_head(model, revision=revision, method=method))

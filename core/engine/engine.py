@@ -1,8 +1,9 @@
 """The engine, for programs that own their loop."""
 
+import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +11,8 @@ from typing import Any, Self
 import torch
 
 from forerun.core.api.outputs import EngineStats, FinishReason, RequestOutput
-from forerun.core.api.params import SamplingParams
+from forerun.core.api.params import RequestOutputKind, SamplingParams
+from forerun.core.api.randomness import completion_seed
 from forerun.core.config.settings import Settings, load_settings
 from forerun.core.device import hardware
 from forerun.core.engine.assembly import assemble
@@ -18,8 +20,9 @@ from forerun.core.engine.core import EngineCore
 from forerun.core.errors import ConfigError, ForerunError, RequestError, logger
 from forerun.core.registry.plugin_set import Target
 from forerun.core.scheduler.commit import finish
-from forerun.core.scheduler.input_processor import Prompt
+from forerun.core.scheduler.input_processor import Prompt, has_embeds
 from forerun.core.scheduler.request import NO_SLOT, Request
+from forerun.core.scheduler.snapshot import Snapshot
 from forerun.kernels.interface import BLOCK
 
 
@@ -44,6 +47,8 @@ class Engine:
         with _own_torch_state(), settings.blamed():
             self._open_core: EngineCore | None = assemble(settings, plugins, loaded)
         self._requests: dict[str, Request] = {}
+        self._last_read: dict[str, Snapshot] = {}  # of the unfinished requests that have had a result
+        self._seed, self._arrivals = settings.seed, itertools.count()
         self._lock = threading.RLock()
         self._stepping = False
 
@@ -67,13 +72,23 @@ class Engine:
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
         """Queue a request, or raise `RequestError` and change nothing."""
+        self._enqueue(self._prepare(request_id, prompt, params, self._next_seed()))
+
+    def _next_seed(self) -> int | None:
+        return None if self._seed is None else completion_seed(self._seed, next(self._arrivals))
+
+    def _prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | None, seed: int | None) -> Request:
+        """Tokenize, check and compile. Steps go on meanwhile, unless there are embeddings to put on the device."""
+        params = self.get_default_sampling_params() if params is None else params
+        with self._lock if has_embeds(prompt) else nullcontext():
+            return self._core.input_processor.make_request(request_id, prompt, params, seed)
+
+    def _enqueue(self, request: Request) -> None:
         with self._lock:
-            if not isinstance(request_id, str) or request_id in self._requests:
-                raise RequestError(f"request id {request_id!r} must be a string that no unfinished request has")
-            params = SamplingParams() if params is None else params
-            request = self._core.input_processor.make_request(request_id, prompt, params)
-            self._requests[request_id] = request
-            self._core.scheduler.waiting += request.completions
+            if not isinstance(request.id, str) or request.id in self._requests:
+                raise RequestError(f"request id {request.id!r} must be a string that no unfinished request has")
+            self._core.scheduler.add(request)
+            self._requests[request.id] = request
 
     def _checked_ids(self, ids: Any) -> list[int]:
         """Return a prompt's ids, or refuse it as `add_request` would. Nothing is queued."""
@@ -82,14 +97,37 @@ class Engine:
 
     def step(self) -> list[RequestOutput]:
         """Run one pass of the model. Returns the results so far of the requests that gained tokens or finished."""
+        with self._lock:
+            snapshots = self._step()
+            with self._core.timed("commit"):
+                return [self._read(snapshot) for snapshot in snapshots]
+
+    def _step(self) -> list[Snapshot]:
         with self._between_steps(), _own_torch_state(), hardware.current(self._core.runner.kernels.device):
             outputs = self._core.step()
             requests = dict.fromkeys(output.chunk.completion.request for output in outputs if output.chunk.samples)
+            snapshots = []
             with self._core.timed("commit"):
-                return [self._end(one, "error") if one.error or one.finished else one.result() for one in requests]
+                for request in requests:
+                    if request.error or request.finished:
+                        snapshots.append(self._end(request, "error"))
+                    elif request.params.output_kind is not RequestOutputKind.FINAL_ONLY:
+                        snapshots.append(Snapshot(request))
+            return snapshots
+
+    def _read(self, snapshot: Snapshot) -> RequestOutput:
+        result = snapshot.result(self._last_read.pop(snapshot.request.id, None))
+        if not snapshot.finished:
+            self._last_read[snapshot.request.id] = snapshot
+        return result
 
     def abort(self, request_id: str) -> RequestOutput | None:
         """End a request, and return what it had produced. An unknown or finished id gives None."""
+        with self._lock:
+            snapshot = self._abort(request_id)
+            return self._read(snapshot) if snapshot else None
+
+    def _abort(self, request_id: str) -> Snapshot | None:
         with self._between_steps():
             request = self._requests.get(request_id)
             return self._end(request, "abort") if request else None
@@ -107,8 +145,8 @@ class Engine:
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
 
-    def _end(self, request: Request, reason: FinishReason) -> RequestOutput:
-        """Forget a request and return its last result. Completions that are still going finish with `reason`."""
+    def _end(self, request: Request, reason: FinishReason) -> Snapshot:
+        """Forget a request and return its last state. Completions that are still going finish with `reason`."""
         for completion in request.completions:
             going = not completion.finish_reason
             if going:
@@ -118,17 +156,19 @@ class Engine:
         if request.error:
             logger.warning("request %r failed: %s", request.id, request.error)
         del self._requests[request.id]
-        self._core.observers.finish(request)
-        result = request.result()
+        self._core.observers.finish(snapshot := Snapshot(request))
         request.completions.clear()  # they point back at it, and would hold its embeddings until a garbage collection
-        return result
+        return snapshot
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **template_options: Any) -> Prompt:
         """The prompt that the model's chat template makes of a conversation."""
-        with self._lock:
-            tokenizer = self._core.input_processor.model.require_tokenizer("a chat")
-            text = tokenizer.render_chat(messages, template_options)
-            return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, False, self.max_model_len)}
+        tokenizer = self._core.input_processor.model.require_tokenizer("a chat")
+        text = tokenizer.render_chat(messages, template_options)
+        return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, False, self.max_model_len)}
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's own sampling defaults, which a request gets if it brings no parameters."""
+        return SamplingParams(**self._core.input_processor.model.sampling_defaults)
 
     @property
     def tokenizer(self) -> Any:
@@ -156,6 +196,7 @@ class Engine:
                 kv_tokens_total=blocks.pages * BLOCK,
                 kv_bytes_per_token=core.kv_bytes_per_token,
                 phase_seconds=core.phase_seconds.copy(),
+                **vars(core.scheduler.counters),
             )
 
     def close(self) -> None:
@@ -163,6 +204,7 @@ class Engine:
         with self._between_steps():
             for request in list(self._requests.values()):
                 self._end(request, "abort")
+            self._last_read.clear()
             if self._open_core is not None:
                 self._open_core.cleanup.close()
             self._open_core = None

@@ -9,10 +9,11 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from forerun.core.api.outputs import RequestOutput
-from forerun.core.api.params import SamplingParams
+from forerun.core.api.params import RequestOutputKind, SamplingParams
 from forerun.core.engine.engine import Engine
 from forerun.core.errors import RequestError
 from forerun.core.scheduler.input_processor import Prompt
+from forerun.core.scheduler.request import Request
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Conversation = Sequence[Mapping[str, Any]]
@@ -45,11 +46,8 @@ class LLM:
             ids = list(itertools.islice(self._ids, len(batch)))
             results: dict[str, RequestOutput] = {}
             try:
-                for index, request_id in enumerate(ids):
-                    try:
-                        self.engine.add_request(request_id, batch[index], params[index])
-                    except RequestError as error:
-                        raise RequestError(f"prompt {index}: {error}" if len(batch) > 1 else str(error)) from None
+                for request in self._prepare(ids, batch, params):
+                    self.engine._enqueue(request)
                 while self.engine.has_unfinished_requests():
                     results |= {result.request_id: result for result in self.engine.step() if result.finished}
                     progress.update(len(results) - progress.n)
@@ -57,6 +55,19 @@ class LLM:
                 for request_id in ids:
                     self.engine.abort(request_id)
             return [results[request_id] for request_id in ids]
+
+    def _prepare(
+        self, ids: Sequence[str], prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]
+    ) -> list[Request]:
+        requests: list[Request] = []
+        for one in zip(ids, prompts, params, strict=True):
+            try:
+                request = self.engine._prepare(*one, self.engine._next_seed())
+            except RequestError as error:
+                raise type(error)(f"prompt {len(requests)}: {error}" if len(ids) > 1 else str(error)) from None
+            request.params.output_kind = RequestOutputKind.FINAL_ONLY
+            requests.append(request)
+        return requests
 
     def chat(
         self,
@@ -75,6 +86,9 @@ class LLM:
     def replace_head(self, model: Any, *, revision: str | None = None, method: str | None = None) -> None:
         """As `Engine.replace_head`. Another thread may call it during `generate`."""
         self.engine.replace_head(model, revision=revision, method=method)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self.engine.get_default_sampling_params()
 
     def get_tokenizer(self) -> Any:
         return self.engine.tokenizer

@@ -6,7 +6,8 @@ from weakref import WeakKeyDictionary
 from forerun.core.api.observer import Observation, Observer
 from forerun.core.scheduler.chunk_output import ChunkOutput, committed_states
 from forerun.core.scheduler.counters import Faults
-from forerun.core.scheduler.request import Completion, Request
+from forerun.core.scheduler.request import Completion
+from forerun.core.scheduler.snapshot import Snapshot
 
 
 class Observers:
@@ -46,5 +47,5 @@ class Observers:
         if news:
             self._each(show)
 
-    def finish(self, request: Request) -> None:
-        self._each(lambda observer: observer.finish(request.result()))
+    def finish(self, snapshot: Snapshot) -> None:
+        self._each(lambda observer: observer.finish(snapshot.result()))

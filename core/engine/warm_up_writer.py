@@ -11,7 +11,7 @@ from forerun.core.api.params import SamplingParams
 from forerun.core.api.proposer import MOST_LIKELIEST, Sample
 from forerun.core.engine.core import EngineCore
 from forerun.core.scheduler.input_processor import InputProcessor
-from forerun.core.scheduler.request import Completion
+from forerun.core.scheduler.request import Completion, Request
 from forerun.core.warm_up.prompts import PROMPTS
 
 _SECONDS = 55.0
@@ -19,7 +19,7 @@ _MOST_TOKENS = 32_768  # more would slow every later start
 _QUIET_SECONDS = 2  # before the bar appears
 
 
-def _completions(input_processor: InputProcessor, length: int) -> Iterator[Completion]:
+def _requests(input_processor: InputProcessor, length: int) -> Iterator[Request]:
     tokenizer = input_processor.model.require_tokenizer("the warm-up")
     for seed, text in enumerate(itertools.cycle(PROMPTS)):
         if tokenizer.wrapped.chat_template:
@@ -28,12 +28,12 @@ def _completions(input_processor: InputProcessor, length: int) -> Iterator[Compl
             ids = tokenizer.encode(text + "\n", True)
         ids = ids[-max(length // 3, 1) :]  # some templates begin with a page of instructions
         params = SamplingParams(temperature=0.7, seed=seed, max_tokens=length - len(ids))
-        yield input_processor.make_request(str(seed), {"prompt_token_ids": ids}, params).completions[0]
+        yield input_processor.make_request(str(seed), {"prompt_token_ids": ids}, params)
 
 
 def write_samples(core: EngineCore, length: int) -> list[Sample]:
     """Write samples of up to `length` tokens, each token with the model's likeliest alternatives."""
-    fresh = _completions(core.input_processor, length)
+    fresh = _requests(core.input_processor, length)
     written: dict[Completion, list[Likeliest]] = {}
     wanted = min(core.runner.model.vocab_size, _MOST_TOKENS)  # a small vocabulary has little to learn
     start = time.monotonic()
@@ -43,7 +43,7 @@ def write_samples(core: EngineCore, length: int) -> list[Sample]:
         while tokens < wanted and elapsed + 2 * longest_step < _SECONDS:
             # One prompt at a time keeps each step short, so that even a slow model stops in time.
             if not core.scheduler.waiting:
-                core.scheduler.waiting.append(next(fresh))
+                core.scheduler.add(next(fresh))
             for output in core.step(MOST_LIKELIEST):
                 completion = output.chunk.completion
                 written.setdefault(completion, []).extend(output.likeliest[: len(output.tokens)])

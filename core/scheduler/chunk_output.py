@@ -26,7 +26,7 @@ class ChunkOutput:
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # for each of `tokens`, if asked for
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     error: str | None = None  # what the completion meets after `tokens`
-    error_is_own: bool = True  # and not the acceptor's
+    error_is_own: bool = True  # and not the model's or the acceptor's
     logits: Tensor | None = None  # [1 + nodes, V] raw
     likeliest: Sequence[Likeliest] = ()  # for the same rows, if asked for
     round: Round | None = None  # what a decode pass kept, once it is committed

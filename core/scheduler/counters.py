@@ -1,9 +1,20 @@
-"""Running counts of speculation, and of the faults of plugins."""
+"""Running counts of tokens, of speculation, and of the faults of plugins."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 from forerun.core.api.outputs import SpeculationStats
 from forerun.core.errors import describe, logger
+
+
+@dataclass
+class TokenCounters:
+    """An engine's totals of tokens, as `EngineStats` describes them."""
+
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
 
 
 class SpecDecodeCounters:

@@ -1,6 +1,6 @@
 """Checks a prompt and its parameters, and makes a request of them. Nothing reaches the scheduler unchecked."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,7 +18,28 @@ from forerun.kernels.interface import Kernels
 
 Prompt: TypeAlias = str | Mapping[str, Any]
 _FORMS = ("prompt", "prompt_token_ids", "prompt_embeds")
-_SALT = "cache_salt"
+_OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {  # for each, its test and what passes it
+    "cache_salt": (lambda value: isinstance(value, str), "a string"),
+    "add_special_tokens": (lambda value: isinstance(value, bool), "true or false"),
+    "truncate_prompt_tokens": (
+        lambda value: type(value) is int and (value == -1 or value > 0),
+        "a positive number of tokens, or -1 for as many as fit",
+    ),
+}
+
+
+def has_embeds(prompt: Prompt) -> bool:
+    return isinstance(prompt, Mapping) and prompt.get("prompt_embeds") is not None
+
+
+def _checked_fields(prompt: Prompt) -> Mapping[str, Any]:
+    fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+    for key in fields.keys() - {*_FORMS, *_OPTIONS}:
+        raise RequestError(unknown("prompt key", str(key), [*_FORMS, *_OPTIONS]))
+    for key, (passes, expected) in _OPTIONS.items():
+        if (value := fields.get(key)) is not None and not passes(value):
+            raise RequestError(f"{key} must be {expected}, not {value!r:.60}")
+    return fields
 
 
 @dataclass(frozen=True)
@@ -33,11 +54,14 @@ class InputProcessor:
     max_logprobs: int
     lossless: bool
 
-    def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
+    def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams, seed: int | None = None) -> Request:
+        """`seed` serves if the parameters have none. Any thread may call this, unless the prompt has embeddings."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected forerun.SamplingParams, not {type(params).__name__}")
         params = params._checked_copy(self.model.vocab_size)  # the caller's own may have changed, and may yet
-        text, ids, embeds = self._read_prompt(prompt)
+        params.seed = seed if params.seed is None else params.seed
+        fields = _checked_fields(prompt)
+        text, ids, embeds = self._read_prompt(fields, self._kept(fields.get("truncate_prompt_tokens"), params))
         tokens = ids if embeds is None else [0] * len(embeds)
         if not tokens:
             raise RequestError("the prompt is empty; give at least one token")
@@ -52,36 +76,37 @@ class InputProcessor:
             stop_ids=frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.model.eos_ids),
             lossless=self.lossless or not params.speculation,
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
-            cache_salt=prompt.get(_SALT) if isinstance(prompt, Mapping) else None,
+            cache_salt=fields.get("cache_salt"),
         )
         processors = self.rules.compile(params, ids, request.stop_ids)
         for choice in range(params.n):
-            seed = completion_seed(params.seed, choice)
             output = OutputText(self.model.tokenizer, ids, params)
-            request.completions.append(Completion(request, choice, seed, tokens.copy(), output, processors()))
+            own_seed = completion_seed(params.seed, choice)
+            request.completions.append(Completion(request, choice, own_seed, tokens, output, processors()))
         return request
 
-    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int], Tensor | None]:
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if isinstance(fields, Mapping):
-            for key in fields.keys() - {*_FORMS, _SALT}:
-                raise RequestError(unknown("prompt key", str(key), [*_FORMS, _SALT]))
-            if not isinstance(fields.get(_SALT), str | None):
-                raise RequestError(f"{_SALT} must be a string, not {fields[_SALT]!r:.60}")
-            text, ids, embeds = (fields.get(form) for form in _FORMS)
-            if embeds is not None and text is None and ids is None:
-                return None, [], self._check_embeds(embeds)
-            if embeds is None and ids is not None and isinstance(text, str | None):
-                return text, self.model.checked_ids(ids, "prompt_token_ids"), None
-            if embeds is None and isinstance(text, str):
-                tokenizer = self.model.require_tokenizer("a text prompt") if text else None
-                encoded = tokenizer.encode(text, True, self.max_model_len) if tokenizer else []
-                return text, self.model.checked_ids(encoded, "the tokenized prompt"), None
+    def _kept(self, truncate: int | None, params: SamplingParams) -> int:
+        """Return how many of the prompt's last tokens to keep, or 0 for all."""
+        room = min(self.max_model_len, self.kv_cache_tokens) - (params.max_tokens or max(params.min_tokens, 1))
+        return max(room, 1) if truncate == -1 else truncate or 0
+
+    def _read_prompt(self, fields: Mapping[str, Any], kept: int) -> tuple[str | None, list[int], Tensor | None]:
+        text, ids, embeds = (fields.get(form) for form in _FORMS)
+        if embeds is not None and text is None and ids is None:
+            return None, [], self._check_embeds(embeds, kept)
+        if embeds is None and ids is not None and isinstance(text, str | None):
+            return text, self.model.checked_ids(ids, "prompt_token_ids")[-kept:], None
+        if embeds is None and isinstance(text, str):
+            tokenizer = self.model.require_tokenizer("a text prompt") if text else None
+            special, context = fields.get("add_special_tokens") is not False, 0 if kept else self.max_model_len
+            encoded = tokenizer.encode(text, special, context) if tokenizer else []
+            return text, self.model.checked_ids(encoded[-kept:], "the tokenized prompt"), None
+        given = text if fields.keys() == {"prompt"} else fields
         raise RequestError(
-            f"a prompt is a string, {{'prompt_token_ids': [...]}} or {{'prompt_embeds': tensor}}, not {prompt!r:.60}"
+            f"a prompt is a string, {{'prompt_token_ids': [...]}} or {{'prompt_embeds': tensor}}, not {given!r:.60}"
         )
 
-    def _check_embeds(self, embeds: Any) -> Tensor:
+    def _check_embeds(self, embeds: Any, kept: int) -> Tensor:
         width = self.model.hidden_size
         if not self.model.causal_lm.takes_embeddings:
             raise RequestError(f"{self.model.name!r} reads token ids beyond its embedding table; pass prompt_token_ids")
@@ -93,6 +118,8 @@ class InputProcessor:
             raise RequestError(
                 f"prompt_embeds has shape {list(embeds.shape)}; it must be [tokens, {width}], the model's width"
             )
+        if 0 < kept < len(rows):
+            rows = rows.index_select(0, torch.arange(len(rows) - kept, len(rows), device=rows.device))
         self._max_tokens(len(rows), SamplingParams(max_tokens=1))  # before a sparse tensor is made dense
         rows = rows.detach().to_dense().to(self.kernels.device, self.kernels.dtype, copy=True)
         if not (finite := torch.isfinite(rows).all(1)).all():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from forerun.core.api.observer import Round, Span
-from forerun.core.api.outputs import CompletionOutput, FinishReason, RequestOutput, TokenLogprobs
+from forerun.core.api.outputs import FinishReason, TokenLogprobs
 from forerun.core.api.params import SamplingParams
 from forerun.core.api.proposer import Admission
 from forerun.core.logits.processors import Processors
@@ -34,6 +34,12 @@ class Request:
     error_is_own: bool = False
     cache_salt: str | None = None
     cached_tokens: int | None = None  # of its prompt, when it first started
+    prompt_read: int = 0  # the furthest that any completion has come
+    generated: int = 0  # by all of its completions
+    queued_ts: float = 0.0
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
 
     @property
     def embedded(self) -> int:
@@ -46,21 +52,7 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return all(completion.finish_reason for completion in self.completions)
-
-    def result(self) -> RequestOutput:
-        return RequestOutput(
-            request_id=self.id,
-            prompt=self.prompt,
-            prompt_token_ids=self.prompt_ids and self.prompt_ids.copy(),
-            prompt_logprobs=self.prompt_logprobs and self.prompt_logprobs.copy(),
-            outputs=[completion.result() for completion in self.completions],
-            speculation=self.counters.snapshot(self.lossless),
-            finished=self.finished,
-            error=self.error,
-            error_is_own=self.error_is_own,
-            num_cached_tokens=self.cached_tokens or 0,
-        )
+        return all(completion.finish_reason for completion in reversed(self.completions))  # the last start last
 
 
 @dataclass(eq=False)
@@ -70,7 +62,9 @@ class Completion:
     request: Request
     choice: int
     seed: int
-    tokens: list[int]  # committed, prompt included; an embedded position holds 0, which only `span` may hide
+    # Committed, prompt included. An embedded position holds 0, which only `span` may hide. A request's completions
+    # share one list until they start.
+    tokens: list[int]
     text: OutputText
     processors: Processors
     slot: int = NO_SLOT
@@ -92,6 +86,17 @@ class Completion:
         """Whether all of its tokens but the newest sample have been run."""
         return self.generated > 0 and self.computed == len(self.tokens) - 1
 
+    @property
+    def prefill_end(self) -> int:
+        """Where its prefill ends. A resumed one leaves its newest sample, to meet the draft that it would have met."""
+        return len(self.tokens) - (self.generated > 0)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether it has prompt logprobs still to compute for its request."""
+        scored = self.request.prompt_logprobs
+        return scored is not None and self.choice == 0 and len(scored) < self.request.prompt_length
+
     def admission(self, with_embeds: bool) -> Admission:
         """Describe the completion to a proposer, with copies of whatever the proposer could change."""
         request = self.request
@@ -111,16 +116,3 @@ class Completion:
         without_ids = max(0, min(self.request.embedded, self.computed + 1) - start)
         known = [*[None] * without_ids, *self.tokens[start + without_ids : self.computed + 1]]
         return Span(self.request.id, self.choice, self.slot, start, tuple(known[:-1]), known[-1], hidden, last_round)
-
-    def result(self) -> CompletionOutput:
-        scored = self.request.params.logprobs is not None
-        return CompletionOutput(
-            index=self.choice,
-            text="".join(self.text.pieces),
-            token_ids=self.tokens[self.request.prompt_length :],
-            logprobs=self.logprobs.copy() if scored else None,
-            cumulative_logprob=self.cumulative_logprob if scored else None,
-            finish_reason=self.finish_reason,
-            stop_reason=self.stop_reason,
-            drafted_by=self.drafted_by.copy(),
-        )

@@ -1,15 +1,19 @@
 """Decides what each step runs. It alone hands out rows, slots and pages, and sets how long a draft may be."""
 
-from collections import deque
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from forerun.core.attention.kv_cache import BlockTable
+from forerun.core.scheduler.counters import TokenCounters
 from forerun.core.scheduler.prefix_cache import PrefixCache
-from forerun.core.scheduler.request import NO_SLOT, Completion
+from forerun.core.scheduler.request import NO_SLOT, Completion, Request
+from forerun.core.scheduler.waiting import WaitingQueue
 from forerun.kernels.interface import BLOCK
 
 SCORED_ROWS = 128  # prompt rows with logprobs in one step; each takes a vocabulary's worth of memory
+_WINDOW = 32  # requests that a step considers at each end of the queue
 
 
 @dataclass
@@ -24,6 +28,7 @@ class Chunk:
     draft_limit: int = 0
     whole: bool = False  # its draft must be as long as the limit allows, whatever the budget
     scored: range = range(0)  # positions whose logits give prompt logprobs
+    awaited: bool = False  # other completions wait for its prompt's pages, so a head must fill its part of them now
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,18 @@ class Scheduler:
     on_release: Callable[[Completion], None]
 
     def __post_init__(self) -> None:
-        self.waiting: deque[Completion] = deque()
+        self.waiting = WaitingQueue()
         self.running: list[Completion] = []  # oldest first
         self.preemptions = 0
+        self.counters = TokenCounters()
         self._free_slots = list(reversed(range(self.slots)))
         self._rows = self._scored_rows = 0  # left in the step being planned
+        self._prompts: dict[Completion, Chunk] = {}  # that step's prompt chunks
+        self._awaited: set[Completion] = set()
+
+    def add(self, request: Request) -> None:
+        request.queued_ts = time.monotonic()
+        self.waiting.add(request)
 
     def schedule(self, nodes: int | None = None) -> list[Chunk]:
         """Give every running completion its next token, then its whole draft, and spend what is left on prompts.
@@ -68,22 +80,39 @@ class Scheduler:
         if nodes is None:
             for chunk in optional:
                 self._widen(chunk, self.policy.nodes)
-        chunks += [chunk for one in self.running if not one.decoding and (chunk := self._prefill(one))]
-        while self._rows and self._scored_rows and self.preemptions == preempted and (admitted := self._admit()):
-            chunks += filter(None, [self._prefill(admitted)])
+        self._read_prompts(admitting=self.preemptions == preempted)
+        for chunk in chunks:
+            completion = chunk.completion
+            has_siblings = completion.generated == 1 and completion.request in self.waiting
+            chunk.awaited = has_siblings or completion in self._awaited
+        chunks += [self._prompts.pop(one) for one in self.running if one in self._prompts]
+        self._awaited.clear()
         if nodes:
             for chunk in optional:
                 self._widen(chunk, min(nodes, self.policy.nodes))
         return chunks
 
     def finish_step(self, chunks: Sequence[Chunk]) -> None:
-        """Offer the newly filled pages to the prefix cache, and then free the completions that have finished."""
+        """Count the step's tokens, offer the newly filled pages to the prefix cache, and free what has finished."""
+        now = time.monotonic()
+        for chunk in chunks:
+            self._count(chunk, now)
         if self.prefix_cache:
             for chunk in chunks:
                 self.prefix_cache.offer(chunk.completion)
         for chunk in chunks:
             if chunk.completion.finish_reason:
                 self.remove(chunk.completion)
+
+    def _count(self, chunk: Chunk, now: float) -> None:
+        request, end = chunk.completion.request, chunk.start + chunk.count
+        if (read := min(end, request.prompt_length) - request.prompt_read) > 0:
+            request.prompt_read += read
+            self.counters.prompt_tokens += read
+        if chunk.samples and (emitted := len(chunk.completion.tokens) - end):
+            request.generated += emitted
+            request.first_token_ts, request.last_token_ts = request.first_token_ts or now, now
+            self.counters.generation_tokens += emitted
 
     def remove(self, completion: Completion) -> None:
         if completion.slot == NO_SLOT:
@@ -119,7 +148,7 @@ class Scheduler:
         while self.blocks.room(completion.slot) < self._entries(completion, nodes):
             victim = self.running[-1]
             self.remove(victim)
-            self.waiting.appendleft(victim)
+            self.waiting.put_back(victim)
             self.preemptions += 1
             if victim is completion:
                 return None
@@ -136,36 +165,89 @@ class Scheduler:
             self._rows -= nodes
             chunk.draft_limit = nodes
 
-    def _admit(self) -> Completion | None:
-        """Start the next completion, if all of its tokens so far fit."""
+    def _read_prompts(self, admitting: bool) -> None:
+        """Spend the step's rows on prompts in order of arrival, except that a long one lets shorter ones by."""
+        if not (readers := [one for one in self.running if not one.decoding]):
+            if not (admitting and self._rows and (first := self._admit_next())):
+                return
+            readers = [first]
+        self._overtake(readers, admitting)
+        for completion in [one for one in self.running if not one.decoding]:
+            self._prefill(completion, self._rows, self._scored_rows)
+        while admitting and self._rows and self._scored_rows and (admitted := self._admit_next()):
+            self._prefill(admitted, self._rows, self._scored_rows)
+
+    def _overtake(self, readers: Sequence[Completion], admitting: bool) -> None:
+        """If the oldest prompt needs several steps, give up to half of this one to those under half of its length."""
+        oldest = readers[0]
+        longest = oldest.prefill_end - oldest.computed
+        if longest <= (min(self._rows, SCORED_ROWS) if oldest.scores_prompt else self._rows):
+            return
+        unread = {one: one.prefill_end - one.computed for one in readers[1:]}
+        if admitting and self._free_slots:
+            for one in (*self.waiting.oldest(_WINDOW), *self.waiting.newest(_WINDOW)):
+                unread[one] = one.prefill_end - len(self._cached_pages(one)) * BLOCK
+        kept_rows, kept_scored = self._rows - self._rows // 2, self._scored_rows // 2
+        for one in sorted(unread, key=unread.__getitem__):
+            if self._rows == kept_rows or 2 * unread[one] > longest:
+                break
+            if one.slot != NO_SLOT or (self._free_slots and self._admit(one)):
+                self._prefill(one, self._rows - kept_rows, self._scored_rows - kept_scored)
+
+    def _cached_pages(self, completion: Completion) -> Sequence[int]:
+        return self.prefix_cache.find(completion) if self.prefix_cache else ()
+
+    def _admit_next(self) -> Completion | None:
+        """Start the first in line, passing over those that wait for a shared prompt. One that does not fit stops it."""
         if not (self.waiting and self._free_slots):
             return None
-        shared = self.prefix_cache.find(self.waiting[0]) if self.prefix_cache else ()
-        if not self.blocks.fits(shared, len(self.waiting[0].tokens)):
+        held = Counter(one.request for one in self.running)
+        # A request that holds half of the slots takes another only if no one else wants it.
+        line = sorted(self.waiting.oldest(_WINDOW), key=lambda one: 2 * held[one.request] >= self.slots)
+        for completion in line:
+            if (admitted := self._admit(completion)) is not None:
+                return completion if admitted else None
+        return None
+
+    def _admit(self, completion: Completion) -> bool | None:
+        """Start a completion if all of its tokens so far fit. Return None if it should wait for another's prompt."""
+        if completion.choice and completion.request.completions[0].scores_prompt:
+            return None  # a request's first result holds all of its prompt logprobs
+        shared = self._cached_pages(completion)
+        if self.prefix_cache and (writer := self.prefix_cache.writer(completion, len(shared), self.running)):
+            self._awaited.add(writer)
             return None
-        completion = self.waiting.popleft()
+        if not self.blocks.fits(shared, len(completion.tokens)):
+            return False
+        self.waiting.remove(completion)
         completion.slot = self._free_slots.pop()
         completion.computed = len(shared) * BLOCK
-        if completion.request.cached_tokens is None:
-            completion.request.cached_tokens = completion.computed
+        if not completion.generated:
+            completion.tokens = completion.tokens.copy()
+        if (request := completion.request).cached_tokens is None:
+            request.cached_tokens, request.scheduled_ts = completion.computed, time.monotonic()
+            if self.prefix_cache and self.prefix_cache.across_requests:
+                self.counters.prefix_cache_queries += request.prompt_length
+                self.counters.prefix_cache_hits += completion.computed
         self.blocks.share(completion.slot, shared)
         self.blocks.reserve(completion.slot, len(completion.tokens))
         self.running.append(completion)
-        return completion
+        return True
 
-    def _prefill(self, completion: Completion) -> Chunk | None:
-        request, start = completion.request, completion.computed
-        # A resumed completion stops short of its newest sample, which then meets the draft that it would have met.
-        end = min(start + self._rows, len(completion.tokens) - (completion.generated > 0))
-        scored = range(0)
-        if request.prompt_logprobs is not None and completion.choice == 0:
-            unscored = range(max(start, len(request.prompt_logprobs) - 1), min(end, request.prompt_length - 1))
-            scored = unscored[: self._scored_rows]
-            if len(scored) < len(unscored):
-                end = unscored[len(scored)]
-        if end == start:
-            return None
-        self._rows -= end - start
-        self._scored_rows -= len(scored)
-        samples = end == len(completion.tokens)
-        return Chunk(completion, start, end - start, decoding=False, samples=samples, scored=scored)
+    def _prefill(self, completion: Completion, rows: int, scored_rows: int) -> None:
+        """Begin or lengthen a completion's prompt chunk by up to `rows`, of which `scored_rows` may give logprobs."""
+        request = completion.request
+        chunk = self._prompts.get(completion) or Chunk(completion, completion.computed, 0, False, False)
+        start = chunk.start + chunk.count
+        end = min(start + rows, completion.prefill_end)
+        if completion.scores_prompt:
+            first = max(chunk.start, len(request.prompt_logprobs or ()) - 1)
+            last = first + len(chunk.scored) + scored_rows
+            end = min(end, last) if last < request.prompt_length - 1 else end
+            scored = range(first, min(end, request.prompt_length - 1))
+            self._scored_rows -= len(scored) - len(chunk.scored)
+            chunk.scored = scored
+        if end > start:
+            self._rows -= end - start
+            chunk.count, chunk.samples = end - chunk.start, end == len(completion.tokens)
+            self._prompts[completion] = chunk

@@ -68,9 +68,14 @@ class ProposerRunner(GuardedProposer[Completion]):
         self.advice = self.proposer.advice if self.advises else None  # None once it has been given
         self.has_taps = bool(self.proposer.needs.taps)
 
+    def _is_for(self, completion: Completion) -> bool:
+        request = completion.request
+        # Two tokens leave no room for a draft, so a head is no reason for each choice to read the prompt again.
+        needless = self.has_taps and completion.choice > 0 and request.max_tokens <= 2
+        return request.params.speculation and not needless and completion not in self._dropped
+
     def needs_states_of(self, completion: Completion) -> bool:
-        wanted = completion.request.params.speculation and len(completion.tokens) < self.max_context
-        return wanted and self.has_taps and completion not in self._dropped
+        return self.has_taps and len(completion.tokens) < self.max_context and self._is_for(completion)
 
     def rows_kept(self, completion: Completion) -> int:
         """Count the completion's leading rows that the proposer's KV pages hold, and that it will not need again."""
@@ -152,7 +157,7 @@ class ProposerRunner(GuardedProposer[Completion]):
     def _keeps_up(self, chunk: Chunk) -> bool:
         """Start or stop following the chunk's completion, as its state demands, and return whether it is followed."""
         completion = chunk.completion
-        if not completion.request.params.speculation or completion.finish_reason or completion in self._dropped:
+        if completion.finish_reason or not self._is_for(completion):
             return False
         waiting = chunk.start - (self._backlogs.get(completion) or self._admit(completion)).observed
         if len(completion.tokens) >= self.max_context and self.warns_at_limit:

@@ -105,7 +105,11 @@ class Speculator:
         idle = []  # (unread rows, chunk) for each decoding completion that the plan leaves out
         for index, chunk in enumerate(chunks):
             completion = chunk.completion
-            if not runner.follows(completion) or (chunk.decoding and not chunk.draft_limit):
+            if not runner.follows(completion):
+                continue
+            awaited = [completion] * (chunk.awaited and runner.has_taps)
+            if chunk.decoding and not chunk.draft_limit:
+                readers += awaited
                 continue
             # Observing waits while no draft is wanted, but a prompt's features would pile up.
             forced = chunk.whole or (not chunk.decoding and runner.has_taps)
@@ -113,7 +117,8 @@ class Speculator:
                 lengths = completion.generated, completion.request.max_tokens
                 unread = runner.unread(completion) - _LONG_READING
                 if not (stats.width and (unread <= 0 or budget.worth_reading(number, unread, *lengths))):
-                    idle += [(unread, index)] * chunk.decoding
+                    readers += awaited
+                    idle += [(unread, index)] * (chunk.decoding and not awaited)
                     continue
             readers.append(completion)
             if chunk.decoding:

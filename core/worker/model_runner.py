@@ -20,7 +20,7 @@ from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.worker.input_batch import InputBatch
 from forerun.core.worker.logprobs import LogprobScorer, Scores
 from forerun.core.worker.memory import Demand
-from forerun.core.worker.sampler import NO_DISTRIBUTION, Sampler
+from forerun.core.worker.sampler import MODEL_FAULT, NO_DISTRIBUTION, Sampler
 from forerun.core.worker.verifier import AcceptResult, Verifier
 from forerun.kernels.interface import DraftTensors, Kernels
 
@@ -35,6 +35,10 @@ def _emit(output: ChunkOutput, result: AcceptResult, valid: Sequence[bool], fail
     for source, token in zip(sources, [*output.draft.tokens_to(sources[-1]), result.next_token], strict=True):
         if source in failures or not valid[source]:
             output.error = failures.get(source, NO_DISTRIBUTION)
+            # Embeddings that are finite but huge make a sound model overflow.
+            embedded = output.chunk.completion.request.embedded
+            if output.logits is not None and not embedded and not output.logits[source].max().isfinite():
+                output.error, output.error_is_own = MODEL_FAULT, False
             break
         output.tokens.append(token)
 
@@ -108,7 +112,7 @@ class ModelRunner:
             first = batch.logit_starts[index]
             own = slice(first, first + 1 + len(output.draft))
             result = results.get(index) or AcceptResult((), tokens[first])
-            _emit(output, result, valid[own], picks.failures.get(index, {}))
             output.logits = self.sampler.raw[own]
+            _emit(output, result, valid[own], picks.failures.get(index, {}))
             if index in scores:
                 output.logprobs = scores[index](len(output.tokens))

@@ -18,6 +18,7 @@ from forerun.core.worker.input_batch import InputBatch
 from forerun.kernels.interface import Kernels, Noise
 
 NO_DISTRIBUTION = "the logits hold NaN or infinity, or the sampling parameters exclude every token"
+MODEL_FAULT = "the model's logits hold NaN or infinity; its weights may be damaged, or may overflow in this `dtype`"
 _UNFILTERED = (1.0, 0.0, 1.0, 0)
 
 

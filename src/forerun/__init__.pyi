@@ -17,6 +17,7 @@ from .core.api.outputs import EngineStats as EngineStats
 from .core.api.outputs import FinishReason as FinishReason
 from .core.api.outputs import Logprob as Logprob
 from .core.api.outputs import RequestOutput as RequestOutput
+from .core.api.outputs import RequestStateStats as RequestStateStats
 from .core.api.outputs import SpeculationStats as SpeculationStats
 from .core.api.outputs import TokenLogprobs as TokenLogprobs
 from .core.api.params import RequestOutputKind as RequestOutputKind
@@ -48,6 +49,7 @@ from .core.engine.bare import verify as verify
 from .core.engine.engine import Engine as Engine
 from .core.engine.llm import LLM as LLM
 from .core.errors import ConfigError as ConfigError
+from .core.errors import ContextLengthError as ContextLengthError
 from .core.errors import EngineDeadError as EngineDeadError
 from .core.errors import FeatureError as FeatureError
 from .core.errors import ForerunError as ForerunError
