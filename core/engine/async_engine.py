@@ -16,6 +16,7 @@ from forerun.core.api.params import SamplingParams
 from forerun.core.config.settings import Settings
 from forerun.core.engine.engine import Engine, engine_on
 from forerun.core.errors import EngineDeadError, describe, logger
+from forerun.core.models.loaded import LoadedModel
 from forerun.core.scheduler.input_processor import Prompt, has_embeds
 from forerun.core.scheduler.request import Request
 from forerun.core.scheduler.snapshot import Snapshot
@@ -197,6 +198,10 @@ class AsyncEngine:
 
     async def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **template_options: Any) -> Prompt:
         return await self._beside_steps(partial(self._engine.chat_prompt, messages, **template_options))
+
+    @property
+    def _model(self) -> LoadedModel:
+        return self._engine._core.input_processor.model
 
     def get_default_sampling_params(self) -> SamplingParams:
         self.check_health()

@@ -18,6 +18,7 @@ from forerun.kernels.interface import Kernels
 
 Prompt: TypeAlias = str | Mapping[str, Any]
 _FORMS = ("prompt", "prompt_token_ids", "prompt_embeds")
+_ALL = slice(None)
 _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {  # for each, its test and what passes it
     "cache_salt": (lambda value: isinstance(value, str), "a string"),
     "add_special_tokens": (lambda value: isinstance(value, bool), "true or false"),
@@ -25,6 +26,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {  # for each, its test
         lambda value: type(value) is int and (value == -1 or value > 0),
         "a positive number of tokens, or -1 for as many as fit",
     ),
+    "truncation_side": (lambda value: value in ("left", "right"), "left or right"),
 }
 
 
@@ -61,7 +63,7 @@ class InputProcessor:
         params = params._checked_copy(self.model.vocab_size)  # the caller's own may have changed, and may yet
         params.seed = seed if params.seed is None else params.seed
         fields = _checked_fields(prompt)
-        text, ids, embeds = self._read_prompt(fields, self._kept(fields.get("truncate_prompt_tokens"), params))
+        text, ids, embeds = self._read_prompt(fields, self._kept(fields, params))
         tokens = ids if embeds is None else [0] * len(embeds)
         if not tokens:
             raise RequestError("the prompt is empty; give at least one token")
@@ -85,28 +87,34 @@ class InputProcessor:
             request.completions.append(Completion(request, choice, own_seed, tokens, output, processors()))
         return request
 
-    def _kept(self, truncate: int | None, params: SamplingParams) -> int:
-        """Return how many of the prompt's last tokens to keep, or 0 for all."""
+    def _kept(self, fields: Mapping[str, Any], params: SamplingParams) -> slice:
+        """Return which of the prompt's tokens to keep."""
+        if (truncate := fields.get("truncate_prompt_tokens")) is None:
+            return _ALL
         room = min(self.max_model_len, self.kv_cache_tokens) - (params.max_tokens or max(params.min_tokens, 1))
-        return max(room, 1) if truncate == -1 else truncate or 0
+        count = max(room, 1) if truncate == -1 else truncate
+        return slice(count) if fields.get("truncation_side") == "right" else slice(-count, None)
 
-    def _read_prompt(self, fields: Mapping[str, Any], kept: int) -> tuple[str | None, list[int], Tensor | None]:
+    def _read_prompt(self, fields: Mapping[str, Any], kept: slice) -> tuple[str | None, list[int], Tensor | None]:
         text, ids, embeds = (fields.get(form) for form in _FORMS)
         if embeds is not None and text is None and ids is None:
             return None, [], self._check_embeds(embeds, kept)
         if embeds is None and ids is not None and isinstance(text, str | None):
-            return text, self.model.checked_ids(ids, "prompt_token_ids")[-kept:], None
+            return text, self.model.checked_ids(ids, "prompt_token_ids")[kept], None
         if embeds is None and isinstance(text, str):
             tokenizer = self.model.require_tokenizer("a text prompt") if text else None
-            special, context = fields.get("add_special_tokens") is not False, 0 if kept else self.max_model_len
+            special, context = fields.get("add_special_tokens") is not False, self.max_model_len if kept is _ALL else 0
             encoded = tokenizer.encode(text, special, context) if tokenizer else []
-            return text, self.model.checked_ids(encoded[-kept:], "the tokenized prompt"), None
+            cut = encoded[kept]
+            if tokenizer and special and kept.start and len(cut) > 1 and tokenizer.encode("", True)[:1] == encoded[:1]:
+                cut[0] = encoded[0]  # a model that expects BOS needs it however much is cut
+            return text, self.model.checked_ids(cut, "the tokenized prompt"), None
         given = text if fields.keys() == {"prompt"} else fields
         raise RequestError(
             f"a prompt is a string, {{'prompt_token_ids': [...]}} or {{'prompt_embeds': tensor}}, not {given!r:.60}"
         )
 
-    def _check_embeds(self, embeds: Any, kept: int) -> Tensor:
+    def _check_embeds(self, embeds: Any, kept: slice) -> Tensor:
         width = self.model.hidden_size
         if not self.model.causal_lm.takes_embeddings:
             raise RequestError(f"{self.model.name!r} reads token ids beyond its embedding table; pass prompt_token_ids")
@@ -118,9 +126,10 @@ class InputProcessor:
             raise RequestError(
                 f"prompt_embeds has shape {list(embeds.shape)}; it must be [tokens, {width}], the model's width"
             )
-        if 0 < kept < len(rows):
-            rows = rows.index_select(0, torch.arange(len(rows) - kept, len(rows), device=rows.device))
-        self._max_tokens(len(rows), SamplingParams(max_tokens=1))  # before a sparse tensor is made dense
+        places = range(len(rows))[kept]
+        self._max_tokens(len(places), SamplingParams(max_tokens=1))  # before a sparse tensor is made dense
+        if len(places) < len(rows):
+            rows = rows.index_select(0, torch.arange(places.start, places.stop, device=rows.device))
         rows = rows.detach().to_dense().to(self.kernels.device, self.kernels.dtype, copy=True)
         if not (finite := torch.isfinite(rows).all(1)).all():
             row = int(finite.int().argmin())
