@@ -12,6 +12,7 @@ from torch import Tensor
 from forerun.core.errors import RequestError, describe
 
 _PICKLE_BYTES = 4096
+_MOST_FILES = 64
 # `weights_only` runs no code, but allows calls such as bytearray(n) that take any amount of memory.
 _NAMES = re.compile(
     r"collections OrderedDict|torch (Float|Half|BFloat16|Double|Long)Storage|torch Size"
@@ -20,6 +21,8 @@ _NAMES = re.compile(
 
 
 def _check_archive(data: bytes) -> None:
+    if data.count(b"PK\x01\x02") > _MOST_FILES:  # each file's entry begins so, and listing a million takes seconds
+        raise ValueError("it holds more than a tensor")
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         files = archive.infolist()
         if not data.startswith(b"PK\x03\x04") or sum(file.file_size for file in files) > len(data):

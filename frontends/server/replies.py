@@ -1,17 +1,18 @@
 """Writes results in OpenAI's forms. A whole reply is the same as a stream with one piece for each choice."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
-from forerun.core.api.outputs import CompletionOutput, RequestOutput, TokenLogprobs
+from forerun.core.api.outputs import CompletionOutput, FinishReason, RequestOutput, TokenLogprobs
 from forerun.frontends.server.bodies import ChatBody, CompletionBody
+from forerun.frontends.server.reply_size import ReplySize
 from forerun.frontends.server.vocabulary import TextOffsets, Vocabulary
 
-Json: TypeAlias = dict[str, Any]
+Json: TypeAlias = dict[str, Any]  # a row of logprobs stands in it as a function, which `wire` calls when it gets there
 _LEAST = -9999.0  # JSON has no minus infinity
 
 
@@ -20,18 +21,31 @@ def _finite(logprob: float) -> float:
 
 
 def _best(row: TokenLogprobs, count: int) -> list[int]:
-    return sorted(row, key=lambda token: -row[token].logprob)[:count]
+    return sorted(row, key=lambda token: -row[token].logprob)[: None if count == -1 else count]
 
 
 @dataclass
-class _Sent:
-    """How much of one choice has been sent to the client."""
+class _Choice:
+    """What one choice has gained since its last piece was sent."""
 
-    characters: int = 0
-    tokens: int = 0
+    text: list[str] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    rows: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
     begun: bool = False
-    finished: bool = False
+    ended: bool = False
     offsets: TextOffsets = field(default_factory=TextOffsets)
+
+    def add(self, output: CompletionOutput) -> None:
+        self.text += [output.text] if output.text else []
+        self.tokens += output.token_ids
+        self.rows += output.logprobs or ()
+        self.finish_reason, self.stop_reason = output.finish_reason, output.stop_reason
+
+    def mark_sent(self) -> None:
+        self.text, self.tokens, self.rows = [], [], []
+        self.begun, self.ended = True, bool(self.finish_reason)
 
 
 class Reply(ABC):
@@ -40,59 +54,78 @@ class Reply(ABC):
     _prefix: str  # of the reply's id
     _kinds: tuple[str, str]  # the "object" of a whole reply, and of a chunk
 
-    def __init__(self, body: ChatBody | CompletionBody, model: str, vocabulary: Vocabulary, lengths: list[int]) -> None:
-        """`lengths` are those of the prompts that are embeddings, which come first."""
-        self._body, self._vocabulary, self._lengths = body, vocabulary, lengths
-        self._head = {
-            "id": f"{self._prefix}-{uuid.uuid4().hex}",
-            "object": self._kinds[body.stream],
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._results: dict[int, RequestOutput] = {}
-        self._sent: dict[int, _Sent] = {}
-        self._silent = body.max_tokens == 0  # the engine wrote a token, as it must, but none was asked for
+    def __init__(self, body: ChatBody | CompletionBody, name: str, model: str, vocabulary: Vocabulary) -> None:
+        self._body, self._vocabulary = body, vocabulary
+        kind = self._kinds[body.stream]
+        self._head = {"id": f"{self._prefix}-{name}", "object": kind, "created": int(time.time()), "model": model}
+        self._first: dict[int, RequestOutput] = {}  # by prompt; only the first result has the prompt's logprobs
+        self._latest: dict[int, RequestOutput] = {}
+        self._choices = [_Choice() for _ in range(body.prompt_count() * body.n)]
+        self._silent = body.token_limit() == 0  # the engine wrote a token, as it must, but none was asked for
+        self._open = body.prompt_count()
+        self.size = ReplySize(body)
 
     @abstractmethod
-    def _piece(self, result: RequestOutput, output: CompletionOutput, sent: _Sent) -> Json:
+    def _piece(self, first: RequestOutput, choice: _Choice) -> Json:
         """Return the fields of a choice that hold what has not been sent yet."""
 
-    def _choices(self, number: int, result: RequestOutput) -> Iterator[Json]:
-        self._results[number] = result
+    def _about_prompt(self) -> Json:
+        """Return what a whole reply, or a stream's first chunk, holds beside its choices."""
+        return {}
+
+    def add(self, number: int, result: RequestOutput) -> None:
+        """Take in what is new for prompt `number`."""
+        self._first.setdefault(number, result)
+        self._latest[number] = result
+        self._open -= result.finished
         for output in result.outputs:
-            sent = self._sent.setdefault(index := number * self._body.n + output.index, _Sent())
-            if self._silent and output.finish_reason:
-                output = CompletionOutput(output.index, "", [], output.logprobs and [], None, "length", None, [])
-            grown = len(output.text) > sent.characters or len(output.logprobs or ()) > sent.tokens
-            if (grown or output.finish_reason) and not sent.finished:
-                reasons = {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
-                yield {"index": index, **self._piece(result, output, sent), **reasons}
-                sent.characters, sent.tokens = len(output.text), len(output.token_ids)
-                sent.begun, sent.finished = True, bool(output.finish_reason)
+            choice = self._choices[number * self._body.n + output.index]
+            if not self._silent:
+                choice.add(output)
+            elif output.finish_reason:
+                choice.finish_reason = "length"
 
-    def _prompt_logprobs(self, result: RequestOutput) -> Json:
-        def entries(row: TokenLogprobs) -> Json:
-            return {
-                str(token): {"logprob": _finite(one.logprob), "rank": one.rank, "decoded_token": one.decoded_token}
-                for token, one in row.items()
-                if token == next(iter(row)) or one.rank <= (self._body.prompt_logprobs or 0)
-            }
+    def _take(self, index: int) -> Json:
+        choice = self._choices[index]
+        piece = {"index": index, **self._piece(self._first[index // self._body.n], choice)}
+        piece |= {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason}
+        piece |= {"token_ids": choice.tokens} if self._body.return_token_ids else {}
+        choice.mark_sent()
+        return piece
 
-        if self._body.prompt_logprobs is None:
-            return {}
-        return {"prompt_logprobs": [row and entries(row) for row in result.prompt_logprobs or ()]}
+    def _due(self, choice: _Choice) -> bool:
+        shown = bool(choice.text or choice.rows or self._body.return_token_ids)
+        enough = len(choice.tokens) >= (self._body.stream_interval if choice.begun else 1)
+        return not choice.ended and bool(choice.finish_reason or (shown and enough))
+
+    def _name(self, token: int) -> str:
+        return f"token_id:{token}" if self._body.return_tokens_as_token_ids else self._vocabulary.text_of(token)
+
+    def _prompt_row(self, row: TokenLogprobs) -> Json:
+        most, own = self._body.prompt_logprobs or 0, next(iter(row))
+        return {
+            str(token): {"logprob": _finite(one.logprob), "rank": one.rank, "decoded_token": one.decoded_token}
+            for token, one in row.items()
+            if token == own or most == -1 or one.rank <= most
+        }
+
+    def _prompt_fields(self, first: RequestOutput) -> Json:
+        fields: Json = {"prompt_token_ids": first.prompt_token_ids} if self._body.return_token_ids else {}
+        if self._body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [row and partial(self._prompt_row, row) for row in first.prompt_logprobs or ()]
+        return fields
 
     def _usage(self) -> Json:
-        results = self._results.items()
-        prompt = sum(len(one.prompt_token_ids) if one.prompt_token_ids else self._lengths[n] for n, one in results)
-        written = 0 if self._silent else sum(len(output.token_ids) for _, one in results for output in one.outputs)
-        details = {"cached_tokens": sum(one.num_cached_tokens for _, one in results)}
+        results = self._latest.values()
+        prompt = sum(one.metrics.num_prompt_tokens for one in results)
+        written = 0 if self._silent else sum(one.metrics.num_generation_tokens for one in results)
+        details = {"cached_tokens": sum(one.num_cached_tokens for one in results)}
         counts = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
         return counts | {"prompt_tokens_details": details}
 
     def _speculation(self) -> Json:
         """The draft counts, under the names that vLLM's clients look for and under llama.cpp's."""
-        counts = [result.speculation for result in self._results.values()]
+        counts = [result.speculation for result in self._latest.values()]
         drafts = sum(one.drafts for one in counts)
         drafted = sum(one.drafted for one in counts)
         accepted = sum(one.accepted for one in counts)
@@ -108,14 +141,27 @@ class Reply(ABC):
         timings = {"draft_n": drafted, "draft_n_accepted": accepted}
         return {"metrics": {"speculative_decoding": figures}, "timings": timings}
 
-    def whole(self, results: Sequence[RequestOutput]) -> Json:
-        choices = [choice for number, result in enumerate(results) for choice in self._choices(number, result)]
-        return self._head | {"choices": choices, "usage": self._usage()} | self._speculation()
+    def _indices(self, number: int) -> range:
+        return range(number * self._body.n, (number + 1) * self._body.n)
 
-    def chunks(self, number: int, result: RequestOutput, last: bool) -> list[Json]:
-        """Return the chunks for a new result of prompt `number`. The `last` result's final chunk has the counts."""
-        options = self._body.stream_options
-        chunks: list[Json] = [self._head | {"choices": [choice]} for choice in self._choices(number, result)]
+    def unsent_bytes(self, number: int) -> int:
+        """Estimate how much there is to write for prompt `number`."""
+        choices = [self._choices[index] for index in self._indices(number)]
+        prompt = 0 if all(choice.begun for choice in choices) else self.size.per_prompt[number]
+        return prompt + sum(len(choice.tokens) for choice in choices) * max(self.size.per_token, 1)
+
+    def whole(self) -> Json:
+        choices = [self._take(index) for index in range(len(self._choices))]
+        return self._head | {"choices": choices, "usage": self._usage()} | self._speculation() | self._about_prompt()
+
+    def chunks(self, number: int) -> list[Json]:
+        """Return the chunks that are due for prompt `number`. The stream's final chunk has the counts."""
+        options, last = self._body.stream_options, not self._open
+        indices = self._indices(number)
+        opening = not any(self._choices[index].begun for index in indices)
+        chunks = [self._head | {"choices": [self._take(index)]} for index in indices if self._due(self._choices[index])]
+        if opening and chunks:
+            chunks[0] |= self._about_prompt()
         if options and (options.include_usage or options.continuous_usage_stats):
             usage = self._usage() if options.continuous_usage_stats else None
             chunks = [chunk | {"usage": usage} for chunk in chunks]
@@ -133,29 +179,24 @@ class ChatReply(Reply):
     _body: ChatBody
 
     def _entry(self, row: TokenLogprobs, token: int) -> Json:
-        text, data = self._vocabulary.text_of(token), self._vocabulary.bytes_of(token)
-        return {"token": text, "logprob": _finite(row[token].logprob), "bytes": list(data)}
+        data = self._vocabulary.bytes_of(token)
+        return {"token": self._name(token), "logprob": _finite(row[token].logprob), "bytes": list(data)}
 
-    def _top_logprobs(self, row: TokenLogprobs) -> Json:
-        return {"top_logprobs": [self._entry(row, token) for token in _best(row, self._body.top_logprobs)]}
+    def _row(self, row: TokenLogprobs, token: int) -> Json:
+        best = [self._entry(row, one) for one in _best(row, self._body.top_logprobs)]
+        return self._entry(row, token) | {"top_logprobs": best}
 
-    def _echo(self) -> str:
-        last = self._body.messages[-1]
-        if not self._body.echo or last.role != "assistant":
-            return ""
-        return last.content if isinstance(last.content, str) else "\n".join(part.text for part in last.content)
-
-    def _piece(self, result: RequestOutput, output: CompletionOutput, sent: _Sent) -> Json:
-        text = output.text[sent.characters :]
-        message = {"content": text} if sent.begun else {"role": "assistant", "content": self._echo() + text}
+    def _piece(self, first: RequestOutput, choice: _Choice) -> Json:
+        text = "".join(choice.text)
+        message = {"content": text} if choice.begun else {"role": "assistant", "content": self._body.echoed() + text}
         logprobs = None
-        if output.logprobs is not None:
-            pairs = zip(output.token_ids[sent.tokens :], output.logprobs[sent.tokens :], strict=True)
-            logprobs = {"content": [self._entry(row, token) | self._top_logprobs(row) for token, row in pairs]}
+        if self._body.logprobs:
+            logprobs = {"content": [partial(self._row, *pair) for pair in zip(choice.rows, choice.tokens, strict=True)]}
         return {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
 
-    def whole(self, results: Sequence[RequestOutput]) -> Json:
-        return super().whole(results) | self._prompt_logprobs(results[0])
+    def _about_prompt(self) -> Json:
+        text = {"prompt_text": self._first[0].prompt} if self._body.return_prompt_text else {}
+        return self._prompt_fields(self._first[0]) | text
 
 
 class CompletionReply(Reply):
@@ -165,27 +206,32 @@ class CompletionReply(Reply):
     _kinds = ("text_completion", "text_completion")
     _body: CompletionBody
 
-    def _top_logprobs(self, row: TokenLogprobs, token: int) -> Json:
+    def _row(self, row: TokenLogprobs, token: int) -> Json:
         shown = [*_best(row, self._body.logprobs or 0), token]
-        return {self._vocabulary.text_of(one): _finite(row[one].logprob) for one in shown}
+        named: Json = {}
+        for one in shown:  # of two tokens with one text, the likelier stands
+            named.setdefault(self._name(one), _finite(row[one].logprob))
+        return named
 
-    def _logprobs(self, tokens: Sequence[int], rows: Sequence[TokenLogprobs | None], sent: _Sent) -> Json:
-        offsets = sent.offsets.advance(self._vocabulary, tokens)
+    def _logprobs(self, tokens: Sequence[int], rows: Sequence[TokenLogprobs | None], offsets: TextOffsets) -> Json:
         pairs = list(zip(tokens, rows, strict=True))
         return {
-            "tokens": [self._vocabulary.text_of(token) for token in tokens],
+            "tokens": [self._name(token) for token in tokens],
             "token_logprobs": [row and _finite(row[token].logprob) for token, row in pairs],
-            "top_logprobs": [row and self._top_logprobs(row, token) for token, row in pairs],
-            "text_offset": offsets,
+            "top_logprobs": [row and partial(self._row, row, token) for token, row in pairs],
+            "text_offset": offsets.advance(self._vocabulary, tokens),
         }
 
-    def _piece(self, result: RequestOutput, output: CompletionOutput, sent: _Sent) -> Json:
-        text, tokens = output.text[sent.characters :], output.token_ids[sent.tokens :]
-        rows: list[TokenLogprobs | None] = [*(output.logprobs or [])[sent.tokens :]]
-        if self._body.echo and not sent.begun:
-            prompt = result.prompt_token_ids or []
-            said = result.prompt or b"".join(map(self._vocabulary.bytes_of, prompt)).decode(errors="replace")
-            text, tokens, rows = said + text, prompt + tokens, [*(result.prompt_logprobs or ()), *rows]
-        sent.offsets.add_text(text)
-        logprobs = None if self._body.logprobs is None else self._logprobs(tokens, rows, sent)
-        return {"text": text, "logprobs": logprobs, **self._prompt_logprobs(result)}
+    def _piece(self, first: RequestOutput, choice: _Choice) -> Json:
+        text, tokens = "".join(choice.text), choice.tokens
+        rows: Sequence[TokenLogprobs | None] = choice.rows
+        if self._body.echo and not choice.begun:
+            prompt = first.prompt_token_ids or []
+            given = None if self._body.truncate_prompt_tokens else first.prompt
+            said = given or b"".join(map(self._vocabulary.bytes_of, prompt)).decode(errors="replace")
+            text, tokens, rows = said + text, prompt + tokens, [*(first.prompt_logprobs or ()), *rows]
+        piece: Json = {"text": text, "logprobs": None}
+        if self._body.logprobs is not None:
+            choice.offsets.add_text(text)
+            piece["logprobs"] = self._logprobs(tokens, rows, choice.offsets)
+        return piece if choice.begun else piece | self._prompt_fields(first)

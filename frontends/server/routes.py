@@ -1,68 +1,107 @@
 """The routes that clients call."""
 
+import asyncio
 import time
-from typing import Any
+import uuid
+from collections.abc import Callable, Coroutine
+from typing import Any, get_type_hints
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from forerun.core.errors import unknown
 from forerun.frontends.server import wire
-from forerun.frontends.server.bodies import ChatBody, CompletionBody, HeadBody
-from forerun.frontends.server.service import Service
+from forerun.frontends.server.bodies import ChatBody, CompletionBody, DetokenizeBody, HeadBody, TokenizeBody
+from forerun.frontends.server.bodies.parsing import NOT_JSON, parse
+from forerun.frontends.server.service import Arrival, Service
 
-_PROBLEMS = 4  # the most that one error message lists
+
+async def _read(request: Request) -> bytes:
+    # A web page can post text or a form to any address, but JSON only to an origin that allows it.
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if not (media_type.startswith("application/") and media_type.endswith(("/json", "+json"))):
+        raise wire.Refusal(400, NOT_JSON)
+    try:
+        return await request.body()
+    except ClientDisconnect:
+        raise wire.Refusal(400, "the connection closed before the body ended; send it again") from None
 
 
-def _invalid(request: Request, error: RequestValidationError) -> wire.Refusal:
-    path = request.url.path
-    fields = (ChatBody if "chat" in path else HeadBody if "head" in path else CompletionBody).model_fields
-    said = []
-    param = None
-    for problem in error.errors()[:_PROBLEMS]:
-        place = ".".join(map(str, problem["loc"][1:]))[:100]
-        message = str(problem["ctx"]["error"]) if problem["type"] == "value_error" else problem["msg"]
-        if problem["type"] == "json_invalid" or isinstance(problem.get("input"), bytes):
-            return wire.Refusal(400, "the body must be valid JSON, sent with Content-Type: application/json")
-        if problem["type"] == "extra_forbidden" and "." not in place:
-            message = unknown("field", place, fields)
-        said.append(f"{place}: {message}" if place else message)
-        param = param or place.partition(".")[0] or None
-    return wire.Refusal(400, "; ".join(said), param)
+class _PostRoute(APIRoute):
+    """A route whose body is parsed on a thread. FastAPI would do that on the event loop, and keep every error."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        kind = get_type_hints(self.endpoint)["body"]
+
+        async def handle(request: Request) -> Response:
+            request.state.arrived = time.monotonic()
+            with request.app.state.service.metrics.counting_failures():
+                return await self.endpoint(await asyncio.to_thread(parse, kind, await _read(request)), request)
+
+        return handle
+
+
+def _arrival(body: ChatBody | CompletionBody, request: Request) -> Arrival:
+    name = getattr(request.state, "request_id", None) or uuid.uuid4().hex
+    shown = name if "x-request-id" in request.headers else body.request_id or name
+    return Arrival(name, shown, request.state.arrived)
 
 
 def add_api_routes(app: FastAPI, service: Service) -> None:
     started = int(time.time())
+    app.state.service = service
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return wire.error_response(_invalid(request, error) if isinstance(error, RequestValidationError) else error)
+        return wire.error_response(error)
 
-    for kind in (*wire.EXPECTED, RequestValidationError):
+    for kind in wire.EXPECTED:
         app.add_exception_handler(kind, refuse)
 
-    def card() -> dict[str, Any]:
+    def post(path: str, shown: bool = True) -> Callable[[Any], Any]:
+        def add(endpoint: Any) -> Any:
+            options: dict[str, Any] = {"include_in_schema": shown, "route_class_override": _PostRoute}
+            app.router.add_api_route(path, endpoint, methods=["POST"], **options)
+            return endpoint
+
+        return add
+
+    def card(name: str) -> dict[str, Any]:
         sizes = {"max_model_len": service.engine.max_model_len}
-        return {"id": service.name, "object": "model", "created": started, "owned_by": "forerun", **sizes}
+        return {"id": name, "object": "model", "created": started, "owned_by": "forerun", **sizes}
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody) -> Response:
-        return service.answer(body)
+    @post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody, request: Request) -> Response:
+        return service.answer(body, _arrival(body, request))
 
-    @app.post("/v1/completions")
-    async def completions(body: CompletionBody) -> Response:
-        return service.answer(body)
+    @post("/v1/completions")
+    async def completions(body: CompletionBody, request: Request) -> Response:
+        return service.answer(body, _arrival(body, request))
 
-    @app.post("/v1/replace_head", include_in_schema=service.options.heads_dir is not None)
-    async def replace_head(body: HeadBody) -> Response:
+    @post("/v1/replace_head", shown=service.options.heads_dir is not None)
+    async def replace_head(body: HeadBody, request: Request) -> Response:
         await service.replace_head(body)
         return wire.json_response({"head": body.head})
 
+    @post("/tokenize")
+    async def tokenize(body: TokenizeBody, request: Request) -> Response:
+        service.require_model(body.model)
+        return await service.tokenizing.respond(service.tokenizing.tokenize, body)
+
+    @post("/detokenize")
+    async def detokenize(body: DetokenizeBody, request: Request) -> Response:
+        service.require_model(body.model)
+        return await service.tokenizing.respond(service.tokenizing.detokenize, body)
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return await service.tokenizing.respond(service.tokenizing.info)
+
     @app.get("/v1/models")
     async def models() -> Response:
-        return wire.json_response({"object": "list", "data": [card()]})
+        return wire.json_response({"object": "list", "data": [card(name) for name in service.names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         service.require_model(name)
-        return wire.json_response(card())
+        return wire.json_response(card(name))

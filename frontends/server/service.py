@@ -1,9 +1,12 @@
 """Runs a validated request through the engine."""
 
 import asyncio
+import itertools
+import math
 import os
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +15,40 @@ from starlette.responses import Response
 from forerun.core.api.outputs import RequestOutput
 from forerun.core.engine.async_engine import AsyncEngine
 from forerun.core.errors import ConfigError, ForerunError, RequestError
+from forerun.core.scheduler.request import Request
 from forerun.frontends.server import wire
 from forerun.frontends.server.bodies import ChatBody, CompletionBody, HeadBody
 from forerun.frontends.server.embeds import read_embeds
 from forerun.frontends.server.metrics import Metrics
 from forerun.frontends.server.options import ServerOptions
-from forerun.frontends.server.replies import ChatReply, CompletionReply, Json, Reply
+from forerun.frontends.server.replies import ChatReply, CompletionReply, Reply
+from forerun.frontends.server.reply_size import ReplySize
+from forerun.frontends.server.tokenizing import Tokenizing
 from forerun.frontends.server.vocabulary import Vocabulary
+
+_QUICK_BYTES = 1 << 16  # of a reply; so much is written in a few milliseconds
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A request's id in the log and in its reply, and when it came, by `time.monotonic`."""
+
+    name: str
+    shown_name: str
+    time: float
+
+
+def _events(reply: Reply, number: int) -> bytes:
+    return wire.events(reply.chunks(number))
+
+
+def _whole(reply: Reply) -> bytes:
+    return wire.encode(reply.whole())
+
+
+async def _written(size: int, write: Callable[..., bytes], *arguments: Any) -> bytes:
+    """Write a large piece on a thread. A small one does not wait for one, as they may all be busy."""
+    return write(*arguments) if size < _QUICK_BYTES else await asyncio.to_thread(write, *arguments)
 
 
 async def _merged(streams: Sequence[AsyncGenerator[RequestOutput]]) -> AsyncGenerator[tuple[int, RequestOutput]]:
@@ -50,6 +80,9 @@ class Service:
         self.name = self.names[0]
         self.metrics = Metrics(self.name)
         self._vocabulary = Vocabulary(engine.tokenizer)
+        self.tokenizing = Tokenizing(engine._model, engine.max_model_len)
+        self._defaults = engine._model.sampling_defaults
+        self._numbers = itertools.count()
         self._open = 0  # completions that are running or waiting
 
     def require_model(self, name: str | None) -> None:
@@ -70,37 +103,62 @@ class Service:
         finally:
             self._open -= choices
 
-    async def _prompts(self, body: ChatBody | CompletionBody) -> tuple[list[Any], Reply]:
+    async def _prompts(self, body: ChatBody | CompletionBody) -> AsyncGenerator[dict[str, Any]]:
+        """Yield the prompts one at a time, embeddings first."""
         if isinstance(body, ChatBody):
-            messages = [message.for_template() for message in body.messages]
-            prompt = await self.engine.chat_prompt(messages, **body.template_options())
-            return [prompt], ChatReply(body, self.name, self._vocabulary, [])
+            text = await asyncio.to_thread(self.tokenizing.render, body)
+            yield {"prompt": text, "add_special_tokens": body.add_special_tokens}
+            return
         if body.embeds() and not self.options.enable_prompt_embeds:
             message = "'prompt_embeds' is off; start the server with --enable-prompt-embeds"
             raise wire.Refusal(400, message, param="prompt_embeds")
-        tensors = [await asyncio.to_thread(read_embeds, text) for text in body.embeds()]
-        lengths = [tensor.shape[-2] if tensor.ndim > 1 else 0 for tensor in tensors]
-        prompts = [*({"prompt_embeds": tensor} for tensor in tensors), *body.prompts()]
-        return prompts, CompletionReply(body, self.name, self._vocabulary, lengths)
+        numbers = 0
+        for text in body.embeds():
+            tensor = await asyncio.to_thread(read_embeds, text)
+            # A few bytes can declare a large sparse tensor. The engine refuses one past the context before it is dense.
+            if tensor.ndim > 1 and (tensor.shape[-2] <= self.engine.max_model_len or body.truncate_prompt_tokens):
+                numbers += math.prod(tensor.shape)
+            if numbers > (most := self.options.body_limit):
+                raise wire.Refusal(400, f"'prompt_embeds' holds more than {most} numbers; send less", "prompt_embeds")
+            yield {"prompt_embeds": tensor}
+        for prompt in body.prompts():
+            yield prompt
 
-    async def _run(self, body: ChatBody | CompletionBody) -> AsyncGenerator[list[Json]]:
-        """Yield a stream's chunks in batches as they come, or else one batch that holds the whole reply."""
-        count = 1 if isinstance(body, ChatBody) else len(body.prompts()) + len(body.embeds())
-        with self._queued(count * body.n), self.metrics.request() as record:
-            params = body.params()
-            prompts, reply = await self._prompts(body)
-            streams = [self.engine.generate({**prompt, "cache_salt": body.cache_salt}, params) for prompt in prompts]
-            finished: dict[int, RequestOutput] = {}
-            async with aclosing(_merged(streams)) as results:
-                async for number, result in results:
-                    record(result)
-                    if result.error:
-                        raise wire.Refusal(400 if result.error_is_own else 500, result.error)
-                    finished |= {number: result} if result.finished else {}
-                    if body.stream:
-                        yield reply.chunks(number, result, last=len(finished) == count)
-        if not body.stream:
-            yield [reply.whole([finished[number] for number in range(count)])]
+    async def _prepare(self, body: ChatBody | CompletionBody, name: str, size: ReplySize) -> list[Request]:
+        """Check every prompt before any runs, and one by one, so that other requests get their turns."""
+        params = await asyncio.to_thread(body.params, self._defaults)
+        requests = []
+        async with aclosing(self._prompts(body)) as prompts:
+            async for prompt in prompts:
+                if body.truncate_prompt_tokens:
+                    self.tokenizing.check_length(prompt.get("prompt", ""))
+                unique = f"{name}-{next(self._numbers)}"  # a client may give two requests one name
+                requests.append(request := await self.engine._prepare(prompt | body.prompt_options(), params, unique))
+                size.add(request)
+        size.shorten(requests)
+        if body.token_limit() is None and (most := self._defaults.get("max_tokens")):
+            for request in requests:  # the model's default yields to the context, as nobody asked for so many
+                request.max_tokens = min(request.max_tokens, max(most, body.min_tokens))
+        return requests
+
+    async def _run(self, body: ChatBody | CompletionBody, arrival: Arrival) -> AsyncGenerator[bytes]:
+        """Yield a stream's events in batches as they come, or else the whole reply."""
+        count = body.prompt_count()
+        with self.metrics.counting_failures(), self._queued(count * body.n):
+            kind = ChatReply if isinstance(body, ChatBody) else CompletionReply
+            reply = kind(body, arrival.shown_name, self.name, self._vocabulary)
+            streams = [self.engine._run(request) for request in await self._prepare(body, arrival.name, reply.size)]
+            with self.metrics.following(count, body.n, arrival.time) as meters:
+                async with aclosing(_merged(streams)) as results:
+                    async for number, result in results:
+                        meters[number].record(result)
+                        if result.error:
+                            raise wire.Refusal(400 if result.error_is_own else 500, result.error)
+                        reply.add(number, result)
+                        if body.stream:
+                            yield await _written(reply.unsent_bytes(number), _events, reply, number)
+            if not body.stream:
+                yield await _written(sum(map(reply.unsent_bytes, range(count))), _whole, reply)
 
     async def replace_head(self, body: HeadBody) -> None:
         if (folder := self.options.heads_dir) is None:
@@ -113,6 +171,7 @@ class Service:
         except ForerunError as error:
             raise wire.Refusal(400, str(error), "head") from None
 
-    def answer(self, body: ChatBody | CompletionBody) -> Response:
+    def answer(self, body: ChatBody | CompletionBody, arrival: Arrival) -> Response:
         self.require_model(body.model)
-        return wire.streamed(self._run(body)) if body.stream else wire.whole(self._run(body))
+        written = self._run(body, arrival)
+        return wire.streamed(written) if body.stream else wire.whole(written)

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from forerun.core.errors import EngineDeadError, RequestError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_MESSAGE_CHARACTERS = 2000
 EXPECTED = (HTTPException, RequestError, EngineDeadError)  # the errors that are answered in OpenAI's shape
 
 
@@ -24,27 +25,34 @@ class Refusal(HTTPException):
         self.param, self.code = param, code
 
 
-def _status(error: Exception) -> int:
-    return error.status_code if isinstance(error, HTTPException) else 400 if isinstance(error, RequestError) else 503
+def status_of(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    return 400 if isinstance(error, RequestError) else 503 if isinstance(error, EngineDeadError) else 500
 
 
 def _error(error: Exception) -> dict[str, Any]:
-    kind = _TYPES.get(status := _status(error), "invalid_request_error" if status < 500 else "server_error")
+    kind = _TYPES.get(status := status_of(error), "invalid_request_error" if status < 500 else "server_error")
     message = error.detail if isinstance(error, HTTPException) else str(error)
     details = {key: getattr(error, key, None) for key in ("param", "code")}
-    return {"error": {"message": message, "type": kind, **details}}
+    return {"error": {"message": message[:_MESSAGE_CHARACTERS], "type": kind, **details}}
 
 
-def _encode(content: Any) -> bytes:
-    return json.dumps(content, separators=(",", ":")).encode()  # as ASCII, which a lone surrogate cannot break
+def encode(content: Any) -> bytes:
+    """Write JSON as ASCII, which a lone surrogate cannot break.
+
+    A function in `content` stands for what it returns. Each such part exists only while it is written, and other
+    threads can run in between, which they cannot while the encoder goes through plain data.
+    """
+    return json.dumps(content, separators=(",", ":"), default=lambda part: part()).encode()
 
 
 def json_response(content: Any) -> Response:
-    return Response(_encode(content), media_type="application/json")
+    return Response(encode(content), media_type="application/json")
 
 
 def error_response(error: Exception) -> Response:
-    return Response(_encode(_error(error)), _status(error), getattr(error, "headers", None), "application/json")
+    return Response(encode(_error(error)), status_of(error), getattr(error, "headers", None), "application/json")
 
 
 class Answer(Response):
@@ -70,11 +78,11 @@ class Answer(Response):
             tasks[0].result()
 
 
-def _events(chunks: list[Any]) -> bytes:
-    return b"".join(b"data: " + _encode(chunk) + b"\n\n" for chunk in chunks)
+def events(chunks: list[Any]) -> bytes:
+    return b"".join(b"data: " + encode(chunk) + b"\n\n" for chunk in chunks)
 
 
-def streamed(batches: AsyncGenerator[list[Any]]) -> Answer:
+def streamed(batches: AsyncGenerator[bytes]) -> Answer:
     """Send server-sent events. The status waits for the first batch, so that a refused request gets its 4xx."""
 
     async def work(scope: Scope, receive: Receive, send: Send) -> None:
@@ -82,25 +90,25 @@ def streamed(batches: AsyncGenerator[list[Any]]) -> Answer:
         ending = b""
         try:
             async with aclosing(batches):
-                async for chunks in batches:
+                async for batch in batches:
                     if not begun:
                         headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
                         await send({"type": "http.response.start", "status": 200, "headers": headers})
                         begun = True
-                    if chunks:
-                        await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
+                    if batch:
+                        await send({"type": "http.response.body", "body": batch, "more_body": True})
         except EXPECTED as error:
             if not begun:
                 raise
-            ending = _events([_error(error)])
+            ending = events([_error(error)])
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
 
     return Answer(work)
 
 
-def whole(batches: AsyncGenerator[list[Any]]) -> Answer:
+def whole(batches: AsyncGenerator[bytes]) -> Answer:
     async def work(scope: Scope, receive: Receive, send: Send) -> None:
-        [[reply]] = [batch async for batch in batches]
-        await json_response(reply)(scope, receive, send)
+        [reply] = [batch async for batch in batches]
+        await Response(reply, media_type="application/json")(scope, receive, send)
 
     return Answer(work)

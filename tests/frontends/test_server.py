@@ -233,7 +233,10 @@ def test_a_bad_request_gets_a_4xx_in_openais_shape(server, change, status, messa
 
 def test_a_validators_message_arrives_without_pydantics_prefix(server):
     body = server.fetch("/v1/completions", b'{"prompt": "a", "suffix": "b"}')[1]
-    assert json.loads(body)["error"]["message"] == "'suffix' is not supported; leave it out"
+    assert (
+        json.loads(body)["error"]["message"]
+        == "'suffix' is not supported, as text is only ever continued; leave it out"
+    )
 
 
 def test_broken_bodies_unknown_routes_and_wrong_keys_get_that_shape_too(server):

@@ -102,7 +102,8 @@ def test_a_client_that_leaves_is_freed_a_full_queue_says_429_and_sigterm_drains(
         for left in (1, 0):  # first the one that is waiting
             connections.pop().close()
             metrics = server.wait_until_running(left)
-        assert metrics["kv_cache_usage_perc"] == 0
+        assert metrics["kv_cache_usage_perc"] == 0 < metrics["generation_tokens_total"]
+        assert 'finished_reason="abort",model_name="m"} 2.0' in server.fetch("/metrics")[1]
         with pytest.raises(openai.BadRequestError, match="--enable-prompt-embeds"):
             server.client.completions.create(model="m", prompt="", extra_body={"prompt_embeds": "AAAA"})
 
