@@ -1,6 +1,7 @@
 """`model.generate(..., custom_generate=forerun.custom_generate)`."""
 
 import copy
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -10,18 +11,52 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin
 
 from forerun.core.api.params import SamplingParams
 from forerun.core.engine.engine import Engine
-from forerun.core.errors import ConfigError, RequestError
+from forerun.core.errors import ConfigError, ContextLengthError, RequestError
 from forerun.core.loader.checkpoint import Checkpoint
 
 _OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _CACHES = ("cache", "past_key_values")  # its name depends on the version
-_HANDLED = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache_position", *_CACHES}
-# Of transformers' own processors, those that keep state between calls, or that look at a row's place in the batch.
-_STATEFUL = ("UnbatchedClassifierFreeGuidance", "ClassifierFreeGuidance", "SynthIDTextWatermark")
-_BY_ROW = ("EncoderRepetitionPenalty", "EncoderNoRepeatNGram", "PrefixConstrained")
+_HANDLED = {"attention_mask", "position_ids", *_CACHES}
+# These change no token. `generate` itself uses the tokenizer, for `stop_strings` and `token_healing`.
+_HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "labels", "synced_gpus", *_OUTPUTS}
+_HARMLESS |= {"tokenizer", "assistant_tokenizer"}
+# The other ways to decode, and the arguments that choose them. Assisted generation gives what plain decoding does.
+_MODES = {
+    "beam_search": "num_beams",
+    "beam_sample": "num_beams",
+    "group_beam_search": "num_beam_groups",
+    "constrained_beam_search": "constraints or force_words_ids",
+    "contrastive_search": "penalty_alpha",
+    "dola_generation": "dola_layers",
+}
+# Of transformers' own processors, those that keep state between calls, and those that are made for a whole batch.
+_STATEFUL = {
+    "UnbatchedClassifierFreeGuidanceLogitsProcessor": "guidance_scale",
+    "ClassifierFreeGuidanceLogitsProcessor": "guidance_scale",
+    "SynthIDTextWatermarkLogitsProcessor": "watermarking_config",
+}
+_WHOLE_BATCH = {
+    "EncoderRepetitionPenaltyLogitsProcessor": "encoder_repetition_penalty in a batch",
+    "EncoderNoRepeatNGramLogitsProcessor": "encoder_no_repeat_ngram_size in a batch",
+}
+
+_own_arguments = GenerationMixin._extract_generation_mode_kwargs
+
+
+@functools.wraps(_own_arguments)
+def _all_arguments(model: Any, decode: Any, *given: Any, **named: Any) -> dict[str, Any]:
+    """`generate` drops its tokenizer and streamer for a custom function. For ours, and no other, this keeps them."""
+    ours = callable(decode) and "forerun_settings" in inspect.signature(decode).parameters
+    usual = _own_arguments(model, None, *given, **named) if ours else {}
+    return usual | _own_arguments(model, decode, *given, **named)
+
+
+# Without a tokenizer, `generate` refuses `stop_strings` before it calls us, so this cannot wait until then.
+GenerationMixin._extract_generation_mode_kwargs = _all_arguments
 
 
 @dataclass
@@ -54,23 +89,30 @@ def _refuse(what: str) -> ConfigError:
 
 
 def _check(model: Any, config: Any, processors: Sequence[Any], rows: int, assistant: Any) -> None:
-    if (mode := config.get_generation_mode(assistant).value) not in ("greedy_search", "sample"):
-        raise _refuse(mode.replace("_", " "))
+    if assistant is not None:
+        raise ConfigError(
+            "forerun.custom_generate replaces assisted generation; "
+            "instead of assistant_model, pass forerun_settings={'speculative_config': {'model': assistant}}"
+        )
+    if (mode := config.get_generation_mode().value) not in ("greedy_search", "sample", "assisted_generation"):
+        raise _refuse(f"{_MODES.get(mode, mode)} ({mode.replace('_', ' ')})")
+    for name in (name for name in ("assistant_ensemble_weight", "is_assistant") if getattr(config, name, None)):
+        raise _refuse(name)
     for name in (name for name in _OUTPUTS if config.return_dict_in_generate and getattr(config, name, None)):
         raise _refuse(name)
     if "quantized" in str(config.cache_implementation):
-        raise _refuse("a quantised cache")
+        raise _refuse("cache_implementation (a quantised cache)")
     if model.training:
         raise ConfigError("forerun.custom_generate applies no dropout; call model.eval() first")
-    for name in (type(processor).__name__ for processor in processors):
-        if name.startswith(_STATEFUL) or (rows > 1 and name.startswith(_BY_ROW)):
-            raise _refuse(name if name.startswith(_STATEFUL) else f"{name} in a batch")
+    refused = _STATEFUL | (_WHOLE_BATCH if rows > 1 else {})
+    for name in refused.keys() & {type(processor).__name__ for processor in processors}:
+        raise _refuse(f"{refused[name]} ({name})")
 
 
 def _prompts(input_ids: Tensor, model_kwargs: dict[str, Any]) -> list[dict[str, Any]]:
     given = {name: value for name, value in model_kwargs.items() if value is not None}
     embeds = given.pop("inputs_embeds", None)
-    for name in given.keys() - _HANDLED:
+    for name in given.keys() - _HANDLED - _HARMLESS:
         raise _refuse(repr(name))
     for cache in (given[name] for name in _CACHES if name in given):
         if getattr(cache, "_is_user_defined", False) or cache.get_seq_length():
@@ -95,6 +137,9 @@ def _as_function(shared: Any, input_ids: Tensor, row: int) -> Callable[[list[int
         if isinstance(padding := getattr(processor, "prompt_ignore_length", None), Tensor):  # one for each row
             processors[index] = copy.copy(processor)
             processors[index].prompt_ignore_length = padding[row : row + 1]
+        if allowed := getattr(processor, "_prefix_allowed_tokens_fn", None):  # it is told which row it is shown
+            processors[index] = copy.copy(processor)
+            processors[index]._prefix_allowed_tokens_fn = lambda _, tokens, allowed=allowed: allowed(row, tokens)
 
     def process(output: list[int], logits: Tensor) -> Tensor:
         return processors(torch.cat([prompt, prompt.new_tensor(output)])[None].to(logits.device), logits[None])[0]
@@ -112,11 +157,7 @@ def custom_generate(
     **model_kwargs: Any,
 ) -> Any:
     """Decode for transformers' `generate`, which passes on `forerun_settings`: the keywords of an `Engine`."""
-    # `generate` does not pass these on to a function of ours, and a streamer that is never fed would wait for ever.
-    frame = inspect.currentframe()
-    outer = frame.f_back.f_locals if frame and frame.f_back else {}
-    streamer, assistant = outer.get("streamer"), outer.get("assistant_model")
-    del frame, outer
+    streamer, assistant = model_kwargs.pop("streamer", None), model_kwargs.pop("assistant_model", None)
     config = generation_config
     _check(model, config, logits_processor, len(input_ids), assistant)
     prompts = _prompts(input_ids, model_kwargs)
@@ -127,11 +168,13 @@ def custom_generate(
         engine = _engine(model, cached, settings)
         try:
             for row, prompt in enumerate(prompts):
+                # A limit past the context does no harm to a row that stops before it.
+                room = engine.max_model_len - len(*prompt.values())
                 # The processors hold the temperature and the cuts. The seed follows torch.manual_seed.
                 params = SamplingParams(
                     temperature=float(bool(config.do_sample)),
                     seed=int(torch.randint(2**62, ())) if config.do_sample else None,
-                    max_tokens=most,
+                    max_tokens=min(most, max(room, 1)),
                     ignore_eos=True,
                     logits_processors=[_as_function(logits_processor, input_ids, row)] if logits_processor else [],
                 )
@@ -142,26 +185,28 @@ def custom_generate(
                 engine.abort(str(row))
             if streamer:
                 streamer.end()
-    if not config.return_dict_in_generate:
-        return sequences
-    from transformers.generation import GenerateDecoderOnlyOutput
-
-    return GenerateDecoderOnlyOutput(sequences=sequences)
+    return GenerateDecoderOnlyOutput(sequences=sequences) if config.return_dict_in_generate else sequences
 
 
 def _decode(engine: Engine, sequences: Tensor, criteria: Any, pad: Tensor | None, streamer: Any, most: int) -> Tensor:
     """Adds a column whenever every open row has a token for it, so the criteria see what they would have seen."""
     written: list[list[int]] = [[] for _ in sequences]
     going = [True] * len(sequences)
+    ended: dict[int, str | None] = {}  # with any error, which counts only if the criteria let the row get that far
     # Without an end token, transformers pads nothing, and a row that has stopped writes on beside the others.
     filler = int(pad) if pad is not None and any(hasattr(one, "eos_token_id") for one in criteria) else None
     for column in range(most):
         writing = [open_ or filler is None for open_ in going]
         while any(writes and len(tokens) <= column for writes, tokens in zip(writing, written, strict=True)):
+            for row in (row for row in ended if writing[row] and len(written[row]) <= column):
+                if ended[row]:
+                    raise RequestError(f"row {row}: {ended[row]}")
+                problem = f"row {row} has filled the context of {engine.max_model_len} tokens, and has not stopped"
+                raise ContextLengthError(f"{problem}; lower max_new_tokens, or shorten the prompt")
             for result in engine.step():
-                if result.error:
-                    raise RequestError(f"row {result.request_id}: {result.error}")
                 written[int(result.request_id)] = result.outputs[0].token_ids
+                if result.finished:
+                    ended[int(result.request_id)] = result.error
         new = [tokens[column] if writes else filler for writes, tokens in zip(writing, written, strict=True)]
         sequences = torch.cat([sequences, sequences.new_tensor(new)[:, None]], 1)
         if streamer:
