@@ -82,6 +82,10 @@ def main() -> None:
         for name, pipe in pipes.items():
             pipe.send(True)
             rounds[name].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+    for process in multiprocessing.active_children():
+        process.join()
 
     print(f"{'':>16}", *(f"{name:>9}" for name in variants))
     for index, label in enumerate([*(f"{count} rows, ms" for count in args.rows), "prompt tokens/s"]):

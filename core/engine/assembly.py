@@ -45,6 +45,7 @@ from forerun.core.worker.verifier import Verifier
 
 _SEEDED_NODES = 4  # in the drafts of a request that must replay, when the budget otherwise sets itself
 _KEPT_BYTES = 256 << 20  # on a CPU, cached prefixes take no fresh memory beyond this, unless the cache has been sized
+_MIXED_PROMPT_ROWS = 128  # a CPU reads no faster in larger chunks, and every stream waits for each chunk
 _KNEES = {"cpu": 7.0, "cuda": 100.0}  # where `PassCost` starts from
 
 
@@ -168,9 +169,11 @@ class _Builder:
         inputs = InputProcessor(
             model, RuleCompiler(model), kernels, context, tokens, settings.max_logprobs, acceptor.lossless
         )
+        chosen = device.type != "cpu" or "max_num_batched_tokens" in settings.model_fields_set
+        mixed = demand.rows if chosen else _MIXED_PROMPT_ROWS
         return EngineCore(
             input_processor=inputs,
-            scheduler=Scheduler(blocks, demand.requests, demand.rows, policy, prefix_cache, speculator.release),
+            scheduler=Scheduler(blocks, demand.requests, prefix_cache, speculator.release, demand.rows, mixed, policy),
             speculator=speculator,
             runner=self._model_runner(demand, blocks, sampler.probs),
             head_replacer=HeadReplacer(heads, self.setup, speculator, blocks) if heads else None,

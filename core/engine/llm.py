@@ -75,12 +75,19 @@ class LLM:
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = False,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation or a list of them, through the model's chat template."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        prompts = [self.engine.chat_prompt(one, **(chat_template_kwargs or {})) for one in conversations]
+        opening = not continue_final_message if add_generation_prompt is None else add_generation_prompt
+        options = {"add_generation_prompt": opening, "continue_final_message": continue_final_message}
+        template = {} if chat_template is None else {"chat_template": chat_template}
+        given = {**options, **template, **(chat_template_kwargs or {})}
+        prompts = [self.engine.chat_prompt(one, **given) for one in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def replace_head(self, model: Any, *, revision: str | None = None, method: str | None = None) -> None:

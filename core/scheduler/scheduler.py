@@ -1,19 +1,14 @@
-"""Decides what each step runs. It alone hands out rows, slots and pages, and sets how long a draft may be."""
+"""Decides what each step runs. It alone hands out rows, and sets how long a draft may be."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from forerun.core.attention.kv_cache import BlockTable
-from forerun.core.scheduler.counters import TokenCounters
-from forerun.core.scheduler.prefix_cache import PrefixCache
-from forerun.core.scheduler.request import NO_SLOT, Completion, Request
-from forerun.core.scheduler.waiting import WaitingQueue
+from forerun.core.scheduler.request import NO_SLOT, Completion
+from forerun.core.scheduler.roster import WINDOW, Roster
 from forerun.kernels.interface import BLOCK
 
 SCORED_ROWS = 128  # prompt rows with logprobs in one step; each takes a vocabulary's worth of memory
-_WINDOW = 32  # requests that a step considers at each end of the queue
 
 
 @dataclass
@@ -43,53 +38,43 @@ class DraftPolicy:
 
 
 @dataclass(eq=False)
-class Scheduler:
+class Scheduler(Roster):
     """Continuous batching with chunked prefill. When pages run out, the newest completion is preempted."""
 
-    blocks: BlockTable
-    slots: int
     max_rows: int
+    mixed_prompt_rows: int  # the most rows for prompts in a step that also decodes
     policy: DraftPolicy
-    prefix_cache: PrefixCache | None
-    on_release: Callable[[Completion], None]
 
     def __post_init__(self) -> None:
-        self.waiting = WaitingQueue()
-        self.running: list[Completion] = []  # oldest first
+        super().__post_init__()
         self.preemptions = 0
-        self.counters = TokenCounters()
-        self._free_slots = list(reversed(range(self.slots)))
         self._rows = self._scored_rows = 0  # left in the step being planned
         self._prompts: dict[Completion, Chunk] = {}  # that step's prompt chunks
-        self._awaited: set[Completion] = set()
-
-    def add(self, request: Request) -> None:
-        request.queued_ts = time.monotonic()
-        self.waiting.add(request)
 
     def schedule(self, nodes: int | None = None) -> list[Chunk]:
-        """Give every running completion its next token, then its whole draft, and spend what is left on prompts.
+        """Give every running completion its next token, and divide the other rows between prompts and drafts.
 
-        If `nodes` is given, drafts are optional: they get their rows last, and at most so many each.
+        If `nodes` is given, drafts are optional: they get what prompts leave, and at most so many rows each. If not,
+        prompts get what drafts leave, but never less than a quarter.
         """
         self._rows, self._scored_rows = self.max_rows, SCORED_ROWS
         preempted = self.preemptions
         # A preemption shortens `running` from its end, which this loop has yet to reach.
         chunks = [chunk for one in self.running if one.decoding and (chunk := self._decode(one))]
         optional = [chunk for chunk in chunks if not chunk.whole]
-        if nodes is None:
-            for chunk in optional:
-                self._widen(chunk, self.policy.nodes)
+        wanted = sum(self._wanted_draft(one.completion, self.policy.nodes) for one in optional) if nodes is None else 0
+        kept = max(min(wanted, self._rows * 3 // 4), self._rows - self.mixed_prompt_rows if chunks else 0)
+        self._rows -= kept
         self._read_prompts(admitting=self.preemptions == preempted)
+        self._rows += kept
+        for chunk in optional if nodes != 0 else ():
+            self._widen(chunk, min(nodes or self.policy.nodes, self.policy.nodes))
         for chunk in chunks:
             completion = chunk.completion
             has_siblings = completion.generated == 1 and completion.request in self.waiting
             chunk.awaited = has_siblings or completion in self._awaited
         chunks += [self._prompts.pop(one) for one in self.running if one in self._prompts]
         self._awaited.clear()
-        if nodes:
-            for chunk in optional:
-                self._widen(chunk, min(nodes, self.policy.nodes))
         return chunks
 
     def finish_step(self, chunks: Sequence[Chunk]) -> None:
@@ -113,17 +98,6 @@ class Scheduler:
             request.generated += emitted
             request.first_token_ts, request.last_token_ts = request.first_token_ts or now, now
             self.counters.generation_tokens += emitted
-
-    def remove(self, completion: Completion) -> None:
-        if completion.slot == NO_SLOT:
-            self.waiting.remove(completion)
-            return
-        self.on_release(completion)
-        self.running.remove(completion)
-        self.blocks.release(completion.slot)
-        self._free_slots.append(completion.slot)
-        completion.slot = NO_SLOT
-        completion.computed = 0
 
     def _wanted_draft(self, completion: Completion, nodes: int) -> int:
         """Return the size of the draft that the completion would get if it ran alone."""
@@ -185,7 +159,7 @@ class Scheduler:
             return
         unread = {one: one.prefill_end - one.computed for one in readers[1:]}
         if admitting and self._free_slots:
-            for one in (*self.waiting.oldest(_WINDOW), *self.waiting.newest(_WINDOW)):
+            for one in (*self.waiting.oldest(WINDOW), *self.waiting.newest(WINDOW)):
                 unread[one] = one.prefill_end - len(self._cached_pages(one)) * BLOCK
         kept_rows, kept_scored = self._rows - self._rows // 2, self._scored_rows // 2
         for one in sorted(unread, key=unread.__getitem__):
@@ -193,46 +167,6 @@ class Scheduler:
                 break
             if one.slot != NO_SLOT or (self._free_slots and self._admit(one)):
                 self._prefill(one, self._rows - kept_rows, self._scored_rows - kept_scored)
-
-    def _cached_pages(self, completion: Completion) -> Sequence[int]:
-        return self.prefix_cache.find(completion) if self.prefix_cache else ()
-
-    def _admit_next(self) -> Completion | None:
-        """Start the first in line, passing over those that wait for a shared prompt. One that does not fit stops it."""
-        if not (self.waiting and self._free_slots):
-            return None
-        held = Counter(one.request for one in self.running)
-        # A request that holds half of the slots takes another only if no one else wants it.
-        line = sorted(self.waiting.oldest(_WINDOW), key=lambda one: 2 * held[one.request] >= self.slots)
-        for completion in line:
-            if (admitted := self._admit(completion)) is not None:
-                return completion if admitted else None
-        return None
-
-    def _admit(self, completion: Completion) -> bool | None:
-        """Start a completion if all of its tokens so far fit. Return None if it should wait for another's prompt."""
-        if completion.choice and completion.request.completions[0].scores_prompt:
-            return None  # a request's first result holds all of its prompt logprobs
-        shared = self._cached_pages(completion)
-        if self.prefix_cache and (writer := self.prefix_cache.writer(completion, len(shared), self.running)):
-            self._awaited.add(writer)
-            return None
-        if not self.blocks.fits(shared, len(completion.tokens)):
-            return False
-        self.waiting.remove(completion)
-        completion.slot = self._free_slots.pop()
-        completion.computed = len(shared) * BLOCK
-        if not completion.generated:
-            completion.tokens = completion.tokens.copy()
-        if (request := completion.request).cached_tokens is None:
-            request.cached_tokens, request.scheduled_ts = completion.computed, time.monotonic()
-            if self.prefix_cache and self.prefix_cache.across_requests:
-                self.counters.prefix_cache_queries += request.prompt_length
-                self.counters.prefix_cache_hits += completion.computed
-        self.blocks.share(completion.slot, shared)
-        self.blocks.reserve(completion.slot, len(completion.tokens))
-        self.running.append(completion)
-        return True
 
     def _prefill(self, completion: Completion, rows: int, scored_rows: int) -> None:
         """Begin or lengthen a completion's prompt chunk by up to `rows`, of which `scored_rows` may give logprobs."""

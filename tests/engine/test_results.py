@@ -153,6 +153,17 @@ def test_a_prompt_is_cut_to_its_last_tokens_only_if_it_asks():
             llm.generate({"prompt": "a", "truncate_prompt_tokens": wrong})
 
 
+def test_chat_takes_vllms_template_keywords():
+    llm, chat = LLM(talker(), **TEXT), [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    for options, prompt in (
+        ({}, "[user]a[assistant]b[reply]"),
+        ({"continue_final_message": True}, "[user]a[assistant]b"),
+        ({"chat_template": "{{ messages | length }} {{ add_generation_prompt }}"}, "2 True"),
+        ({"chat_template": "{{ add_generation_prompt }}", "add_generation_prompt": False}, "False"),
+    ):
+        assert llm.chat(chat, greedy(1), **options)[0].prompt == prompt
+
+
 class SlowIds:
     """Token ids that arrive only when the test lets them, as a long prompt's do."""
 

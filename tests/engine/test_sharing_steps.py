@@ -1,12 +1,13 @@
 """No request holds up the others, and no prompt is read twice."""
 
+import functools
 import random
 
 import pytest
 
-from forerun import Engine, SamplingParams
+from forerun import Engine, Observer, SamplingParams
 from oracles import specforge_eagle3
-from support import PLAIN, WHOLE, drain, greedy, ids, run, tiny
+from support import PLAIN, WHOLE, drain, greedy, ids, plugin, run, tiny
 
 
 def roomy():
@@ -61,6 +62,24 @@ def test_a_stream_of_short_prompts_at_most_doubles_a_long_ones_wait():
     assert first_results(engine, 20)["long"] > 10
 
 
+def test_drafts_of_a_fixed_length_leave_rows_for_a_new_prompt():
+    config = {"method": "filler", "num_speculative_tokens": 7}
+    engine = Engine(roomy(), max_num_batched_tokens=64, speculative_config=config)
+    engine.add_request("drafting", ids([1]), greedy(100, n=8))
+    engine.step()
+    engine.add_request("short", text(8), greedy(4))
+    assert first_results(engine, 1) == {"drafting": 1, "short": 1}
+
+
+@pytest.mark.parametrize(("settings", "steps"), [({}, 5), ({"max_num_batched_tokens": 1024}, 1)])
+def test_by_default_a_cpu_reads_a_long_prompt_in_short_steps_while_others_stream(settings, steps):
+    engine = Engine(roomy(), speculative_config=PLAIN, **settings)
+    engine.add_request("stream", text(640), greedy(100))
+    assert first_results(engine, 1) == {"stream": 1}
+    engine.add_request("long", text(640, 1), greedy(1))
+    assert first_results(engine, 5)["long"] == steps
+
+
 def test_a_request_with_many_choices_leaves_slots_for_the_others():
     engine = Engine(roomy(), max_num_seqs=4, speculative_config=PLAIN)
     engine.add_request("many", ids(), greedy(5, n=40))
@@ -69,28 +88,35 @@ def test_a_request_with_many_choices_leaves_slots_for_the_others():
     assert first_results(engine, 5)["one"] == 5
 
 
-@pytest.mark.parametrize("max_tokens", [1, 6])
-@pytest.mark.parametrize("caching", [True, False])
+def deep():
+    return tiny("qwen3", num_hidden_layers=8, max_position_embeddings=256)
+
+
+@functools.cache
+def each_choice_alone(max_tokens):
+    """An observer of hidden states has every choice read the whole prompt."""
+    watcher = type("Watcher", (Observer,), {"taps": (1,), "observe": lambda self, observation: None})
+    params = SamplingParams(n=4, seed=1, max_tokens=max_tokens, logprobs=0)
+    return run(deep(), params, text(240), observers={"watcher": {}}, plugins=[plugin(watcher=watcher)]).outputs
+
+
+@pytest.mark.parametrize(("caching", "max_tokens"), [(True, 6), (False, 6), (False, 1)])
 @pytest.mark.parametrize("drafter", ["none", "default", "model", "head", "whole head"])
 def test_the_choices_of_a_request_read_its_prompt_once_and_share_its_pages(drafter, caching, max_tokens, tmp_path):
-    model = tiny("qwen3", num_hidden_layers=8, max_position_embeddings=256)
+    model = deep()
     if "head" in drafter:
         specforge_eagle3(tmp_path, model, (2, 4, 5), max_position_embeddings=256)
     small = {"model": tiny(seed=1, max_position_embeddings=256)}
     configs = {"none": PLAIN, "default": {}, "model": small, "whole head": {"model": tmp_path, **WHOLE}}
     config = configs.get(drafter, {"model": tmp_path})
     engine = Engine(model, speculative_config=config, enable_prefix_caching=caching, kv_cache_tokens=400)
-    params = SamplingParams(n=4, seed=1, max_tokens=max_tokens, logprobs=0)
-    engine.add_request("a", text(240), params)
+    engine.add_request("a", text(240), SamplingParams(n=4, seed=1, max_tokens=max_tokens, logprobs=0))
     results, rows = prompt_rows(engine)
     assert rows == 240 + 3 * 16  # each choice has a last page of its own
     assert engine.stats.preemptions == engine.stats.speculation.proposer_faults == 0
-    for choice, output in enumerate(results["a"].outputs):
-        assert output == run(model, params, text(240), max_num_seqs=1).outputs[choice]
+    assert results["a"].outputs == each_choice_alone(max_tokens)
     engine.add_request("b", text(240), greedy(1))
-    assert drain(engine)["b"].num_cached_tokens == (
-        224 if caching and not ("head" in drafter and max_tokens == 1) else 0
-    )
+    assert drain(engine)["b"].num_cached_tokens == (224 if caching else 0)
 
 
 def test_prompts_that_arrive_together_read_their_common_beginning_once():

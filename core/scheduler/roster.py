@@ -1,0 +1,87 @@
+"""Which completions run and which wait. It hands out slots, and the pages of prompts."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from forerun.core.attention.kv_cache import BlockTable
+from forerun.core.scheduler.counters import TokenCounters
+from forerun.core.scheduler.prefix_cache import PrefixCache
+from forerun.core.scheduler.request import NO_SLOT, Completion, Request
+from forerun.core.scheduler.waiting import WaitingQueue
+from forerun.kernels.interface import BLOCK
+
+WINDOW = 32  # requests that a step considers at each end of the queue
+
+
+@dataclass(eq=False)
+class Roster:
+    """The running and the waiting completions, and the rules for starting one."""
+
+    blocks: BlockTable
+    slots: int
+    prefix_cache: PrefixCache | None
+    on_release: Callable[[Completion], None]
+
+    def __post_init__(self) -> None:
+        self.waiting = WaitingQueue()
+        self.running: list[Completion] = []  # oldest first
+        self.counters = TokenCounters()
+        self._free_slots = list(reversed(range(self.slots)))
+        self._awaited: set[Completion] = set()  # in the step being planned, others wait for their pages
+
+    def add(self, request: Request) -> None:
+        request.queued_ts = time.monotonic()
+        self.waiting.add(request)
+
+    def remove(self, completion: Completion) -> None:
+        if completion.slot == NO_SLOT:
+            self.waiting.remove(completion)
+            return
+        self.on_release(completion)
+        self.running.remove(completion)
+        self.blocks.release(completion.slot)
+        self._free_slots.append(completion.slot)
+        completion.slot = NO_SLOT
+        completion.computed = 0
+
+    def _cached_pages(self, completion: Completion) -> Sequence[int]:
+        return self.prefix_cache.find(completion) if self.prefix_cache else ()
+
+    def _admit_next(self) -> Completion | None:
+        """Start the first in line, passing over those that wait for a shared prompt. One that does not fit stops it."""
+        if not (self.waiting and self._free_slots):
+            return None
+        held = Counter(one.request for one in self.running)
+        # A request that holds half of the slots takes another only if no one else wants it.
+        line = sorted(self.waiting.oldest(WINDOW), key=lambda one: 2 * held[one.request] >= self.slots)
+        for completion in line:
+            if (admitted := self._admit(completion)) is not None:
+                return completion if admitted else None
+        return None
+
+    def _admit(self, completion: Completion) -> bool | None:
+        """Start a completion if all of its tokens so far fit. Return None if it should wait for another's prompt."""
+        if completion.choice and completion.request.completions[0].scores_prompt:
+            return None  # a request's first result holds all of its prompt logprobs
+        shared = self._cached_pages(completion)
+        if self.prefix_cache and (writer := self.prefix_cache.writer(completion, len(shared), self.running)):
+            self._awaited.add(writer)
+            return None
+        if not self.blocks.fits(shared, len(completion.tokens)):
+            return False
+        self.waiting.remove(completion)
+        completion.slot = self._free_slots.pop()
+        completion.computed = len(shared) * BLOCK
+        if not completion.generated:
+            completion.tokens = completion.tokens.copy()
+        if (request := completion.request).cached_tokens is None:
+            request.cached_tokens, request.scheduled_ts = completion.computed, time.monotonic()
+            if self.prefix_cache and self.prefix_cache.across_requests:
+                self.counters.prefix_cache_queries += request.prompt_length
+                self.counters.prefix_cache_hits += completion.computed
+        self.blocks.share(completion.slot, shared)
+        self.blocks.reserve(completion.slot, len(completion.tokens))
+        self.running.append(completion)
+        return True
