@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from forerun.core.errors import ModelError, logger
-from forerun.core.loader.files import Files, TensorReaders, failing_as
+from forerun.core.loader.files import ADAPTER, Files
 from forerun.core.loader.hub import DownloadError
 from forerun.core.loader.overrides import overridden
+from forerun.core.loader.tensor_files import TensorReaders, unwrapped
+from forerun.core.loader.tokenizer_files import load_tokenizer
 
 _NO_WEIGHTS = "a config has no weights; pass the model, or set load_format='dummy' for random ones"
 
@@ -31,18 +33,22 @@ class _OnDisk(Files):
 
     @cached_property
     def config(self) -> Any:
-        from transformers import CONFIG_MAPPING, AutoConfig
+        config = self.transformers_config()
+        if ADAPTER in self.names():
+            logger.warning("%r also holds a PEFT adapter, which is not applied; merge it in to use it", self.name)
+        return config
 
-        if (kind := self.config_json().get("model_type")) not in CONFIG_MAPPING:
-            raise ModelError(
-                f"{self.name!r} has the unsupported architecture {kind!r}, which this version of transformers "
-                "does not know, and no code in a checkpoint is run; upgrade transformers or choose another model"
-            )
-        with failing_as(f"the config.json of {self.name!r} is not valid"):
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self)
 
     def generation_config(self) -> dict[str, Any]:
-        return self.read_json("generation_config.json") or {}
+        try:
+            return self.read_json("generation_config.json") or {}
+        except DownloadError:
+            raise
+        except ModelError as error:
+            logger.warning("%s, so its stop tokens and sampling defaults are left out", error)
+            return {}
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.config_json()).encode())
@@ -72,18 +78,18 @@ class _InMemory:
         """Look where the model was loaded from. It runs on ids without one, and requests that need text say so."""
         try:
             if self.config.name_or_path:
-                return Files(self.config.name_or_path, None, "config.json").tokenizer()
+                return load_tokenizer(Files(self.config.name_or_path, None, "config.json"))
         except DownloadError as error:
             logger.warning("the model runs without its tokenizer: %s", error)
         except ModelError:  # its files are no longer there
             pass
         return None
 
-    def tensors(self, mapped: bool = False, required: bool = True) -> TensorReaders:
+    def tensors(self, mapped: bool = False, required: bool = True, at_once: bool = False) -> TensorReaders:
         if self.module is None and required:
             raise ModelError(_NO_WEIGHTS)
         state = {} if self.module is None else self.module.state_dict()
-        return {name: tensor.detach for name, tensor in state.items()}
+        return unwrapped({name: value.detach for name, value in state.items() if isinstance(value, torch.Tensor)})
 
     def generation_config(self) -> dict[str, Any]:
         return dict(getattr(getattr(self.module, "generation_config", None), "__dict__", {}))
@@ -98,7 +104,7 @@ class _InMemory:
 def _open_source(model: Any, revision: str | None) -> _OnDisk | _InMemory:
     module: Any = model if isinstance(model, torch.nn.Module) and hasattr(model, "config") else None
     if module is None and not hasattr(model, "get_text_config"):
-        return _OnDisk(model, revision, "config.json")
+        return _OnDisk(model, revision, "config.json", ADAPTER)
     if revision is not None:
         raise ModelError("a model in memory has no revisions; drop 'revision'")
     config = model if module is None else module.config
@@ -140,7 +146,7 @@ class Checkpoint:
                 raise ModelError("load_format='dummy' makes weights of its own; pass the model's config, or drop it")
             if not dummy and self.module is None:
                 raise ModelError(_NO_WEIGHTS)
-        self._overrides = overrides
+        self.overrides = overrides or {}
         self.config = self._source.config
         if overrides:
             self.config = overridden(self.config, self._source.config_json(), overrides)
@@ -167,14 +173,8 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Hash the config and samples from all over the weights, so that even a fine-tune gives another hash."""
-        return self._source.fingerprint() + (repr(self._overrides) if self._overrides else "")
+        return self._source.fingerprint() + (repr(self.overrides) if self.overrides else "")
 
-    def download(self) -> Path:
-        """Fetch the weights, and return the folder that holds them."""
-        assert isinstance(self._source, _OnDisk)
-        self._source.weight_files()
-        return self._source.folder
-
-    def tensors(self) -> TensorReaders:
+    def tensors(self, at_once: bool = False) -> TensorReaders:
         """Return a reader for each tensor. Copy what it gives, which may be a mapped file or the user's own weights."""
-        return self._source.tensors(mapped=True)
+        return self._source.tensors(mapped=True, at_once=at_once)

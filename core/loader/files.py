@@ -3,29 +3,32 @@
 import glob
 import json
 import os
+import re
 import sys
-import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    StrictDataclassError,
+)
 from rich.console import Console
 from rich.progress import track
-from safetensors import safe_open
-from torch import Tensor
 
 from forerun.core.errors import ForerunError, ModelError, describe, logger
 from forerun.core.loader.hub import RETRY, DownloadError, HubAccess, way_out
+from forerun.core.loader.tensor_files import TensorReaders, open_tensors
 
-TensorReaders = dict[str, Callable[[], Tensor]]  # by name; each reads its tensor when called
+ADAPTER = "adapter_config.json"
 _Item = TypeVar("_Item")
-_OTHER_VOCABULARY_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
+_VARIANT = re.compile(r"(?:pytorch_)?model\.(?:(\w+)\.(?:safetensors|bin)|(?:safetensors|bin)\.index\.(\w+)\.json)")
 
 
 @contextmanager
@@ -36,7 +39,8 @@ def failing_as(message: str) -> Iterator[None]:
     except ForerunError:
         raise
     except Exception as error:
-        raise ModelError(f"{message} ({describe(error)})") from error
+        cause = error.__cause__ if isinstance(error, StrictDataclassError) else None  # only that gives the reason
+        raise ModelError(f"{message} ({describe(cause or error):.300})") from error
 
 
 def with_progress(items: Iterable[_Item], label: str) -> Iterable[_Item]:
@@ -139,72 +143,73 @@ class Files:
         with failing_as(f"{self.folder / filename} is damaged"):
             return dict(json.loads((self.folder / filename).read_bytes()))
 
+    def names(self) -> set[str]:
+        """The checkpoint's files, as far as they are known."""
+        return (self._on_hub and self._listing) or {path.name for path in self.folder.iterdir()}
+
     def config_json(self) -> dict[str, Any]:
-        if (config := self.read_json("config.json")) is None:
-            raise ModelError(f"{self.name!r} has no config.json; give the folder that save_pretrained wrote")
-        return config
+        if (config := self.read_json("config.json")) is not None:
+            return config
+        if adapter := self.read_json(ADAPTER):
+            raise ModelError(
+                f"{self.name!r} is only a PEFT adapter for {adapter.get('base_model_name_or_path')!r:.100}; "
+                "merge it into that model, save the result, and give that folder"
+            )
+        raise ModelError(f"{self.name!r} has no config.json; give the folder that save_pretrained wrote")
 
-    def tokenizer(self) -> Any:
-        """Return transformers' tokenizer, or None if there is none."""
-        from transformers import AutoTokenizer
+    def transformers_config(self) -> Any:
+        from transformers import CONFIG_MAPPING, AutoConfig
 
-        # Given no vocabulary, transformers would make up an empty tokenizer from the config.
-        if not (self.fetch("tokenizer.json") or self.fetch(*_OTHER_VOCABULARY_FILES)):
-            return None
-        self.fetch("chat_template.jinja")
-        if "added_tokens_decoder" not in (self.read_json("tokenizer_config.json") or {}):
-            self.fetch("special_tokens_map.json", "added_tokens.json")  # transformers reads these only then
-        with failing_as(f"cannot load the tokenizer of {self.name!r}"):
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        table = self.config_json()
+        if (kind := table.get("model_type")) is None:
+            raise ModelError(f"the config.json of {self.name!r} has no model_type; add one, such as 'llama'")
+        if kind not in CONFIG_MAPPING:
+            raise ModelError(
+                f"{self.name!r} has the unsupported architecture {kind!r}, which this version of transformers "
+                "does not know, and no code in a checkpoint is run; upgrade transformers or choose another model"
+            )
+        unset: dict[str, Any] = {key: None for key in ("dtype", "torch_dtype") if table.get(key) == "auto"}
+        with failing_as(f"the config.json of {self.name!r} is not valid"):
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False, **unset)
 
-    def _whole_or_shards(self, filename: str) -> list[Path]:
-        if whole := self.fetch(filename):
-            return whole
-        index = self.read_json(f"{filename}.index.json") or {}
-        shards = sorted(set(index.get("weight_map", {}).values()))
+    def _shards(self, index: str) -> list[Path]:
+        table = self.read_json(index) or {}
+        with failing_as(f"{self.folder / index} is damaged"):
+            shards = sorted(set(map(os.fspath, table.get("weight_map", {}).values())))
         paths = self.fetch(*shards)
         if absent := [shard for shard in shards if self.folder / shard not in paths]:
             raise self.missing(f"lacks the weight file {absent[0]}; download it again")
         return paths
 
+    def _first_of(self, *filenames: str) -> list[Path]:
+        """Return the weights that the first of these files holds, or lists if it is an index."""
+        found = (self._shards(name) if name.endswith(".json") else self.fetch(name) for name in filenames)
+        return next(filter(None, found), [])
+
+    def _only_variant(self) -> list[Path]:
+        """Return weights that were saved as a variant, such as model.fp16.safetensors, if there is no choice."""
+        variants = {name: found[1] or found[2] for name in self.names() if (found := _VARIANT.fullmatch(name))}
+        if len(kinds := sorted(set(variants.values()))) > 1:
+            raise ModelError(f"{self.name!r} has weights in the variants {', '.join(kinds):.100}; keep only one")
+        return self._first_of(*sorted(variants))
+
     def weight_files(self, required: bool = True) -> list[Path]:
+        """Fetch the weights. Where there are several sets, the choice is that of transformers."""
+        if isinstance(named := self.config_json().get("transformers_weights"), str):
+            if not (paths := self._first_of(named)) and required:
+                raise self.missing(f"lacks the weight file {named}, which its config names; download it again")
+            return paths
         try:
-            paths = self._whole_or_shards("model.safetensors")
+            paths = self._first_of("model.safetensors", "model.safetensors.index.json")
         except DownloadError:
             if not any(self.folder.glob("pytorch_model*.bin")):  # the cache may hold the weights in the other format
                 raise
             paths = []
-        paths = paths or self._whole_or_shards("pytorch_model.bin")
+        paths = paths or self._first_of("pytorch_model.bin", "pytorch_model.bin.index.json") or self._only_variant()
         if not paths and (required or self._only_cached):
             raise self.missing("has no weights; it needs model.safetensors or pytorch_model.bin")
         return paths
 
-    def tensors(self, mapped: bool = False, required: bool = True) -> TensorReaders:
-        """Return a reader for each stored tensor, so that only one is in memory at a time.
-
-        A `mapped` tensor spares a copy, but must not be kept, as it changes with its file.
-        """
-        readers: TensorReaders = {}
-        for path in self.weight_files(required):
-            with failing_as(f"{path} is damaged; download it again"):
-                if path.suffix == ".safetensors":
-                    read = partial(_read_tensor, path, _stamp(path), mapped)
-                    with safe_open(path, "pt", backend="pread") as file:
-                        readers |= {name: partial(read, name) for name in file.keys()}  # noqa: SIM118
-                else:
-                    stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-                    readers |= {name: tensor.detach for name, tensor in stored.items()}
-        return readers
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    return (status := path.stat()).st_mtime_ns, status.st_size
-
-
-def _read_tensor(path: Path, stamp: tuple[int, int], mapped: bool, name: str) -> Tensor:
-    # Opened anew for each tensor: one lasting map would count as a second copy of the model in memory.
-    backend: Any = "mmap" if mapped else "pread"
-    with failing_as(f"{path} is damaged; download it again"), safe_open(path, "pt", backend=backend) as file:
-        if _stamp(path) != stamp:  # a training run may publish at any time
-            raise ModelError(f"{path} was replaced while it was being loaded; load it again")
-        return file.get_tensor(name)
+    def tensors(self, mapped: bool = False, required: bool = True, at_once: bool = False) -> TensorReaders:
+        """Return a reader for each stored tensor, as `open_tensors` does."""
+        return open_tensors(self.weight_files(required), mapped, at_once)

@@ -11,6 +11,7 @@ from forerun.core.errors import ConfigError, describe, setting_error, under
 from forerun.core.loader.checkpoint import Checkpoint
 from forerun.core.loader.files import Files
 from forerun.core.loader.tokenizer import Tokenizer
+from forerun.core.loader.tokenizer_files import load_tokenizer
 
 _MOST_TEMPLATE_BYTES = 16 << 20  # it may be within a tokenizer_config.json
 
@@ -57,7 +58,7 @@ def _pretrained(checkpoint: Checkpoint, settings: Settings) -> Any:
     if revision is None and name == checkpoint.name:
         revision = settings.revision
     files = Files(name, revision, "tokenizer_config.json", "tokenizer.json", "config.json", key="tokenizer_revision")
-    if (tokenizer := files.tokenizer()) is None:
+    if (tokenizer := load_tokenizer(files)) is None:
         raise files.missing("holds no tokenizer; give a folder with a tokenizer.json")
     return tokenizer
 

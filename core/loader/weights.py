@@ -1,8 +1,8 @@
-"""Reads weights strictly: every tensor that is asked for must be stored, and every stored one must be asked for."""
+"""Reads weights strictly: every tensor that is asked for must be stored, and those left over are accounted for."""
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from forerun.core.device.hardware import require_memory
-from forerun.core.errors import ModelError
+from forerun.core.errors import ModelError, logger
 from forerun.core.loader.checkpoint import weight_dtype
-from forerun.core.loader.files import TensorReaders
+from forerun.core.loader.tensor_files import TensorReaders
 from forerun.kernels.interface import Kernels, Matrix, Norm, cdiv
 
 _STOCK = 1_000_003  # a prime, so that no two rows of a matrix are alike
+_ROTARY_TABLES = (".inv_freq", ".cos_cached", ".sin_cached")  # old checkpoints store them
 
 
 class RandomWeights:
@@ -87,12 +88,19 @@ class WeightReader:
         weight = self.tensor(f"{module}.weight", (width,)).to(self.kernels.device, self.kernels.dtype, copy=True)
         return Norm(weight.contiguous(), eps)
 
-    def finish(self, way_out: str, ignored: tuple[str, ...] = ()) -> None:
-        """Refuse any stored tensor that was not asked for, unless its name has one of the `ignored` prefixes."""
-        # Old checkpoints store the rotary frequencies, which transformers too computes from the config instead.
-        unread = self.stored.keys() - self._used
-        if spare := [name for name in unread if not (name.startswith(ignored) or name.endswith(".inv_freq"))]:
+    def unread(self) -> list[str]:
+        """The stored tensors that were not asked for, but for the rotary tables, which are computed from the config."""
+        return sorted(name for name in self.stored.keys() - self._used if not name.endswith(_ROTARY_TABLES))
+
+    def refuse(self, spare: Sequence[str], way_out: str) -> None:
+        if spare:
             raise ModelError(
-                f"{self.subject} has the unknown tensor {min(spare)!r} ({len(spare)} such in all), "
+                f"{self.subject} has the unknown tensor {spare[0]!r} ({len(spare)} such in all), "
                 f"so it is not what its config says; {way_out}"
             )
+
+
+def warn_of_unused(model: str, names: Collection[str]) -> None:
+    if names:
+        message = "model %r stores %r (%d such in all), which its config has no use for, so it is left out"
+        logger.warning(message, model, min(names), len(names))

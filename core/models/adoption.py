@@ -1,6 +1,9 @@
 """Loads or copies a transformers model for `TransformersModel`, and puts its linear layers on our kernels."""
 
 import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +16,7 @@ from forerun.core.device.hardware import require_memory
 from forerun.core.errors import ModelError
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.files import failing_as, with_progress
+from forerun.core.loader.weights import warn_of_unused
 from forerun.core.models.causal_lm import is_customised, look_up, multiply
 from forerun.kernels.interface import Kernels
 
@@ -60,26 +64,50 @@ def _refuse_by_config(checkpoint: Checkpoint) -> None:
         raise unsupported(checkpoint, f"its {min(others)!r} layers are neither full nor sliding-window attention")
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hold back transformers' table of unmatched tensors, which advises on its own options."""
+
+    def errors_only(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    (source := logging.getLogger("transformers.modeling_utils")).addFilter(errors_only)
+    try:
+        yield
+    finally:
+        source.removeFilter(errors_only)
+
+
+def _empty_model(checkpoint: Checkpoint) -> Any:
+    with failing_as(f"cannot load model {checkpoint.name!r}"), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), attn_implementation="eager")
+
+
+def load_pretrained(checkpoint: Checkpoint, dtype: Any, **options: Any) -> Any:
+    """Load a checkpoint on disk as a transformers model, from the same tensors that our own models would read."""
+    empty = _empty_model(checkpoint)
+    state = {name: read() for name, read in checkpoint.tensors(at_once=True).items()}
+    options |= {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    with failing_as(f"cannot load model {checkpoint.name!r}"), _quietly():
+        model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=state, **options)
+    subject = f"model {checkpoint.name!r}"
+    for name, stored, needed in sorted(report["mismatched_keys"]):
+        raise ModelError(f"{subject} stores {name!r} as {list(stored)}, but needs {list(needed)}; correct its config")
+    if missing := max(report["missing_keys"], default=None):
+        raise ModelError(f"{subject} lacks the tensor {missing!r}; it must be a whole language model")
+    warn_of_unused(checkpoint.name, report["unexpected_keys"])
+    return model
+
+
 def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
     # In the activations' dtype, not the weights': a model rounds constants such as its embedding scale to that dtype.
-    with failing_as(f"cannot load model {checkpoint.name!r}"):
-        with torch.device("meta"):
-            size = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config)).num_parameters()
-        what = f"model {checkpoint.name!r}, which is loaded in {kernels.dtype},"
-        require_memory(size * kernels.dtype.itemsize, kernels.device, what, "choose a smaller model")
-        if checkpoint.dummy:
-            with kernels.device:
-                return AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), dtype=kernels.dtype)
-        model, report = AutoModelForCausalLM.from_pretrained(
-            checkpoint.download(),
-            config=copy.deepcopy(checkpoint.config),
-            dtype=kernels.dtype,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    if missing := min(report["missing_keys"], default=None):
-        raise ModelError(f"model {checkpoint.name!r} lacks the tensor {missing!r}; it must be a whole language model")
-    return model
+    empty = _empty_model(checkpoint)
+    what = f"model {checkpoint.name!r}, which is loaded in {kernels.dtype},"
+    require_memory(empty.num_parameters() * kernels.dtype.itemsize, kernels.device, what, "choose a smaller model")
+    if not checkpoint.dummy:
+        return load_pretrained(checkpoint, kernels.dtype, attn_implementation="eager")
+    with failing_as(f"cannot load model {checkpoint.name!r}"), kernels.device:
+        return AutoModelForCausalLM.from_config(empty.config, dtype=kernels.dtype)
 
 
 def adopt(checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> Any:
@@ -98,6 +126,10 @@ def adopt(checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> Any:
 
     for path in with_progress(dict(model.named_modules()), f"Preparing {checkpoint.name}"):
         module = model.get_submodule(path)
+        if hasattr(
+            getattr(module, "config", None), "return_dict"
+        ):  # a model's parts read one another's outputs by name
+            module.config.return_dict = True
         if type(module) in (nn.Linear, Conv1D) and not is_customised(module):
             bias = None if module.bias is None else stored(module.bias)
             model.set_submodule(path, _PackedLinear(stored(module.weight), bias, type(module) is Conv1D, kernels))

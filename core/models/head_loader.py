@@ -235,4 +235,7 @@ class HeadLoader(CheckpointInfo):
     def finish(self) -> None:
         """Refuse the head if it stores a tensor that nothing asked for."""
         # The speculators package also stores the target's parts that it trained against.
-        self._weights.finish("check the config's flags and the method", ignored=("verifier_norm.", "verifier_lm_head."))
+        spare = [
+            name for name in self._weights.unread() if not name.startswith(("verifier_norm.", "verifier_lm_head."))
+        ]
+        self._weights.refuse(spare, "check the config's flags and the method")

@@ -12,7 +12,7 @@ from forerun.core.attention.kv_cache import PagedKV
 from forerun.core.device.hardware import require_memory, zeros
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.files import with_progress
-from forerun.core.loader.weights import RandomWeights, WeightReader
+from forerun.core.loader.weights import RandomWeights, WeightReader, warn_of_unused
 from forerun.core.models.causal_lm import CausalLM, is_customised, look_up, multiply, normalise
 from forerun.core.models.positions import rotary_table
 from forerun.kernels.interface import AttentionMetadata, Kernels, KVShape, Matrix, Norm, Rotary, Scoring
@@ -66,12 +66,36 @@ def _open_weights(checkpoint: Checkpoint, dtype: str, kernels: Kernels, dim: int
         subject=subject,
         if_missing=_WAY_OUT.format(config.model_type),
         if_misshapen=_WAY_OUT.format(config.model_type),
-        stored={name.removeprefix("model."): read for name, read in stored.items()},
+        stored={name.removeprefix("model.").removeprefix("model."): read for name, read in stored.items()},
         random=RandomWeights(checkpoint.stored_dtype, kernels.device) if checkpoint.dummy else None,
         kernels=kernels,
         dtype=dtype,
         cast_vectors=True,
     )
+
+
+def _load_tables(weights: WeightReader, config: Any) -> tuple[Matrix, Matrix]:
+    """Return the embedding and the output layer. Tied ones may be stored under either name, or even differ."""
+    read = partial(weights.tensor, shape=(config.vocab_size, config.hidden_size))
+    names = ["embed_tokens.weight", "lm_head.weight"]
+    if config.tie_word_embeddings:
+        names = [name for name in names if name in weights.stored] or names[:1]
+        names = names[:1] if names[1:] and torch.equal(*map(read, names)) else names
+    tables = [weights.pack(read(name)) for name in names]
+    return tables[0], tables[-1]
+
+
+def _account_for_spares(weights: WeightReader, checkpoint: Checkpoint) -> None:
+    """Leave out tensors that the config has no use for, as transformers does, unless they show it to be wrong."""
+    spare, config = weights.unread(), checkpoint.config
+    if checkpoint.module is not None:  # a module uses what it has, whatever its config says
+        inside = [name for name in spare if name.startswith(("embed_tokens.", "layers.", "norm.", "lm_head."))]
+        weights.refuse(inside, _WAY_OUT.format(config.model_type))
+        return
+    if "num_hidden_layers" not in checkpoint.overrides:
+        deeper = [name for name in spare if name.startswith(f"layers.{config.num_hidden_layers}.self_attn.")]
+        weights.refuse(deeper, "correct num_hidden_layers, or give it in hf_overrides to run only the first layers")
+    warn_of_unused(checkpoint.name, spare)
 
 
 def _load_layer(weights: WeightReader, config: Any, dim: int, index: int, table: Tensor) -> _Layer:
@@ -112,17 +136,12 @@ class LlamaModel(CausalLM):
 
         # The largest tensors go first, while a temporary second copy of one cannot raise the peak of memory.
         weights = _open_weights(checkpoint, dtype, kernels, dim)
-        read = partial(weights.tensor, shape=(self.vocab_size, self.hidden_size))
-        tied = config.tie_word_embeddings and (
-            "lm_head.weight" not in weights.stored or torch.equal(read("lm_head.weight"), read("embed_tokens.weight"))
-        )
-        self._embedding = weights.pack(read("embed_tokens.weight"))
-        self._head = self._embedding if tied else weights.pack(read("lm_head.weight"))
+        self._embedding, self._head = _load_tables(weights, config)
         self._norm = weights.norm("norm", self.hidden_size, config.rms_norm_eps)
         table = rotary_table(config, dim, max_context).to(kernels.device)
         indices = with_progress(range(self.num_layers), f"Loading {checkpoint.name}")
         self._layers = [_load_layer(weights, config, dim, index, table) for index in indices]
-        weights.finish(_WAY_OUT.format(config.model_type))
+        _account_for_spares(weights, checkpoint)
 
         self._widths = {  # of the buffers that are not `hidden_size` wide
             "qkv": sum(self._heads) * dim,
