@@ -11,7 +11,17 @@ from forerun.core.errors import ConfigError, Whole, explain
 from forerun.training.store.manifest import FeatureDtype
 
 DEFAULT_MINUTES = 10.0
-TRAINING_SETTINGS = ("model", "revision", "tokenizer", "device")  # the engine's others have no part in training
+# The engine's other settings have no part in training.
+TRAINING_SETTINGS = (
+    "model",
+    "revision",
+    "tokenizer",
+    "device",
+    "tokenizer_revision",
+    "hf_overrides",
+    "download_dir",
+    "hf_token",
+)
 _Positive: TypeAlias = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Layers: TypeAlias = tuple[Annotated[Whole, Field(ge=0)], ...]
 _Chosen = TypeVar("_Chosen", bound="_Options")

@@ -155,7 +155,7 @@ class _Builder:
         speculator = self._speculator(demand, context, blocks, sampler, counters)
         running = zip(proposers, speculator.runners, strict=False)
         if heads := {fold(runner.label): (loaded, runner) for loaded, runner in running if loaded.has_head}:
-            self.target.identify()  # now, as the weights that were loaded may have changed by the time of a new head
+            self.target.identify.settle()  # for checking a later head
 
         observers = dict(self.plugins.observers)
         if settings.trace:

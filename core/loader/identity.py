@@ -3,17 +3,21 @@
 import hashlib
 import json
 import re
+import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
+from forerun.core.errors import ModelError
 from forerun.core.loader.checkpoint import Checkpoint
 
 HEAD_KEY = "forerun_target"  # in the config.json of a head
+SAMPLE_KEY = "forerun_target_sample"  # beside it; heads from early releases lack it
 
 # Only these keys are hashed, as the rest of a config changes whenever another release of transformers saves it.
 _CONFIG_KEYS = (
@@ -31,6 +35,7 @@ _ROPE_KEYS = ("rope_type", "rope_theta", "factor")
 _NO_TOKENIZER = "none"
 _NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".masked_bias")  # old checkpoints store these constants
 _HASHING_THREADS = 4
+_RUNS, _RUN_LENGTH = 4, 16  # a tensor's sample is a few runs of values, so that it touches few pages
 
 
 class ModelIdentity(BaseModel):
@@ -59,8 +64,7 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _tensor_digest(name: str, read: Callable[[], Tensor]) -> str:
-    tensor = read()
+def _tensor_digest(name: str, tensor: Tensor) -> str:
     if tensor.dtype != torch.bfloat16:
         narrow = (tensor := tensor.float()).bfloat16()
         tensor = narrow if torch.equal(narrow, tensor) else tensor
@@ -70,34 +74,76 @@ def _tensor_digest(name: str, read: Callable[[], Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _weight_version(checkpoint: Checkpoint) -> str:
+def _sample_of(tensor: Tensor) -> Tensor:
+    values = tensor.flatten()
+    return torch.cat([part[:_RUN_LENGTH] for part in values.tensor_split(_RUNS)])
+
+
+def _weights_digest(checkpoint: Checkpoint, part_of: Callable[[Tensor], Tensor]) -> str:
     if checkpoint.dummy:
         return "random"
     readers = {name: read for name, read in checkpoint.tensors().items() if not name.endswith(_NOT_WEIGHTS)}
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        return _digest(sorted(set(pool.map(_tensor_digest, readers, readers.values()))))
-
-
-def _identify(checkpoint: Checkpoint, vocabulary: Mapping[int, str] | None) -> ModelIdentity:
-    """Compute a model's identity, which reads every weight."""
-    config = checkpoint.text_config
-    rope = getattr(config, "rope_parameters", None) or {}
-    values = [*(getattr(config, key, None) for key in _CONFIG_KEYS), *map(rope.get, _ROPE_KEYS)]
-    return ModelIdentity(
-        name=checkpoint.name,
-        weight_version=_weight_version(checkpoint),
-        config_digest=_digest([float(value) if isinstance(value, int) else value for value in values]),
-        tokenizer_digest=_NO_TOKENIZER if vocabulary is None else _digest(sorted(vocabulary.items())),
-    )
+        return _digest(sorted(set(pool.map(lambda name: _tensor_digest(name, part_of(readers[name]())), readers))))
 
 
 class Identifier:
-    """Identifies a model when first called, and then lets go of its checkpoint, which may be a model in memory."""
+    """Identifies a model: exactly, by reading every weight, or quickly, by a sample of each tensor."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: Callable[[], Mapping[int, str] | None]) -> None:
-        self._known: ModelIdentity | Callable[[], ModelIdentity] = lambda: _identify(checkpoint, vocabulary())
+        self._name, config = checkpoint.name, checkpoint.text_config
+        rope = getattr(config, "rope_parameters", None) or {}
+        self._config = {key: getattr(config, key, None) for key in _CONFIG_KEYS}
+        self._config |= {key: rope.get(key) for key in _ROPE_KEYS}
+        self._vocabulary = vocabulary
+        self._checkpoint: Checkpoint | None = checkpoint
+        self._module: Callable[[], Any] | None = None  # a weak reference, which takes the checkpoint's place
+        self._settled = False
+        self._known: ModelIdentity | None = None
+
+    def config_digest(self, **changes: Any) -> str:
+        values = (self._config | changes).values()
+        return _digest([float(value) if isinstance(value, int) else value for value in values])
+
+    @cached_property
+    def sample(self) -> str:
+        assert self._checkpoint is not None
+        return _weights_digest(self._checkpoint, _sample_of)
+
+    def sample_for(self, weight_version: str) -> str:
+        """The value of `SAMPLE_KEY` in a head for this model. It vouches for that one weight version only."""
+        return _digest([self.sample, weight_version])
+
+    def settle(self) -> None:
+        """Take the sample now, as the weights may change later, and stop keeping a model in memory alive."""
+        _ = self.sample
+        self._settled = True
+        if self._checkpoint and self._checkpoint.module is not None:
+            self._module, self._checkpoint = weakref.ref(self._checkpoint.module), None
+
+    def _as_loaded(self) -> Checkpoint | None:
+        """Return the checkpoint, unless its weights are gone or are no longer those that were loaded."""
+        module = self._module() if self._module else None
+        checkpoint = self._checkpoint if module is None else Checkpoint(module, None)
+        try:
+            changed = checkpoint and self._settled and _weights_digest(checkpoint, _sample_of) != self.sample
+        except (ModelError, OSError):
+            return None
+        return None if changed else checkpoint
+
+    def if_possible(self) -> ModelIdentity | None:
+        if self._known is None and (checkpoint := self._as_loaded()):
+            vocabulary = self._vocabulary()
+            self._known = ModelIdentity(
+                name=self._name,
+                weight_version=_weights_digest(checkpoint, lambda whole: whole),
+                config_digest=self.config_digest(),
+                tokenizer_digest=_NO_TOKENIZER if vocabulary is None else _digest(sorted(vocabulary.items())),
+            )
+            self.settle()
+        return self._known
 
     def __call__(self) -> ModelIdentity:
-        if not isinstance(self._known, ModelIdentity):
-            self._known = self._known()
-        return self._known
+        if (identity := self.if_possible()) is None:
+            raise ModelError(f"the weights that {self._name!r} was loaded from have since changed; start a new engine")
+        return identity

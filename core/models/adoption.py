@@ -78,16 +78,15 @@ def _quietly() -> Iterator[None]:
         source.removeFilter(errors_only)
 
 
-def _empty_model(checkpoint: Checkpoint) -> Any:
-    with failing_as(f"cannot load model {checkpoint.name!r}"), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), attn_implementation="eager")
-
-
-def load_pretrained(checkpoint: Checkpoint, dtype: Any, **options: Any) -> Any:
+def _pretrained(checkpoint: Checkpoint, empty: Any, dtype: torch.dtype) -> Any:
     """Load a checkpoint on disk as a transformers model, from the same tensors that our own models would read."""
-    empty = _empty_model(checkpoint)
     state = {name: read() for name, read in checkpoint.tensors(at_once=True).items()}
-    options |= {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    options = {
+        "dtype": dtype,
+        "attn_implementation": "eager",
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,
+    }
     with failing_as(f"cannot load model {checkpoint.name!r}"), _quietly():
         model, report = type(empty).from_pretrained(None, config=empty.config, state_dict=state, **options)
     subject = f"model {checkpoint.name!r}"
@@ -101,11 +100,12 @@ def load_pretrained(checkpoint: Checkpoint, dtype: Any, **options: Any) -> Any:
 
 def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
     # In the activations' dtype, not the weights': a model rounds constants such as its embedding scale to that dtype.
-    empty = _empty_model(checkpoint)
+    with failing_as(f"cannot load model {checkpoint.name!r}"), torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), attn_implementation="eager")
     what = f"model {checkpoint.name!r}, which is loaded in {kernels.dtype},"
     require_memory(empty.num_parameters() * kernels.dtype.itemsize, kernels.device, what, "choose a smaller model")
     if not checkpoint.dummy:
-        return load_pretrained(checkpoint, kernels.dtype, attn_implementation="eager")
+        return _pretrained(checkpoint, empty, kernels.dtype)
     with failing_as(f"cannot load model {checkpoint.name!r}"), kernels.device:
         return AutoModelForCausalLM.from_config(empty.config, dtype=kernels.dtype)
 

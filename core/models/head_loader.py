@@ -11,7 +11,7 @@ from torch import Tensor
 from forerun.core.errors import ModelError, describe, explain, logger
 from forerun.core.loader.checkpoint import CheckpointInfo
 from forerun.core.loader.files import failing_as
-from forerun.core.loader.identity import HEAD_KEY, ModelIdentity
+from forerun.core.loader.identity import HEAD_KEY, SAMPLE_KEY, Identifier, ModelIdentity
 from forerun.core.loader.weights import RandomWeights, WeightReader
 from forerun.core.models.causal_lm import look_up, multiply, normalise
 from forerun.core.models.head_config import HeadConfig
@@ -24,6 +24,8 @@ from forerun.kernels.interface import Kernels, KVShape, Rotary
 Module = Callable[[Tensor], Tensor]
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
 _COMPARED_ROWS = 4096  # how many rows of two embedding tables are compared at a time
+_FEW_TOKENS = 0.01  # of a vocabulary
+_MOST_PADDING = 1024  # rows
 
 
 def _rotary_table(config: HeadConfig, device: torch.device, positions: int) -> Tensor:
@@ -78,22 +80,48 @@ class HeadLoader(CheckpointInfo):
         with failing_as(f"head {self.name!r} has rotary settings that cannot be used"):
             _rotary_table(config, torch.device("cpu"), 1)
         self.require_match("hidden size", config.target_hidden_size, self._target.hidden_size)
-        self.require_match("vocabulary", config.vocab_size, self._target.vocab_size)
+        self._require_vocabulary(config.vocab_size)
         if config.sliding_window is None and "sliding_attention" in config.layer_types[: config.num_hidden_layers]:
             logger.warning("head %r has sliding layers, but its config has no sliding_window in force", self.name)
         return config
 
-    def _require_target(self, identify: Callable[[], ModelIdentity], allow_other_weights: bool) -> None:
+    def _require_vocabulary(self, size: int) -> None:
+        """Let the sizes differ by padding or by a few added tokens, which cost the head next to nothing."""
+        own = self._target.vocab_size
+        if abs(size - own) <= own * _FEW_TOKENS:
+            return
+        used = max(self._target.vocabulary() or [own]) + 1
+        if min(size, own) < used or abs(size - own) > _MOST_PADDING:
+            self.require_match("vocabulary", size, own)
+
+    def _has_targets_weights(self, identifier: Identifier, trained: ModelIdentity) -> bool | None:
+        """Return None if the head has no sample, and the target's weights can no longer be read."""
+        if SAMPLE_KEY in self.config:
+            return bool(self.config[SAMPLE_KEY] == identifier.sample_for(trained.weight_version))
+        target = identifier.if_possible()
+        return None if target is None else target.weight_version == trained.weight_version
+
+    def _require_target(self, identifier: Identifier, allow_other_weights: bool) -> None:
+        """Refuse a head that forerun trained for another model. A head reads ids, so the tokenizer does not count."""
         if HEAD_KEY not in self.config:
             return
-        trained = self.parse(ModelIdentity, self.config[HEAD_KEY])
-        target = identify()
-        relaxed = trained.model_copy(update={"weight_version": target.weight_version})
-        if difference := target.difference(relaxed if allow_other_weights else trained):
-            way_out = "" if target.difference(relaxed) else ", or set the option allow_other_weights to use it as it is"
+        trained, name = self.parse(ModelIdentity, self.config[HEAD_KEY]), self._target.name
+        resized = identifier.config_digest(
+            vocab_size=self.config.get("transformer_layer_config", self.config).get("vocab_size")
+        )
+        same_config = trained.config_digest in (identifier.config_digest(), resized)
+        if same_config and allow_other_weights:
+            return
+        same_weights = self._has_targets_weights(identifier, trained)
+        if same_weights and not same_config:
+            logger.warning("head %r was trained on these weights with another config, so may draft worse", self.name)
+        elif same_weights is None and same_config:
+            logger.warning("head %r is taken on trust, as the weights of %r can no longer be read", self.name, name)
+        elif not same_weights:
+            way_out = ", or set the option allow_other_weights to use it as it is" if same_config else ""
             raise self.error(
-                f"was trained on {trained.name!r}, with {difference} than {target.name!r} has; "
-                f"train a head for this model{way_out}"
+                f"was trained on {trained.name!r}, with another {'weight version' if same_config else 'model config'} "
+                f"than {name!r} has; train a head for this model{way_out}"
             )
 
     def require_match(self, what: str, found: Any, expected: Any) -> None:
@@ -209,8 +237,8 @@ class HeadLoader(CheckpointInfo):
         matrix = self._weights.pack(table)
         return lambda ids: look_up(kernels, matrix, in_range(kernels, ids, matrix.outputs))
 
-    def _draft_ids(self) -> Tensor | None:
-        """Map the draft vocabulary to the target's ids, if they differ. `d2t` holds offsets, `t2d` marks the ids."""
+    def _draft_ids(self) -> Tensor:
+        """Map the draft vocabulary to the target's ids. `d2t` holds offsets, `t2d` marks the ids."""
         size, whole = self.decoder.draft_vocab_size, self.decoder.vocab_size
         ids = torch.arange(size, device="cpu")
         if self.has("d2t") or (size != whole and not self._dummy):
@@ -220,17 +248,22 @@ class HeadLoader(CheckpointInfo):
         marked = self.tensor("t2d", whole, floating=False).cpu() if self.has("t2d") else None
         if marked is not None and marked.any() and not marked[ids].all():
             raise self.error("has a 'd2t' and a 't2d' that disagree; save it again with its vocabulary mapping loaded")
-        return None if torch.equal(ids, torch.arange(whole, device="cpu")) else ids.to(self._kernels.device)
+        return ids
 
     def output(self, module: str = "lm_head") -> HeadOutput:
         """The head's own output layer if it has one, or else the target's rows for its vocabulary."""
         config = self.decoder
-        head = self._target.head
-        ids = self._draft_ids()
+        head, vocab_size = self._target.head, self._target.vocab_size
+        every_id = self._draft_ids()
+        kept = every_id < vocab_size  # the head's padding may go beyond the target's
+        whole = torch.equal(every_id[kept], torch.arange(vocab_size, device="cpu"))
+        ids = None if whole else every_id[kept].to(self._kernels.device)
         other_width = config.hidden_size != self._target.hidden_size
         if self.has(f"{module}.weight") or other_width or (self._dummy and ids is not None):
-            return HeadOutput(self.linear(module, config.hidden_size, config.draft_vocab_size), ids, config.vocab_size)
-        return HeadOutput(head if ids is None else lambda x: head(x)[..., ids], ids, config.vocab_size)
+            weight = self.tensor(f"{module}.weight", config.draft_vocab_size, config.hidden_size)
+            matrix = self._weights.pack(weight if kept.all() else weight[kept])
+            return HeadOutput(functools.partial(multiply, self._kernels, matrix=matrix), ids, vocab_size)
+        return HeadOutput(head if ids is None else lambda x: head(x)[..., ids], ids, vocab_size)
 
     def finish(self) -> None:
         """Refuse the head if it stores a tensor that nothing asked for."""

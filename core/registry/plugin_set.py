@@ -105,7 +105,14 @@ def load_target(settings: Settings) -> Target:
 def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
     model, kernels = target.model, target.kernels
     backend = SetupBackend(
-        model, kernels, settings.dtype, target.checkpoint.dummy, target.identify, registry, HubAccess.of(settings)
+        target=model,
+        kernels=kernels,
+        dtype=settings.dtype,
+        dummy=target.checkpoint.dummy,
+        identify=target.identify,
+        registry=registry,
+        hub=HubAccess.of(settings),
+        skip_tokenizers=settings.skip_tokenizer_init,
     )
     return Setup(None, model, None, settings.max_num_seqs, kernels.device, settings.share_history, backend)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from forerun.core.errors import key_error, unknown
+from forerun.core.errors import ModelError, key_error, logger, unknown
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.hub import HubAccess
 from forerun.core.loader.identity import Identifier
@@ -32,9 +32,20 @@ def _kernels_for(kernels: Kernels, quantization: str | None, dtype: torch.dtype 
     return rounding
 
 
+def _tokenizer_of(drafter: Checkpoint) -> Tokenizer | None:
+    """A drafter's tokenizer is only compared with the target's, so one that cannot be loaded is no obstacle."""
+    try:
+        pretrained = drafter.tokenizer()
+    except ModelError as error:
+        logger.warning("drafter %r runs without its tokenizer, which cannot be loaded", drafter.name)
+        logger.info("%s", error)
+        return None
+    return None if pretrained is None else Tokenizer(pretrained)
+
+
 @dataclass(frozen=True)
 class SetupBackend:
-    """Implements a `Setup`'s methods. It may last as long as its engine, so it holds no checkpoint."""
+    """Implements a `Setup`'s methods. It may last as long as its engine."""
 
     target: LoadedModel
     kernels: Kernels
@@ -43,12 +54,12 @@ class SetupBackend:
     identify: Identifier
     registry: Registry
     hub: HubAccess
+    skip_tokenizers: bool
 
     def load_model(self, model: Any, revision: str | None, quantization: str | None) -> LoadedModel:
         with self.hub.in_force():
             other = Checkpoint(model, revision, self.dummy)
-            pretrained = other.tokenizer()
-        tokenizer = None if pretrained is None else Tokenizer(pretrained)
+            tokenizer = None if self.skip_tokenizers else _tokenizer_of(other)
         own = _kernels_for(self.kernels, quantization, weight_dtype(self.dtype, other.stored_dtype))
         limit = min(self.target.max_context, context_limit(other.text_config)[0])
         return LoadedModel(other, tokenizer, self.dtype, own, limit, self.target.max_rows)

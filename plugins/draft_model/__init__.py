@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import forerun
+from forerun.plugins.draft_model.vocabularies import check_vocabularies
 
 _MOST_NODES = 11
 _KEYS_OF_HEADS = {"dflash_config", "draft_vocab_size", "eagle_config", "speculators_model_type"}
@@ -18,23 +19,6 @@ def _is_head(checkpoint: forerun.CheckpointInfo) -> bool:
     return bool(config.keys() & _KEYS_OF_HEADS) or (
         config.get("num_hidden_layers") == 1 and "fc.weight" in checkpoint.tensor_names
     )
-
-
-def _check_tokenizers(draft: forerun.Model, target: forerun.Model) -> None:
-    """Compare tokens, not sizes: models of one family pad their embeddings differently."""
-    theirs, ours = draft.vocabulary(), target.vocabulary()
-    if theirs is None or ours is None:
-        if draft.vocab_size != target.vocab_size:
-            raise forerun.ModelError(
-                f"draft model {draft.name!r} has a vocabulary of {draft.vocab_size} and the target one of "
-                f"{target.vocab_size}, and one of them has no tokenizer to compare; save the tokenizer beside each"
-            )
-    elif differing := [token for token in theirs.keys() & ours.keys() if theirs[token] != ours[token]]:
-        token = min(differing)
-        raise forerun.ModelError(
-            f"draft model {draft.name!r} does not share the target's tokenizer (token {token} is {theirs[token]!r} "
-            f"there, {ours[token]!r} here); choose one from the target's family"
-        )
 
 
 class DraftModel(forerun.TensorProposer):
@@ -58,7 +42,7 @@ class DraftModel(forerun.TensorProposer):
         exact = self.options.quantization == "auto" and setup.num_speculative_tokens
         quantization = "none" if exact else self.options.quantization
         self._model = setup.load_model(self.options.model, self.options.revision, quantization)
-        _check_tokenizers(self._model, setup.target)
+        check_vocabularies(self._model, setup.target)
         self.capturable = self._model.capturable
         self._vocab_size = setup.target.vocab_size
         self.needs = forerun.Needs(

@@ -63,7 +63,7 @@ class Suffix(forerun.Proposer):
         self._texts: dict[int, _Text] = {}
 
     def add(self, admission: forerun.Admission) -> None:
-        index = Index(min(admission.max_length, _OWN_TOKENS))
+        index = Index(min(admission.max_length, _OWN_TOKENS), growing=True)
         ending = deque[int](maxlen=self.options.suffix_decoding_max_tree_depth)
         self._texts[admission.slot] = _Text(index, admission.prompt_length - admission.embedded, ending)
 
@@ -78,7 +78,8 @@ class Suffix(forerun.Proposer):
     def observe(self, observation: forerun.Observation) -> None:
         for span in observation.spans:
             text, tokens = self._texts[span.slot], span.new_tokens
-            text.reply += tokens[max(text.prompt_length + 1 - text.index.count, 0) :]
+            if self._shared:
+                text.reply += tokens[max(text.prompt_length + 1 - text.index.count, 0) :]
             text.index.extend(tokens)
             text.ending += tokens
 

@@ -16,9 +16,10 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from forerun import LLM, CheckpointInfo, ModelError, SamplingParams
-from support import PLAIN, baseline, build, byte_tokenizer, forcing, greedy, ids, run, save, tiny
+from support import PLAIN, WHOLE, baseline, build, byte_tokenizer, forcing, greedy, ids, run, save, tiny
 
 NAME, COMMIT, STOP = "tiny/model", "c0" * 20, 65
+TOKEN = "made-up"
 SHARD = "model-00002-of-00002.safetensors"
 
 
@@ -27,8 +28,11 @@ class Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         name = "listing" if "/tree/" in path else path.rpartition("/")[2]
         self.server.asked.append(name)
-        status, body = 200, b""
-        if name in self.server.refused:  # not a 5xx, which the client would retry for half a minute
+        self.server.paths.append(path)
+        status, body, code = 200, b"", ""
+        if self.server.gate and self.headers["Authorization"] != f"Bearer {TOKEN}" and name not in self.server.public:
+            status, code = self.server.gate
+        elif name in self.server.refused:  # not a 5xx, which the client would retry for half a minute
             status = 403
         elif name == "listing":
             files = [{"type": "file", "path": one.name, "size": 1, "oid": "0"} for one in self.server.repo.iterdir()]
@@ -38,10 +42,10 @@ class Handler(BaseHTTPRequestHandler):
         elif (self.server.repo / name).is_file():
             body = (self.server.repo / name).read_bytes()
         else:
-            status = 404
+            status, code = 404, "EntryNotFound"
         self.send_response(status)
         self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("X-Error-Code", "EntryNotFound" if status == 404 else "")
+        self.send_header("X-Error-Code", code)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -66,6 +70,7 @@ def hub(published, tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repo = Path(shutil.copytree(published, tmp_path / "repo"))
         server.refused, server.asked = set(), []
+        server.gate, server.public, server.paths = None, (), []
         server.cache = tmp_path / "cache/models--tiny--model"
         endpoint = f"http://127.0.0.1:{server.server_port}"
         # The library has already read HF_ENDPOINT and the other variables into these.
@@ -204,3 +209,48 @@ def test_a_legacy_tokenizer_file_that_transformers_would_not_read_is_not_needed(
     (hub.repo / "tokenizer_config.json").write_text(json.dumps(config | {"added_tokens_decoder": {}}))
     hub.refused = {"special_tokens_map.json"}
     assert_loads_whole()
+
+
+@pytest.mark.parametrize(
+    ("gate", "public", "message"),
+    [
+        ((401, "GatedRepo"), (), f"gated; accept its terms at http://127.0.0.1:[0-9]+/{NAME}, then log in"),
+        ((403, "GatedRepo"), ("config.json", "listing"), "gated; accept its terms"),
+        ((401, "RepoNotFound"), (), "no such repository; check the name, or if it is private, log in"),
+        ((403, ""), (), "if it is private or gated, log in"),
+    ],
+)
+def test_a_gated_or_private_repository_gets_a_message_that_says_how_to_log_in(hub, gate, public, message):
+    hub.gate, hub.public = gate, public
+    for load in (
+        LLM,
+        lambda name: LLM(tiny(), speculative_config={"model": name}),
+        lambda name: LLM(tiny(), tokenizer=name),
+    ):
+        with pytest.raises(ModelError, match=message) as caught:
+            load(NAME)
+        assert "`hf auth login`, or give your access token in HF_TOKEN" in str(caught.value)
+
+
+def test_the_token_and_the_download_folder_serve_the_model_its_tokenizer_and_its_drafter(hub, tmp_path):
+    hub.gate = (401, "GatedRepo")
+    settings = {
+        "hf_token": TOKEN,
+        "download_dir": tmp_path / "own",
+        "speculative_config": {"model": "tiny/drafter", **WHOLE},
+    }
+    for offline in (False, True):
+        constants.HF_HUB_OFFLINE = offline
+        assert run(NAME, greedy(6), "hi", tokenizer_revision="v2", **settings).speculation.accepted
+    assert f"/{NAME}/resolve/v2/tokenizer_config.json" in hub.paths
+    assert len(list((tmp_path / "own").glob("models--*"))) == 2 and not (tmp_path / "cache").exists()
+    hub.gate, constants.HF_HUB_OFFLINE = (404, "RevisionNotFound"), False
+    with pytest.raises(ModelError, match="has no such revision"):
+        LLM(NAME, revision="v3")
+
+
+def test_a_tokenizer_is_of_the_class_that_transformers_chooses_by_its_hub_name(hub):
+    name = "deepseek-ai/deepseek-coder-tiny"  # whose files name a class that misreads them
+    config = json.loads((hub.repo / "tokenizer_config.json").read_text())
+    (hub.repo / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": "BertTokenizer"}))
+    assert run(name, greedy(1), "a b").prompt_token_ids == byte_tokenizer().encode("a b")

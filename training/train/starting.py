@@ -14,7 +14,8 @@ from forerun.core.config.settings import Settings, load_settings
 from forerun.core.device import hardware
 from forerun.core.errors import ConfigError, ForerunError, ModelError, describe
 from forerun.core.loader.files import Files
-from forerun.core.loader.identity import HEAD_KEY
+from forerun.core.loader.hub import HubAccess
+from forerun.core.loader.identity import HEAD_KEY, SAMPLE_KEY
 from forerun.core.registry.plugin_set import close_plugin
 from forerun.core.registry.registry import Choice, Registry
 from forerun.training.options import TRAINING_SETTINGS, TrainOptions, split
@@ -74,6 +75,8 @@ def _start_from(head: str, module: torch.nn.Module, config: dict[str, Any]) -> N
 
 def _config(choice: Choice, trainer: Trainer, teacher: Teacher, progress: Progress) -> str:
     keys = {"dtype": str(teacher.output.dtype).removeprefix("torch."), HEAD_KEY: progress.target.model_dump()}
+    if not progress.config or SAMPLE_KEY in progress.config:  # a run keeps the config that it began with
+        keys[SAMPLE_KEY] = teacher.sample
     if not isinstance(getattr(trainer, "module", None), torch.nn.Module):
         raise ConfigError(f"{choice.registration} must set `module` to a torch.nn.Module")
     try:
@@ -137,5 +140,6 @@ def train_with(settings: Settings, options: TrainOptions, plugins: Iterable[obje
     with checkpointer.locked(), torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         stack.enter_context(hardware.current(device))
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(HubAccess.of(settings).in_force())  # for the head to start from
         loop = _prepare(options, choice, Teacher.load(settings), use_tqdm, stack, checkpointer)
         return TrainResult(loop.run(), loop.progress.history)

@@ -16,6 +16,7 @@ class Teacher:
     """The target's embedding, output layer and description."""
 
     identity: ModelIdentity
+    sample: str  # of its weights, by which an engine knows it without reading them all
     config: Any  # the transformers config of its text model
     num_layers: int
     embedding: Tensor  # [V, H], as are the output layer's weights
@@ -30,4 +31,6 @@ class Teacher:
         embedding = model.embed(torch.arange(model.vocab_size, device=device), raw=True).to(model.weight_dtype)
         units = torch.eye(model.hidden_size, device=device, dtype=target.kernels.dtype)
         output = (model.head(units) - model.head(units[:1] * 0)).T.to(model.weight_dtype).contiguous()
-        return cls(target.identify(), target.checkpoint.text_config, model.num_layers, embedding, output)
+        identity = target.identify()
+        sample = target.identify.sample_for(identity.weight_version)
+        return cls(identity, sample, target.checkpoint.text_config, model.num_layers, embedding, output)
