@@ -2,16 +2,17 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from forerun.core.config.formats import FORMATS, walk
-from forerun.core.config.spelling import fold
+from forerun.core.config.spelling import fold, invisible_in
 from forerun.core.config.user_files import read_text
 from forerun.core.errors import ConfigError, KeyPath
 
@@ -23,13 +24,20 @@ def _folded(key: KeyPath) -> KeyPath:
     return tuple(map(fold, key))
 
 
+def _with_invisible(message: str, text: str) -> str:
+    """Add to an error about a line of `text` what cannot be seen on that line."""
+    found = re.search(r", line (\d+): ", message)
+    note = invisible_in("".join(text.split("\n")[int(found[1]) - 1 : int(found[1])])) if found else ""
+    return message if note in message else message + note
+
+
 @dataclass(frozen=True)
 class ConfigFile:
     """A parsed config file, with the text in which to find a key's line."""
 
     path: Path
-    text: str
-    table: dict[str, Any]
+    text: str = field(repr=False)  # it may hold secrets
+    table: dict[str, Any] = field(repr=False)
 
     def _find(self, key: KeyPath) -> KeyPath | None:
         """Return `key` as the file spells it, or else the nearest entry that holds it, short of a whole setting."""
@@ -46,7 +54,8 @@ class ConfigFile:
             key = _folded(error._key)
             if not any(key[: len(other)] == other for other in overruled) and (found := self._find(error._key)):
                 line = dict(FORMATS[self.path.suffix.lower()].places(self.text)).get(found)
-                error.args = (f"config file {self.path}{f', line {line}' if line else ''}: {error}",)
+                message = f"config file {self.path}{f', line {line}' if line else ''}: {error}"
+                error.args = (_with_invisible(message, self.text),)
                 error._key = ()  # so that it is located only once
             raise
 
@@ -59,8 +68,11 @@ def read_config(path: str | Path) -> ConfigFile:
     if (form := FORMATS.get(path.suffix.lower())) is None:
         raise ConfigError(f"cannot tell the format of {source}; name it *.toml, *.yaml or *.json")
     text = read_text(path, "config file", _MOST_BYTES)
-    if not isinstance(content := form.parse(text, source), dict):
-        raise ConfigError(f"{source}, line 1: it must hold a table of settings, not a {type(content).__name__}")
+    try:
+        if not isinstance(content := form.parse(text, source), dict):
+            raise ConfigError(f"{source}, line 1: it must hold a table of settings, not a {type(content).__name__}")
+    except ConfigError as error:
+        raise ConfigError(_with_invisible(str(error), text)) from None
     return ConfigFile(path, text, {str(key): value for key, value in content.items() if key != "$schema"})
 
 

@@ -63,6 +63,10 @@ def _yaml_places(text: str) -> Iterator[tuple[KeyPath, int]]:
 
 
 def _parse_yaml(text: str, source: str) -> Any:
+    # To YAML a space from a web page is part of the text, so it would silently move a key out of its table.
+    if odd := re.search(r"(?m):[ \t]*\n\s*?^ *([^\S\0-\x7f])\s*[^\s#]|^ *[\w-]+:([^\S\0-\x7f])", text):
+        line = text.count("\n", 0, odd.start(odd.lastindex or 0)) + 1
+        raise ConfigError(f"{source}, line {line}: YAML takes only plain spaces before a key or a value; retype them")
     try:
         seen = set[KeyPath]()
         for path, line in _yaml_places(text):
@@ -78,6 +82,7 @@ def _parse_yaml(text: str, source: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
+        problem = re.sub(r"(alias|tag) '.*", r"\1; put the value in quotes", problem)  # the value may be a secret
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         problem = error.reason

@@ -1,31 +1,39 @@
 """An engine's settings, from keywords or flags, then the environment, then a config file."""
 
-import difflib
 import os
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from pydantic import Field, PrivateAttr, ValidationError, field_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from forerun.core.config.files import ConfigFile, read_config
-from forerun.core.config.spelling import fold, fold_keys, tidy
-from forerun.core.config.user_files import parse_json
-from forerun.core.errors import ConfigError, KeyPath, Whole, explain, key_error, logger, under, unknown
+from forerun.core.config.files import ConfigFile
+from forerun.core.config.server_options import ENGINE_KEYWORDS, ServerOptions
+from forerun.core.config.sources import PREFIX, Sources
+from forerun.core.config.sources import SPECULATIVE as SPECULATIVE
+from forerun.core.config.spelling import Size, fold
+from forerun.core.errors import ConfigError, KeyPath, Whole, setting_error
 
 LogprobsMode: TypeAlias = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
-_PREFIX = "FORERUN_"
-API_KEY_VARIABLE = f"{_PREFIX}API_KEY"  # the server's
-SPECULATIVE = "speculative_config"
 _TABLES = (SPECULATIVE, "observers", "override_generation_config", "hf_overrides")
+_SAME_WEIGHTS = ("hf", "safetensors", "pt", "npcache", "fastsafetensors", "instanttensor", "runai_streamer")
+# Other ways to write a value, most of them vLLM's.
+SYNONYMS: dict[str, dict[str, Any]] = {
+    "dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"},
+    "load_format": dict.fromkeys(_SAME_WEIGHTS, "auto"),
+    "generation_config": {"vllm": "none"},
+    "hf_token": {"true": True, "false": False},
+    "max_model_len": {"auto": None, "-1": None},
+    "max_logprobs": {"-1": 2**31},
+    "seed": {"-1": None},
+}
 
 
 class Settings(BaseSettings):
     """An engine's settings."""
 
-    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, extra="forbid", frozen=True)
+    model_config = SettingsConfigDict(extra="forbid", frozen=True)
 
     model: Any = Field(description="A Hub name or a folder.")
     revision: str | None = Field(default=None, description="The model's branch, tag or commit on the Hub.")
@@ -39,14 +47,16 @@ class Settings(BaseSettings):
         default="auto",
         description="Where sampling defaults come from: auto (the model's generation_config.json), a folder, or none.",
     )
-    override_generation_config: Annotated[dict[str, Any], NoDecode] = Field(
+    override_generation_config: dict[str, Any] = Field(
         default_factory=dict, description="Sampling defaults to lay over those."
     )
-    hf_overrides: Annotated[dict[str, Any], NoDecode] = Field(
+    hf_overrides: dict[str, Any] = Field(
         default_factory=dict, description="Values to lay over the model's config.json."
     )
     download_dir: Path | None = Field(default=None, description="Where Hub files are kept, if not in the Hub's cache.")
-    hf_token: str | bool | None = Field(default=None, repr=False, description="The token for the Hub, if not HF_TOKEN.")
+    hf_token: str | bool | None = Field(
+        default=None, repr=False, exclude=True, description="The token for the Hub, if not HF_TOKEN."
+    )
     seed: Whole | None = Field(default=None, description="Fixes the seeds of the requests that bring none.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="The weights' precision; auto keeps them as stored."
@@ -56,19 +66,26 @@ class Settings(BaseSettings):
     )
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field(default="auto", description="The kernel back end.")
-    max_model_len: Whole | None = Field(default=None, ge=2, description="Most tokens in a prompt plus its completion.")
+    max_model_len: Size | None = Field(
+        default=None,
+        ge=2,
+        description="Most tokens in a prompt plus its completion. Default: auto, the most that fits.",
+    )
     max_num_seqs: Whole = Field(default=64, ge=1, le=65536, description="Most completions running at once.")
-    max_num_batched_tokens: Whole = Field(default=1024, ge=1, description="Most rows in one pass of the model.")
-    kv_cache_tokens: Whole | None = Field(default=None, ge=2, description="Tokens that the KV cache holds.")
+    max_num_batched_tokens: Size = Field(default=1024, ge=1, description="Most rows in one pass of the model.")
+    kv_cache_tokens: Size | None = Field(default=None, ge=2, description="Tokens that the KV cache holds.")
+    kv_cache_memory_bytes: Size | None = Field(default=None, ge=1, description="Its size in bytes instead.")
     gpu_memory_utilization: float | None = Field(
         default=None, gt=0, le=1, description="The share of the device's memory that the engine takes. On a GPU, 0.9."
     )
     enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
     enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of prompts that begin alike.")
     logprobs_mode: LogprobsMode = Field(default="raw_logprobs", description="What logprobs report.")
-    max_logprobs: Whole = Field(default=20, ge=0, description="Most alternatives that a request may ask for.")
+    max_logprobs: Whole = Field(
+        default=20, ge=0, description="Most alternatives that a request may ask for; -1 is all."
+    )
     trace: Path | None = Field(default=None, description="Write a JSON line for each verification to this file.")
-    speculative_config: Annotated[dict[str, Any], NoDecode] = Field(
+    speculative_config: dict[str, Any] = Field(
         default_factory=dict, description="The method, the acceptor and their options."
     )
     share_history: bool = Field(
@@ -78,7 +95,7 @@ class Settings(BaseSettings):
         default=True, description="Let proposers learn from the model's own text, which takes a minute once a model."
     )
     cache_dir: Path | None = Field(default=None, description="Where that text is kept, if not in the user's cache.")
-    observers: Annotated[dict[str, dict[str, Any]], NoDecode] = Field(
+    observers: dict[str, dict[str, Any]] = Field(
         default_factory=dict, description="The observers to run: each one's name, with its options."
     )
 
@@ -108,80 +125,45 @@ class Settings(BaseSettings):
         """In YAML, a name with nothing after it has a null."""
         return {name: {} if one is None else one for name, one in value.items()} if isinstance(value, dict) else value
 
+    @field_validator(*SYNONYMS, mode="before")
+    @classmethod
+    def _as_we_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        return SYNONYMS[str(info.field_name)].get(str(value).strip().lower(), value)
+
     @field_validator("dtype", "device", mode="before")
     @classmethod
     def _as_name(cls, value: Any) -> Any:
-        name = str(value).strip().lower().removeprefix("torch.")  # torch's dtype and device objects are accepted too
-        return {"half": "float16", "float": "float32"}.get(name, name)
+        return str(value).strip().lower().removeprefix("torch.")  # torch's dtype and device objects are accepted too
+
+    @field_validator("chat_template", "generation_config", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @classmethod
     def settings_customise_sources(
         cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        # `load_settings` layers the sources: pydantic's deep merge would hand one method's options to another.
+        # `Sources` layers the sources: pydantic's deep merge would hand one method's options to another.
         return (init_settings,)
 
 
-def _from_environment() -> dict[str, Any]:
-    known = [*Settings.model_fields, "config", "api_key"]
-    for variable in os.environ:
-        name = variable.upper().removeprefix(_PREFIX).lower()
-        if not variable.upper().startswith(_PREFIX) or name in known:
-            continue
-        if nearest := difflib.get_close_matches(name.split("__")[0], known, 1, cutoff=0.85):
-            raise ConfigError(f"unknown variable {variable}; did you mean {_PREFIX}{nearest[0].upper()}?")
-        logger.warning("the variable %s is not one of forerun's settings", variable)
-    return EnvSettingsSource(Settings)()
-
-
-def _adjusts(table: Any, below: Any) -> bool:
-    """Whether a speculative config merges into the one `below` it. One that chooses another method replaces it."""
-    if not (isinstance(table, dict) and isinstance(below, dict)):
-        return False
-    if (method := table.get("method")) is None or fold(method) == fold(below.get("method") or ""):
-        return True
-    return fold(method) != "none" and below.get("method") is None and below.get("model") is None
-
-
-def _overlay(settings: dict[str, Any], layer: Mapping[str, Any], source: str) -> set[KeyPath]:
-    """Write one source's values over `settings`, and return the keys that it has set."""
-    changed = set[KeyPath]()
-    for name, value in tidy(Settings, fold_keys(layer, "the settings"), "setting").items():
-        if name not in Settings.model_fields:
-            raise key_error(unknown("setting", name, Settings.model_fields), name)
-        if value is None:
-            continue
-        if name in _TABLES:
-            with under(name):
-                value = parse_json(value, f"{name} in {source}") if isinstance(value, str) else value
-                value = fold_keys(value, name) if isinstance(value, Mapping) else value
-        if name == SPECULATIVE and _adjusts(value, settings.get(name)):
-            settings[name] |= value
-            changed.update((name, key) for key in value)
-        else:
-            settings[name] = value
-            changed.add((name,))
-    return changed
+def settings_from(sources: Sources) -> Settings:
+    if "model" not in sources.values:
+        place = f"config file {sources.file.path} sets no model" if sources.file else "no model is set"
+        raise ConfigError(f"{place}; give one with --model, {PREFIX}MODEL or `model` in a config file")
+    loaded = sources.build(Settings)
+    if loaded.kv_cache_tokens and loaded.kv_cache_memory_bytes:
+        raise ConfigError("both kv_cache_tokens and kv_cache_memory_bytes are set; drop one")
+    loaded._file = sources.file
+    loaded._overruled = sources.overruled
+    loaded._as_loaded = loaded._table_entries()
+    return loaded
 
 
 def load_settings(config: str | Path | None, keywords: dict[str, Any]) -> Settings:
-    """Combine the sources. None means that a setting is not given."""
-    settings: dict[str, Any] = {}
-    path = config or os.environ.get(f"{_PREFIX}CONFIG")
-    if file := read_config(path) if path else None:
-        with file.blamed():
-            _overlay(settings, file.table, "the file")
-    overruled = _overlay(settings, _from_environment(), "the environment")
-    overruled |= _overlay(settings, keywords, "the arguments")
-    if "model" not in settings:
-        place = f"config file {file.path} sets no model" if file else "no model is set"
-        raise ConfigError(f"{place}; give one with --model, {_PREFIX}MODEL or `model` in a config file")
-    try:
-        loaded = Settings(**settings)
-    except ValidationError as error:
-        with file.blamed(overruled) if file else nullcontext():
-            raise key_error(explain(error, Settings, "setting"), *error.errors()[0]["loc"][:1]) from None
-    loaded._file = file
-    loaded._overruled = overruled
-    loaded._as_loaded = loaded._table_entries()
-    return loaded
+    """Combine the sources. The server's options in a file or a variable are left for the server."""
+    for name in map(fold, keywords):
+        if name in ServerOptions.model_fields and name not in ENGINE_KEYWORDS:
+            raise setting_error(name, "only `forerun serve` has a use for it; drop it")
+    return settings_from(Sources(config, keywords, Settings, ServerOptions))

@@ -1,15 +1,46 @@
-"""Reads names as people type them: in any letter case, with dashes for underscores and spaces around."""
+"""Reads names and sizes as people type them: in any letter case, with dashes for underscores and spaces around."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
+from pydantic.fields import FieldInfo
 
-from forerun.core.errors import key_error
+from forerun.core.errors import Whole, key_error
 
-_NAMES_OF_THINGS = ("model", "revision", "tokenizer")  # these are stripped; spaces around other text may be meant
+_REVISIONS = ("revision", "tokenizer_revision")
+_NAMES_OF_THINGS = ("model", "tokenizer", "hf_token", "host", *_REVISIONS)  # spaces around other text may be meant
+_OPTIONAL_TEXT = ("tokenizer", "chat_template", "hf_token", "root_path", "ssl_ciphers", "ray_address", *_REVISIONS)
+SIZE = r"^\s*(\d{1,20}(?:\.\d{1,20})?(?=[kmgt])|\d{1,20})([kmgtKMGT])\s*$"
+
+
+def expanded(value: Any) -> Any:
+    """Read a size as vLLM does: 1k is 1,000 and 1K is 1,024, and so on for m, g and t."""
+    if not (isinstance(value, str) and (found := re.match(SIZE, value))):
+        return value
+    number, unit = found.groups()
+    return int(Decimal(number) * (1000 if unit.islower() else 1024) ** "_kmgt".index(unit.lower()))
+
+
+_EXPANDING = BeforeValidator(expanded)
+Size = Annotated[Whole, _EXPANDING]
+
+
+def is_size(field: FieldInfo) -> bool:
+    return _EXPANDING in field.metadata or Size in get_args(field.annotation)
+
+
+def invisible_in(text: str) -> str:
+    """Return a clause for an error, that names the first character of `text` which cannot be seen, if there is one."""
+    for character in text:
+        if not character.isascii() and unicodedata.category(character) in ("Zs", "Zl", "Zp", "Cf", "Cc"):
+            name = unicodedata.name(character, "control character").lower()
+            return f"; note the invisible U+{ord(character):04X} ({name}) in it"
+    return ""
 
 
 def fold(name: object) -> str:
@@ -38,14 +69,14 @@ def _tidied(name: str, value: Any, annotation: Any, label: str) -> Any:
     numeric = any(kind in (int, float) for kind in kinds) and not any(kind in (bool, Any) for kind in kinds)
     if numeric and any(isinstance(one, bool) for one in (value if isinstance(value, list) else [value])):
         raise key_error(f"{label} {name!r}: expected a number, not true or false", name)
-    if name == "revision" and type(value) is int:  # a commit may be all digits
+    if name in _REVISIONS and type(value) is int:  # a commit may be all digits
         return str(value)
     if not isinstance(value, str):
         return value
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     if alike := [choice for choice in choices if fold(choice) == fold(value)]:
         return value if value in alike else alike[0]
-    optional = name in ("revision", "tokenizer") or (type(None) in kinds and (numeric or Path in kinds))
+    optional = name in _OPTIONAL_TEXT or (type(None) in kinds and (numeric or Path in kinds))
     if optional and fold(value) in ("", "none", "null"):
         return None
     return value.strip() if name in _NAMES_OF_THINGS or any(kind in (bool, Path) for kind in kinds) else value

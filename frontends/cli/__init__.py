@@ -5,6 +5,8 @@ import io
 import logging
 import sys
 from collections.abc import Collection
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -23,13 +25,39 @@ COMMANDS = {
 }
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(metadata.version("forerun"))
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", "-v", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """The options that come before a command."""
+
+
 def make_app(wanted: Collection[str]) -> typer.Typer:
     """Build the app, importing only the `wanted` commands. The others are only listed."""
     summary = "Speculative decoding that never changes the answer."
-    app = typer.Typer(help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    app.callback()(_options)
     for name, (module, summary) in COMMANDS.items():
-        command = getattr(importlib.import_module(f"{__name__}.{module}"), name) if name in wanted else None
-        app.command(name, help=summary)(command or (lambda: None))
+        if name in wanted:
+            from forerun.frontends.cli.arguments import Command
+
+            command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            app.command(name, help=summary, cls=Command)(command)
+        else:
+            app.command(name, help=summary)(lambda: None)
     return app
 
 

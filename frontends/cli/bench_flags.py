@@ -10,13 +10,14 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 import typer
 
 from forerun.core.config.settings import Settings, load_settings
+from forerun.core.config.sources import method_names
 from forerun.core.config.spelling import fold, fold_keys
 from forerun.core.config.user_files import parse_json
 from forerun.core.errors import ConfigError
 from forerun.frontends.bench.backends import Load
 from forerun.frontends.bench.prompts import load_questions
 from forerun.frontends.bench.trials import prompts_needed
-from forerun.frontends.cli.flags import flags_from, given, method_names
+from forerun.frontends.cli.flags import flags_from, given
 from forerun.frontends.prompt_files import Question
 
 _Number = TypeVar("_Number", int, float)
@@ -24,7 +25,9 @@ PLAIN, DEFAULT = "plain", "default"
 _SHORT = {"num_speculative_tokens": "k"}
 _Values: TypeAlias = Sequence[str] | None  # of a repeatable flag
 
-settings_flags = flags_from(Settings, "Settings", skip=("trace", "logprobs_mode", "max_logprobs"))
+settings_flags = flags_from(
+    Settings, "Settings", skip=("trace", "logprobs_mode", "max_logprobs", "kv_cache_memory_bytes")
+)
 _option = partial(typer.Option, show_default=False)
 _prompt_option = partial(_option, rich_help_panel="Prompts")
 _METHOD_HELP = "A method, several joined by commas, a whole speculative config, or 'default'. Repeatable."
@@ -84,6 +87,10 @@ def choose_questions(
 def read_settings(config: Path | None, flags: dict[str, Any]) -> Settings:
     if (settings := load_settings(config, given(flags, Settings))).trace:
         raise ConfigError("setting 'trace': several engines cannot write one trace; drop it, or use `forerun generate`")
+    if settings.kv_cache_memory_bytes:
+        raise ConfigError(
+            "setting 'kv_cache_memory_bytes': engines are compared at one size in tokens; set kv_cache_tokens"
+        )
     return settings
 
 

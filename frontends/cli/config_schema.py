@@ -4,7 +4,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from forerun.core.config.settings import Settings
+from forerun.core.config.from_vllm import ARGUMENTS
+from forerun.core.config.server_options import ServerOptions
+from forerun.core.config.settings import SYNONYMS, Settings
+from forerun.core.config.sources import SHORTCUTS
+from forerun.core.config.spelling import SIZE, is_size
 from forerun.core.registry.registry import Registration, Registry
 from forerun.core.registry.selection import NO_METHOD, SWITCHES
 
@@ -46,6 +50,19 @@ def _options(plugins: list[Registration], definitions: _Schema) -> _Schema:
     return {name: _any_of([*schemas, {"type": "null"}]) for name, schemas in sorted(forms.items())}
 
 
+def _other_spellings(settings: _Schema) -> _Schema:
+    """The schemas of the settings that take a size or a synonym too, and of the keys that come from vLLM."""
+    fields = (Settings.model_fields | ServerOptions.model_fields).items()
+    forms: dict[str, list[_Schema]] = {
+        name: [{"type": "string", "pattern": SIZE}] for name, field in fields if is_size(field)
+    }
+    for name, synonyms in SYNONYMS.items():
+        forms.setdefault(name, []).append({"enum": [-1 if word == "-1" else word for word in synonyms]})
+    notes = {name: {key: settings[name].pop(key) for key in ("description", "default")} for name in forms}
+    widened = {name: notes[name] | _any_of([settings[name], *more]) for name, more in forms.items()}
+    return widened | {name: {} for name in [*SHORTCUTS, *sorted(ARGUMENTS)] if "." not in name}
+
+
 def config_schema() -> _Schema:
     registry = Registry()
     proposers, acceptors, observers = (
@@ -63,7 +80,8 @@ def config_schema() -> _Schema:
     switches = {name: {"enum": [False, None]} for name in SWITCHES}
     options = _options(proposers + acceptors, definitions)
     options |= {name: _any_of([options[name], off]) if name in options else off for name, off in switches.items()}
-    settings = _properties(Settings, "settings", definitions)
+    settings = _properties(Settings, "settings", definitions) | _properties(ServerOptions, "serve", definitions)
+    settings |= _other_spellings(settings)
     settings["speculative_config"] |= _table(options | _LIMITS | choices)
     settings["observers"] |= _table({one.name: _table(_options([one], definitions)) for one in observers})
     heading = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "forerun's config file"}

@@ -1,7 +1,6 @@
 """Makes command-line flags of pydantic models' fields, so that a setting is declared once."""
 
 import inspect
-import re
 import types
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -11,10 +10,13 @@ import typer
 from pydantic import BaseModel, Field
 from pydantic.fields import FieldInfo
 
+from forerun.core.config.server_options import ServerOptions
 from forerun.core.config.settings import Settings
-from forerun.core.config.spelling import fold_keys
+from forerun.core.config.sources import merge_shortcuts
+from forerun.core.config.spelling import fold, fold_keys
 from forerun.core.config.user_files import parse_json
 from forerun.core.errors import ConfigError
+from forerun.frontends.cli.arguments import SEVERAL
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 _ALIASES = {"speculative_config": ["-sc"]}
@@ -31,35 +33,50 @@ def _flag_type(annotation: Any) -> tuple[Any, str | None]:
     if origin is dict or (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
         return str, "JSON"
     if origin is Literal:
-        return str, "NAME"
+        return str, "|".join(arguments)
     return annotation if annotation in (bool, int, float) else str, None
 
 
-def _parameter(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
+def _parameter(name: str, field: FieldInfo, default: Any, panel: str, as_text: bool) -> inspect.Parameter:
     """The keyword parameter from which typer makes a field's flag."""
     kind, metavar = _flag_type(field.annotation)
-    flag = name.replace("_", "-")
-    names = [f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}", *_ALIASES.get(name, ())]
     notes = [field.description or ""]
-    if metavar == "NAME":
-        notes.append(f"One of {', '.join(get_args(field.annotation))}.")
+    if metavar and "|" in metavar:
+        notes.append(f"One of {metavar.replace('|', ', ')}.")
+        metavar = "NAME"
+    if as_text and kind is not bool:
+        metavar = SEVERAL if get_origin(kind) is list else "NUMBER" if kind in (int, float) else metavar
+        kind = str
     if get_origin(kind) is list:
         notes.append("Repeatable.")
-    elif isinstance(field.default, int | float | str):
-        notes.append(f"Default: {field.default}.")
+    elif isinstance(default, int | float | str):
+        notes.append(f"Default: {default}.")
+    flag = name.replace("_", "-")
+    names = [f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}", *_ALIASES.get(name, ())]
     option = typer.Option(*names, help=" ".join(notes), metavar=metavar, rich_help_panel=panel, show_default=False)
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def flags_from(model: type[BaseModel], panel: str, skip: Collection[str] = ()) -> Callable[[_Command], _Command]:
-    """Give a command that takes `**flags` one flag for each field. A flag that is not given arrives as None."""
+def flags_from(
+    model: type[BaseModel],
+    panel: str | Callable[[str], str],
+    skip: Collection[str] = (),
+    defaults: Mapping[str, Any] | None = None,
+) -> Callable[[_Command], _Command]:
+    """Give a command that takes `**flags` one flag for each field. A flag that is not given arrives as None.
+
+    `defaults` are those of the command that differ from the model's, for its help.
+    """
+    as_text = model in (Settings, ServerOptions)  # these are read as a file's are, so 4k, auto and None work
 
     def decorate(command: _Command) -> _Command:
         parameters = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
         taken = {*skip, *(one.name for one in parameters)}  # a command's own --seed serves as the engine's too
-        fields = model.model_fields.items()
-        parameters += [_parameter(name, field, panel) for name, field in fields if name not in taken]
+        for name, field in model.model_fields.items():
+            if name not in taken:
+                default = (defaults or {}).get(name, field.default)
+                parameters.append(_parameter(name, field, default, panel(name) if callable(panel) else panel, as_text))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return command
 
@@ -74,29 +91,24 @@ class _Shortcuts(BaseModel):
     spec_tokens: int | None = Field(default=None, description="Sets its 'num_speculative_tokens'.")
 
 
+shortcut_flags = flags_from(_Shortcuts, "Settings")
+
+
 def engine_flags(command: _Command) -> _Command:
     """Give a command a flag for every setting, and the `--spec-*` shortcuts."""
-    return flags_from(_Shortcuts, "Settings")(flags_from(Settings, "Settings")(command))
+    return shortcut_flags(flags_from(Settings, "Settings")(command))
 
 
 def with_shortcuts(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that were given to a command with `engine_flags`, with the shortcuts merged in."""
     config = flags["speculative_config"]
-    table = {} if config is None else parse_json(config, "--speculative-config")
+    table = {} if config is None or fold(config) in ("", "none") else parse_json(config, "--speculative-config")
     if not isinstance(table, dict):
         raise ConfigError(f'--speculative-config must be a JSON object such as {{"method": ...}}, not {config}')
-    table = fold_keys(table, "--speculative-config")
-    values = (flags["spec_method"] and method_names(flags["spec_method"]), flags["spec_model"], flags["spec_tokens"])
-    for key, value in zip(("method", "model", "num_speculative_tokens"), values, strict=True):
-        if value is not None and table.setdefault(key, value) != value:
-            raise ConfigError(f"{key!r} is set both in --speculative-config and by its own flag; drop one")
-    return given(flags, Settings) | {"speculative_config": table}
-
-
-def method_names(text: str) -> str | list[str]:
-    """Read a flag's `method`, in which commas or plus signs join several names."""
-    names = [name.strip() for name in re.split("[,+]", text)]
-    return names if names[1:] else text
+    settings = given(flags, Settings) | given(flags, _Shortcuts)
+    settings["speculative_config"] = fold_keys(table, "--speculative-config")
+    merge_shortcuts(settings)
+    return settings
 
 
 def given(flags: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]:

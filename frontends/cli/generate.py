@@ -6,6 +6,7 @@ import gc
 import json
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,16 +18,31 @@ from forerun.core.config.user_files import parse_json
 from forerun.frontends.cli.colours import Painter
 from forerun.frontends.cli.flags import ConfigFile, engine_flags, flags_from, given, with_shortcuts
 
+_SAMPLING = "Sampling (the model's own defaults come before these; see --generation-config)"
 _ONLY_FOR_PROGRAMS = ("logits_processors", "output_kind", "stream_interval", "spaces_between_special_tokens")
 
 
-def _read_params(flags: dict[str, Any], as_json: bool) -> SamplingParams:
-    values = {"max_tokens": None} | given(flags, SamplingParams)
+def _read_params(flags: dict[str, Any], as_json: bool) -> dict[str, Any]:
+    """Return the sampling parameters that were given, checked before the model loads."""
+    values = given(flags, SamplingParams)
     for name in values.keys() & {"logit_bias", "structured_outputs"}:
         values[name] = parse_json(flags[name], f"--{name.replace('_', '-')}")
     if not as_json and values.keys() & {"logprobs", "prompt_logprobs"}:
         raise forerun.RequestError("logprobs are printed only as data; add --json")
-    return SamplingParams(**values)
+    SamplingParams(**{"max_tokens": None} | values)
+    return values
+
+
+def _add_request(engine: "forerun.Engine", prompt: Any, values: dict[str, Any]) -> SamplingParams:
+    """Queue the prompt, with the model's defaults for the parameters that were not given."""
+    defaults = engine.get_default_sampling_params().model_dump(exclude_unset=True)
+    if (most := defaults.pop("max_tokens", None)) and "max_tokens" not in values:
+        params = SamplingParams(**defaults | values, max_tokens=max(most, values.get("min_tokens", 0)))
+        with suppress(forerun.ContextLengthError):  # the model's limit yields to the context
+            engine.add_request("0", prompt, params)
+            return params
+    engine.add_request("0", prompt, params := SamplingParams(**{"max_tokens": None} | defaults | values))
+    return params
 
 
 def _read_prompt(argument: str) -> str:
@@ -119,7 +135,7 @@ def _summary(result: "forerun.RequestOutput", timing: dict[str, float | None]) -
 
 
 @engine_flags
-@flags_from(SamplingParams, "Sampling", skip=["max_tokens", *_ONLY_FOR_PROGRAMS])
+@flags_from(SamplingParams, _SAMPLING, skip=["max_tokens", *_ONLY_FOR_PROGRAMS])
 def generate(
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
     raw: Annotated[
@@ -135,11 +151,11 @@ def generate(
     config: ConfigFile = None,
     max_tokens: Annotated[
         int | None,
-        typer.Option(help="Most tokens to generate. Default: to the context's end.", rich_help_panel="Sampling"),
+        typer.Option(help="Most tokens to generate. Default: to the context's end.", rich_help_panel=_SAMPLING),
     ] = None,
     **flags: Any,
 ) -> None:
-    params = _read_params(flags | {"max_tokens": max_tokens}, as_json)
+    values = _read_params(flags | {"max_tokens": max_tokens}, as_json)
     settings = with_shortcuts(flags)
     text = _read_prompt(prompt)
     by_ids = _id_prompt(text) if as_ids else None
@@ -147,7 +163,7 @@ def generate(
         raise forerun.ConfigError("--show-drafts colours text; drop it, as the JSON has each token's 'drafted_by'")
 
     with _start(config, settings) as engine:
-        engine.add_request("0", by_ids or _text_prompt(engine, text, raw), params)
+        params = _add_request(engine, by_ids or _text_prompt(engine, text, raw), values)
         printer = _Printer(as_ids, Painter(None if as_ids else engine.tokenizer, params) if show_drafts else None)
         result, timing = _run(engine, None if as_json else printer)
 

@@ -1,18 +1,21 @@
 """`forerun tune`."""
 
 import os
+import stat
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from forerun.core.config.files import SUFFIXES, read_config, write_config
+from forerun.core.config.files import SUFFIXES, write_config
+from forerun.core.config.from_vllm import from_vllm
+from forerun.core.config.server_options import ServerOptions
 from forerun.core.config.settings import Settings
-from forerun.core.config.spelling import fold
+from forerun.core.config.spelling import fold_keys
 from forerun.core.errors import ConfigError, ForerunError
 from forerun.frontends.bench import display
 from forerun.frontends.bench.backends import ForerunBackend
@@ -50,6 +53,21 @@ def _scores(trials: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         for rows in by_engine
         if all(row["lossless"] for row in rows)
     }
+
+
+def _write(out: Path, settings: Settings, flags: Collection[str], fastest: dict[str, Any]) -> None:
+    """Write what the flags and the config file set. Variables belong to this machine, so only their model is kept."""
+    source = settings._file
+    table = from_vllm(fold_keys(source.table, "the settings"))[0] if source else {}
+    kept = settings.model_dump(mode="json", include={"model", *flags, *table}, exclude_none=True)
+    kept |= {key: _lasting(kept[key]) for key in ("model", "tokenizer") if key in kept}
+    # The new file must serve as the old one did, so it takes that one's secrets, and with them its permissions.
+    kept |= {key: value for key, value in table.items() if key in (*ServerOptions.model_fields, "hf_token")}
+    if source and kept.keys() & {"api_key", "hf_token"}:
+        mode = source.path.expanduser().stat().st_mode
+        out.touch()
+        out.chmod(mode | stat.S_IWUSR)
+    write_config(out, kept | {"speculative_config": fastest})
 
 
 @bench_flags.settings_flags
@@ -100,9 +118,5 @@ def tune(
 
     display.print_tables(trials)
     best, speedup = max(_scores(trials).items(), key=lambda pair: pair[1])
-    # Environment variables belong to this machine, so only the model is taken from them.
-    named = {"model", *given(flags, Settings), *map(fold, read_config(config).table if config else ())}
-    kept = settings.model_dump(mode="json", include=named, exclude_none=True)
-    kept |= {key: _lasting(kept[key]) for key in ("model", "tokenizer") if key in kept}
-    write_config(out, kept | {"speculative_config": configs[best]})
+    _write(out, settings, given(flags, Settings), configs[best])
     print(f"Fastest: {best}, at {speedup:.2f} times plain decoding overall. Use it with --config {out}")

@@ -1,16 +1,18 @@
-"""The checks that every request passes before its body is parsed."""
+"""The checks that every request passes before its body is parsed, and the answer to an unexpected error."""
 
 import asyncio
+import os
 import secrets
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from forerun.frontends.server.logs import log_failure, route_of
 from forerun.frontends.server.options import ServerOptions
 from forerun.frontends.server.wire import Refusal, error_response
 
 _SILENT_SECONDS = 30
-_OPEN = ("/health", "/metrics")  # the routes that need no key
+_OPEN = ("/health", "/ping", "/version", "/metrics")  # the routes that need no key
 
 
 class Guard:
@@ -23,9 +25,10 @@ class Guard:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         headers = Headers(scope=scope)
-        if self.options.api_key and scope["path"] not in _OPEN:
+        if self.options.api_key and route_of(scope) not in _OPEN:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            right = secrets.compare_digest(key.strip().encode("latin-1"), self.options.api_key.encode())
+            sent = key.encode("latin-1").strip()
+            right = sum(secrets.compare_digest(sent, os.fsencode(one)) for one in self.options.api_key)
             if scheme.lower() != "bearer" or not right:
                 message = "the API key is missing or wrong; send it as a bearer token"
                 return await error_response(Refusal(401, message, code="invalid_api_key"))(scope, receive, send)
@@ -49,3 +52,28 @@ class Guard:
             return message
 
         return await self.app(scope, counted, send)
+
+
+class Rescue:
+    """Middleware that logs an unexpected error under the request's id, and answers it with a 500 in OpenAI's shape."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        begun = False
+
+        async def noting(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        try:
+            return await self.app(scope, receive, noting)
+        except Exception as error:
+            log_failure(scope, error)
+            if not begun:  # otherwise the connection is cut, which tells the client
+                message = f"the server has failed; its log has the cause, under {scope['state']['request_id']}"
+                await error_response(Refusal(500, message))(scope, receive, send)

@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from forerun.frontends.server import wire
 from forerun.frontends.server.bodies import ChatBody, CompletionBody, DetokenizeBody, HeadBody, TokenizeBody
+from forerun.frontends.server.bodies.defaults import with_defaults
 from forerun.frontends.server.bodies.parsing import NOT_JSON, parse
 from forerun.frontends.server.service import Arrival, Service
 
@@ -37,7 +38,8 @@ class _PostRoute(APIRoute):
         async def handle(request: Request) -> Response:
             request.state.arrived = time.monotonic()
             with request.app.state.service.metrics.counting_failures():
-                return await self.endpoint(await asyncio.to_thread(parse, kind, await _read(request)), request)
+                body = await asyncio.to_thread(parse, kind, await _read(request))
+                return await self.endpoint(with_defaults(body, request.app.state.service.options), request)
 
         return handle
 

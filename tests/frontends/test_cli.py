@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from forerun import LLM, SamplingParams
-from support import build, byte_tokenizer, greedy, run, save
+from support import baseline, build, byte_tokenizer, greedy, run, save
 
 
 def test_generate_prints_the_chat_reply_and_then_the_speed_on_standard_error(cli, text_model):
@@ -70,6 +70,20 @@ def test_show_drafts_marks_the_drafted_tokens_and_changes_no_text(cli, text_mode
     monkeypatch.setenv("NO_COLOR", "1")
     expected = "70 70 [suffix|70] 70 [suffix|70] 70" if "--ids" in more else "gg[suffix|g]g[suffix|g]g"
     assert cli(*flags, "--show-drafts")[1].splitlines()[0] == expected
+
+
+def test_generate_takes_the_models_defaults_for_flags_that_are_not_given(cli, tmp_path):
+    model = build()
+    save(tmp_path, model)
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "max_new_tokens": 9}')
+
+    def tokens(*flags):
+        command = ["generate", "--model", tmp_path, "--seed", 0, "--ignore-eos", "--no-warm-up", "--ids", "5 9"]
+        return [int(word) for word in cli(*command, *flags)[1].split()]
+
+    expected = baseline(model, [5, 9], 9)[0]
+    assert tokens() == expected != tokens("--top-k", 50) and tokens("--max-model-len", 6) == expected[:4]
+    assert tokens("--generation-config", "vllm", "--max-tokens", 9) != expected
 
 
 def test_synthetic_text_is_flagged(cli, text_model):
