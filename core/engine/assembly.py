@@ -21,6 +21,7 @@ from forerun.core.device.graphs import CudaGraphRunner
 from forerun.core.engine.core import EngineCore
 from forerun.core.engine.observing import Observers
 from forerun.core.engine.replacing import HeadReplacer
+from forerun.core.engine.summary import log_summary
 from forerun.core.engine.trace import Trace
 from forerun.core.engine.warm_up_writer import write_samples
 from forerun.core.loader.hub import HubAccess
@@ -145,8 +146,8 @@ class _Builder:
         token_bytes = sum(bytes_per_token(kv, kernels) for kv in layers)
         lookahead = max((one.needs.lookahead for one in proposers), default=0)
         tokens, context = size_cache(settings, device, self.used, demand, model.max_context, lookahead, token_bytes)
-        sized = device.type != "cpu" or settings.kv_cache_tokens or settings.gpu_memory_utilization
-        keep = None if sized else pages_for(_KEPT_BYTES // token_bytes)
+        sized = settings.kv_cache_tokens or settings.kv_cache_memory_bytes or settings.gpu_memory_utilization
+        keep = None if sized or device.type != "cpu" else pages_for(_KEPT_BYTES // token_bytes)
         blocks = BlockTable(pages_for(tokens), demand.requests, context + lookahead, device, keep)
 
         shape = (demand.requests if demand.sampled else 0, demand.nodes, model.vocab_size)
@@ -206,4 +207,6 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
         learners = {one.name: one.proposer for one in plugins.proposers if one.needs.warm_up}
         if learners and settings.warm_up:
             warm_up.teach(learners, target, settings.cache_dir, builder.write_warm_up)
-        return builder.build(cleanup)
+        core = builder.build(cleanup)
+        log_summary(settings, target, plugins, core)
+        return core

@@ -7,7 +7,7 @@ import torch
 from forerun.core.attention.kv_cache import pages_for
 from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
-from forerun.core.errors import ModelError, logger
+from forerun.core.errors import ModelError, logger, setting_error
 from forerun.kernels.interface import BLOCK
 
 _GPU_SHARE = 0.9  # of all its memory
@@ -68,6 +68,11 @@ def size_cache(
     if given := settings.kv_cache_tokens:
         require(given, f"a KV cache of {given} tokens", "kv_cache_tokens")
         return given, context
+    if size := settings.kv_cache_memory_bytes:
+        if not (given := size // token_bytes // BLOCK * BLOCK):
+            raise setting_error("kv_cache_memory_bytes", f"one page takes {token_bytes * BLOCK} bytes; raise it")
+        require(given, f"a KV cache of {given} tokens", "kv_cache_memory_bytes")
+        return given, settings.max_model_len or min(context, given)
     affordable = int(room * (_CPU_SHARE if share is None else 1)) // token_bytes // BLOCK * BLOCK
     if settings.max_model_len or affordable < BLOCK:
         require(context, f"the KV cache for a context of {context} tokens", "max_model_len")

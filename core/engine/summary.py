@@ -1,0 +1,38 @@
+"""Logs what an engine has settled on, where the settings left it the choice."""
+
+import torch
+
+from forerun.core.config.settings import Settings
+from forerun.core.engine.core import EngineCore
+from forerun.core.errors import logger
+from forerun.core.loader.checkpoint import weight_dtype
+from forerun.core.registry.plugin_set import PluginSet, Target
+
+
+def log_summary(settings: Settings, target: Target, plugins: PluginSet, core: EngineCore) -> None:
+    inputs = core.input_processor
+    model, device = target.model, target.kernels.device
+    dtype = str(weight_dtype(settings.dtype, target.checkpoint.stored_dtype)).removeprefix("torch.")
+    place = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device
+    logger.info("Model: %s, in %s, on %s with %d threads", model.name, dtype, place, torch.get_num_threads())
+    logger.info(
+        "Context: %d tokens; KV cache: %d tokens (%.2f GB); at most %d completions at once; prefix caching: %s",
+        inputs.max_model_len,
+        inputs.kv_cache_tokens,
+        inputs.kv_cache_tokens * core.kv_bytes_per_token / 1e9,
+        settings.max_num_seqs,
+        "on" if settings.enable_prefix_caching else "off",
+    )
+    if plugins.proposers:
+        logger.info(
+            "Speculation: %s; draft size: %s; %s (%s); shared history: %s",
+            ", ".join(one.method.label for one in plugins.proposers),
+            plugins.fixed_nodes or "set by the budget",
+            plugins.acceptor_name,
+            "lossless" if plugins.acceptor.lossless else "lossy",
+            "on" if settings.share_history else "off",
+        )
+    else:
+        logger.info("Speculation: none")
+    defaults = ", ".join(f"{name}={value}" for name, value in model.sampling_defaults.items())
+    logger.info("Sampling defaults from the model or its overrides: %s", defaults or "none")
