@@ -10,7 +10,7 @@ from forerun.core.errors import ConfigError, KeyPath
 
 MOST_DEPTH = 32  # of tables and lists within one another
 TOO_DEEP = f"this is nested over {MOST_DEPTH} deep; flatten it"
-_JSON_TOKEN = re.compile(r'("(?:[^"\\\n]|\\.)*")(\s*:)?|[{}\[\],]')
+_JSON_TOKEN = re.compile(r'("(?:[^"\\\n]++|\\.)*+"?)(\s*:)?|[{}\[\],]')
 _SPACE = re.compile(r"\s*")
 
 
@@ -100,3 +100,20 @@ def parse_json_file(text: str, source: str, first_line: int = 1) -> Any:
         raise refuse(1, f"{error}; drop either") from None
     except (ValueError, RecursionError) as error:
         raise refuse(1, f"this is not valid JSON ({error}); correct it") from None
+
+
+def json_values(text: str, source: str, by_line: bool) -> Iterator[tuple[int, Any]]:
+    """Yield each JSON value in a file, with its line. With `by_line`, each is expected to fill one line."""
+    decoder = json.JSONDecoder(object_pairs_hook=_unique)
+    line, counted, end = 1, 0, 0  # the line number at offset `counted`
+    while (start := next(_SPACE.finditer(text, end)).end()) < len(text):
+        line += text.count("\n", counted, start)
+        counted = start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            first = text[start:].partition("\n")[0]
+            spread = not by_line or first.strip() in ("[", "{")
+            parse_json_file(text[start:] if spread else first, source, line)  # it words the fault
+            raise
+        yield line, value

@@ -51,7 +51,7 @@ def test_every_form_of_prompt_file_gives_the_same_prompts(tmp_path, name, conten
     [
         (b'{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3: this is not valid JSON"),
         (b'{"prompt": "a", "prompt": "b"}', "appears twice"),
-        (b'{"question": "a"}', "line 1: a prompt has exactly one of"),
+        (b'{"title": "a"}', "line 1: found no prompt"),
         (b'{"messages": [{"content": "a"}]}', "a role and a content"),
         (b'"a"\n"caf\xe9"', "line 2: this is not utf-8"),
         (b'{"messages": [{"role": "user", "content": null}]}', "a role and a content"),
