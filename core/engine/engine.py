@@ -151,6 +151,7 @@ class Engine:
             going = not completion.finish_reason
             if going:
                 finish(completion, reason)
+            completion.note_progress()
             if going or completion.slot != NO_SLOT:
                 self._core.scheduler.remove(completion)
         if request.error:

@@ -12,7 +12,7 @@ from forerun.core.api.randomness import completion_seed
 from forerun.core.errors import ContextLengthError, RequestError, unknown
 from forerun.core.logits.compiler import RuleCompiler
 from forerun.core.models.loaded import LoadedModel
-from forerun.core.scheduler.request import Completion, Request
+from forerun.core.scheduler.request import Completion, Progress, Request
 from forerun.core.scheduler.text import OutputText
 from forerun.kernels.interface import Kernels
 
@@ -78,6 +78,7 @@ class InputProcessor:
             stop_ids=frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.model.eos_ids),
             lossless=self.lossless or not params.speculation,
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
+            progress=[Progress()] * params.n,
             cache_salt=fields.get("cache_salt"),
         )
         processors = self.rules.compile(params, ids, request.stop_ids)

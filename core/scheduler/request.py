@@ -1,6 +1,7 @@
 """A request and its completions, while they run."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,6 +14,16 @@ from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.text import OutputText
 
 NO_SLOT = -1
+
+
+class Progress(NamedTuple):
+    """How far a completion has come."""
+
+    generated: int = 0
+    pieces: int = 0  # of its text
+    cumulative_logprob: float = 0.0
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
 
 
 @dataclass(eq=False)
@@ -29,6 +40,7 @@ class Request:
     lossless: bool
     prompt_logprobs: list[TokenLogprobs | None] | None
     completions: list["Completion"] = field(default_factory=list)
+    progress: list[Progress] = field(default_factory=list)  # of each completion, as of the last step
     counters: SpecDecodeCounters = field(default_factory=SpecDecodeCounters)
     error: str | None = None
     error_is_own: bool = False
@@ -96,6 +108,11 @@ class Completion:
         """Whether it has prompt logprobs still to compute for its request."""
         scored = self.request.prompt_logprobs
         return scored is not None and self.choice == 0 and len(scored) < self.request.prompt_length
+
+    def note_progress(self) -> None:
+        ending = (self.finish_reason, self.stop_reason)
+        progress = Progress(self.generated, len(self.text.pieces), self.cumulative_logprob, *ending)
+        self.request.progress[self.choice] = progress
 
     def admission(self, with_embeds: bool) -> Admission:
         """Describe the completion to a proposer, with copies of whatever the proposer could change."""

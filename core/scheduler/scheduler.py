@@ -82,6 +82,7 @@ class Scheduler(Roster):
         now = time.monotonic()
         for chunk in chunks:
             self._count(chunk, now)
+            chunk.completion.note_progress()
         if self.prefix_cache:
             for chunk in chunks:
                 self.prefix_cache.offer(chunk.completion)

@@ -1,22 +1,12 @@
 """Turns a request's state into results, in a time that does not grow with its prompt or its replies."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from forerun.core.api.deferred import Deferred
-from forerun.core.api.outputs import CompletionOutput, FinishReason, RequestOutput, RequestStateStats
+from forerun.core.api.outputs import CompletionOutput, RequestOutput, RequestStateStats
 from forerun.core.api.params import RequestOutputKind
-from forerun.core.scheduler.request import Completion, Request
-
-
-class _Progress(NamedTuple):
-    """How far one completion had come."""
-
-    generated: int = 0
-    pieces: int = 0
-    cumulative_logprob: float = 0.0
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None
+from forerun.core.scheduler.request import Completion, Progress, Request
 
 
 class Snapshot:
@@ -26,10 +16,7 @@ class Snapshot:
         self.request = request
         self.finished = request.finished
         self._completions = request.completions.copy()
-        self._progress = [
-            _Progress(one.generated, len(one.text.pieces), one.cumulative_logprob, one.finish_reason, one.stop_reason)
-            for one in request.completions
-        ]
+        self._progress = request.progress.copy()
         self._scored = len(request.prompt_logprobs or ())
         self._speculation = request.counters.snapshot(request.lossless)
         self._error = request.error
@@ -46,15 +33,19 @@ class Snapshot:
         """Return everything so far or, if the request asks for deltas, what is new since `last_read`."""
         request = self.request
         since = last_read if request.params.output_kind is RequestOutputKind.DELTA else None
-        before = since._progress if since else [_Progress()] * len(self._progress)
+        before = since._progress if since else [Progress()] * len(self._progress)
         scored = since._scored if since else 0
         ids, scores = request.prompt_ids, request.prompt_logprobs
+
+        def outputs(completions: list[Completion]) -> list[CompletionOutput]:
+            return list(map(self._output, completions, before, self._progress))
+
         return RequestOutput(
             request_id=request.id,
             prompt=request.prompt,
             prompt_token_ids=ids and self._slice(ids, 0, len(ids)),
             prompt_logprobs=self._slice(scores, scored, self._scored) if scores and scored < self._scored else None,
-            outputs=list(map(self._output, self._completions, before, self._progress)),
+            outputs=self._slice(self._completions, 0, len(self._completions), outputs),
             speculation=self._speculation,
             finished=self.finished,
             error=self._error,
@@ -63,7 +54,7 @@ class Snapshot:
             metrics=self._metrics,
         )
 
-    def _output(self, completion: Completion, before: _Progress, now: _Progress) -> CompletionOutput:
+    def _output(self, completion: Completion, before: Progress, now: Progress) -> CompletionOutput:
         scored = self.request.params.logprobs is not None
         prompt = self.request.prompt_length
         return CompletionOutput(
