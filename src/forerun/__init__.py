@@ -2,9 +2,14 @@
 
 import ast
 import importlib
+import os
 import pkgutil
 import sys
 from typing import Any
+
+# In a checkout without symlinks, as on Windows, each link is a small file, and the top folders are found at the root.
+if os.path.isfile(os.path.join(__path__[0], "core")):
+    __path__.append(os.path.dirname(os.path.dirname(__path__[0])))
 
 # Each name is imported on first use, so that `forerun --help` does not wait for torch.
 _STUB = ast.parse(pkgutil.get_data(__name__, "__init__.pyi") or b"")

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 from collections import Counter
 
 import pytest
@@ -17,7 +18,9 @@ from forerun.core.registry.registry import Registry
 from support import ROOT, read_trace
 
 EXAMPLES = sorted(path.parent.name for path in ROOT.glob("examples/*/pyproject.toml"))
-FOLDERS = sorted(link.name for link in (ROOT / "src/forerun").iterdir() if link.is_symlink())
+FOLDERS = sorted(
+    link.name for link in (ROOT / "src/forerun").iterdir() if (ROOT / link.name).is_dir() and link.name.isalpha()
+)
 
 
 def sources(folder):
@@ -80,13 +83,36 @@ def shell(*command, **options):
     return done
 
 
+def checkout(folder):
+    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    return shutil.copytree(ROOT, folder, symlinks=True, ignore=ignore)
+
+
+def test_a_checkout_without_symlinks_builds_the_whole_package_and_installs_as_editable(tmp_path):
+    source = checkout(tmp_path / "source")
+    for name in FOLDERS:  # as git writes a link where it cannot make one
+        (link := source / "src/forerun" / name).unlink()
+        link.write_text(f"../../{name}")
+    script = "import setuptools.build_meta as build; build.build_wheel('../whole'); build.build_editable('../editable')"
+    shell(sys.executable, "-c", script, cwd=source)
+    whole, editable = (zipfile.ZipFile(*tmp_path.glob(f"{kind}/*.whl")) for kind in ("whole", "editable"))
+    wanted = {f"forerun/{path.relative_to(ROOT).as_posix()}" for folder in FOLDERS for path in sources(folder)}
+    assert len(wanted) > 100 and wanted <= set(whole.namelist())
+    editable.extractall(tmp_path / "site")
+    names = ("core.errors", "kernels.interface", "plugins.ngram")
+    script = "import site, importlib.util as find; site.addsitedir('site')"
+    script += f"\nfor name in {names}: print(find.find_spec('forerun.' + name).origin)"
+    found = shell(sys.executable, "-I", "-S", "-c", script, cwd=tmp_path).stdout.splitlines()
+    assert found == [
+        str(source / name) for name in ("core/errors.py", "kernels/interface.py", "plugins/ngram/__init__.py")
+    ]
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """A folder with forerun installed from a wheel, itself built from an sdist, and the example packages."""
     work = tmp_path_factory.mktemp("install")
-    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
-    shutil.copytree(ROOT, work / "source", symlinks=True, ignore=ignore)
-    shell(sys.executable, "-m", "build", "--no-isolation", "--outdir", work / "dist", work / "source")
+    shell(sys.executable, "-m", "build", "--no-isolation", "--outdir", work / "dist", checkout(work / "source"))
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", work / "site"]
     shell(*pip, *(work / "dist").glob("*.whl"), *(work / "source/examples" / name for name in EXAMPLES))
     return work / "site"
