@@ -175,6 +175,12 @@ class Checkpoint:
         """Hash the config and samples from all over the weights, so that even a fine-tune gives another hash."""
         return self._source.fingerprint() + (repr(self.overrides) if self.overrides else "")
 
+    @property
+    def folder(self) -> Path:
+        """Where the files of a checkpoint on disk are."""
+        assert isinstance(self._source, _OnDisk)
+        return self._source.folder
+
     def tensors(self, at_once: bool = False) -> TensorReaders:
         """Return a reader for each tensor. Copy what it gives, which may be a mapped file or the user's own weights."""
         return self._source.tensors(mapped=True, at_once=at_once)

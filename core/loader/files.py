@@ -77,7 +77,8 @@ class Files:
                 pass
             except Exception as error:
                 if not (isinstance(error, LocalEntryNotFoundError) and cached(marker)):  # or it is known to be absent
-                    raise ModelError(f"{problem}: {way_out(error, self.name)}") from error
+                    advice = way_out(error, self.name, RETRY.replace("check", "check the name,"))
+                    raise ModelError(f"{problem}: {advice}") from error
         raise ModelError(f"{self.name!r} has no {markers[0]} on the Hub; choose a repository in transformers' format")
 
     @contextmanager

@@ -62,7 +62,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def way_out(error: Exception, repository: str) -> str:
+def way_out(error: Exception, repository: str, retry: str = RETRY) -> str:
     """Word a failed download. The client's own text is left out, as it advises on options that users cannot set."""
     causes = list(_causes(error))
     for kind, advice in _REFUSALS.items():
@@ -73,9 +73,9 @@ def way_out(error: Exception, repository: str) -> str:
             status = cause.response.status_code
             by_status = {
                 401: f"the token is not valid; {_LOG_IN}",
-                403: f"{RETRY}; if it is private or gated, {_LOG_IN}",
+                403: f"{retry}; if it is private or gated, {_LOG_IN}",
             }
-            return f"{by_status.get(status, RETRY)} (the Hub answered {status})"
+            return f"{by_status.get(status, retry)} (the Hub answered {status})"
         if isinstance(cause, OSError) and cause.strerror:
-            return f"{RETRY} ({cause.strerror})"
-    return RETRY
+            return f"{retry} ({cause.strerror})"
+    return retry

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from forerun.core.errors import ModelError, describe
+from forerun.core.errors import ModelError, describe, logger
 from forerun.core.loader.files import Files
+from forerun.core.loader.hub import DownloadError
 
 _OTHER_VOCABULARY_FILES = (
     "tokenizer.model",
@@ -26,11 +27,20 @@ def _needs_no_vocabulary(settings: dict[str, Any]) -> bool:
     return getattr(kind, "vocab_files_names", None) == {}
 
 
+def _fetch_if_possible(files: Files, *filenames: str) -> bool:
+    """Fetch files that most tokenizers can do without, and that a cache may therefore lack."""
+    try:
+        return bool(files.fetch(*filenames))
+    except DownloadError as error:
+        logger.warning("the tokenizer may differ from the published one: %s", error)
+        return False
+
+
 def _model_config(files: Files) -> Any:
     """transformers chooses a tokenizer's class by the model's type too, and for a few models by their Hub name."""
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-    table = files.read_json("config.json") or {}
+    table = files.config_json() if _fetch_if_possible(files, "config.json") else {}
     config = files.transformers_config() if table.get("model_type") in CONFIG_MAPPING else PreTrainedConfig()
     config.name_or_path = files.name
     return config
@@ -52,9 +62,8 @@ def load_tokenizer(files: Files) -> Any:
     settings = files.read_json("tokenizer_config.json") or {}
     if not (has_vocabulary or _needs_no_vocabulary(settings)):
         return None  # transformers would make up an empty tokenizer from the config
-    files.fetch(
-        "chat_template.jinja", *(name for name in files.names() if name.startswith("additional_chat_templates/"))
-    )
+    files.fetch("chat_template.jinja")
+    _fetch_if_possible(files, *(name for name in files.names() if name.startswith("additional_chat_templates/")))
     if "added_tokens_decoder" not in settings:
         files.fetch("special_tokens_map.json", "added_tokens.json")  # transformers reads these only then
     config = _model_config(files)

@@ -1,5 +1,6 @@
 """Backends for other engines: transformers, llama-cpp-python and OpenAI-compatible servers."""
 
+import copy
 import json
 import re
 import sys
@@ -27,14 +28,15 @@ class TransformersBackend(Backend):
     name = "transformers"
     batches = False
 
-    def __init__(self, target: Any, revision: str | None, dtype: str) -> None:
+    def __init__(self, target: Any, dtype: str) -> None:
         from transformers import AutoModelForCausalLM
 
         if target.checkpoint.dummy:
             raise ConfigError("--transformers needs real weights; drop it, or --load-format")
         self._tokenizer = target.model.tokenizer.wrapped
         self._stops = sorted(target.model.eos_ids)
-        model = AutoModelForCausalLM.from_pretrained(target.checkpoint.name, revision=revision, dtype=dtype)
+        config = copy.deepcopy(target.checkpoint.config)  # with any hf_overrides
+        model = AutoModelForCausalLM.from_pretrained(target.checkpoint.folder, config=config, dtype=dtype)
         self._model = model.to(target.kernels.device)
 
     def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:

@@ -75,7 +75,7 @@ def bench(
         server.tokenizer = target.model.tokenizer
     backends: list[Backend] = [ForerunBackend(name, target, settings, table) for name, table in configs.items()]
     backends += [peers.LlamaCppBackend(options, target) for options in gguf]
-    backends += [peers.TransformersBackend(target, settings.revision, settings.dtype)] if transformers else []
+    backends += [peers.TransformersBackend(target, settings.dtype)] if transformers else []
     with ExitStack() as cleanup:
         for backend in backends:
             cleanup.callback(backend.close)
