@@ -12,7 +12,7 @@ from forerun.frontends.server.bodies import ChatBody, CompletionBody
 from forerun.frontends.server.reply_size import ReplySize
 from forerun.frontends.server.vocabulary import TextOffsets, Vocabulary
 
-Json: TypeAlias = dict[str, Any]  # a row of logprobs stands in it as a function, which `wire` calls when it gets there
+Json: TypeAlias = dict[str, Any]  # logprobs stand in it as functions, which `wire.encode` calls when it gets there
 _LEAST = -9999.0  # JSON has no minus infinity
 
 
@@ -233,5 +233,5 @@ class CompletionReply(Reply):
         piece: Json = {"text": text, "logprobs": None}
         if self._body.logprobs is not None:
             choice.offsets.add_text(text)
-            piece["logprobs"] = self._logprobs(tokens, rows, choice.offsets)
+            piece["logprobs"] = partial(self._logprobs, tokens, rows, choice.offsets)
         return piece if choice.begun else piece | self._prompt_fields(first)

@@ -112,6 +112,7 @@ def test_all_that_the_official_clients_types_allow_gets_a_reply_unless_it_needs_
     assert replies > 30
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client warns about its own parsed message
 def test_a_reply_can_be_sent_back_in_every_form_that_the_client_gives_it(app):
     class Answer(BaseModel):
         yes: bool
@@ -122,7 +123,7 @@ def test_a_reply_can_be_sent_back_in_every_form_that_the_client_gives_it(app):
     with completions.stream(model="m", messages=HI, extra_body={"guided_choice": ["so"]}) as stream:
         streamed = stream.get_final_completion().choices[0].message
     refusals = [{"content": None, "refusal": "no"}, {"content": [{"type": "refusal", "refusal": "no"}]}]
-    turns = [(form, one.content) for one in (plain, parsed, streamed) for form in (one, one.model_dump(warnings=False))]
+    turns = [(form, one.content) for one in (plain, parsed, streamed) for form in (one, one.model_dump())]
     turns += [({"role": "assistant", **form}, "no") for form in refusals] + [
         ({"role": "assistant", "content": None}, "")
     ]
@@ -196,7 +197,8 @@ def test_vllms_reply_options_shape_the_reply(app, tokenizer):
     pieces = [chunk["choices"][0] for chunk in app.reply(TEXT | options | {"stream": True, "stream_interval": 5})]
     assert [token for piece in pieces for token in piece["token_ids"]] == choice["token_ids"]
     assert all(len(piece["token_ids"]) >= 5 and "prompt_token_ids" not in piece for piece in pieces[1:-1])
-    assert app.reply(CHAT | {"max_completion_tokens": 2, "ignore_eos": True})["usage"]["completion_tokens"] == 2
+    for body in (CHAT, {"prompt": "hi"}):
+        assert app.reply(body | {"max_completion_tokens": 2, "ignore_eos": True})["usage"]["completion_tokens"] == 2
 
 
 def test_a_models_defaults_fill_each_field_that_is_left_out_or_null(app, app_of, app_model, tmp_path):

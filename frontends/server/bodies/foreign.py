@@ -95,7 +95,8 @@ _HARMLESS = (
 )
 
 REQUEST = Foreign(
-    synonyms={"n_cmpl": "n", "n_predict": "max_tokens", "repeat_penalty": "repetition_penalty"},
+    synonyms={"n_cmpl": "n", "repeat_penalty": "repetition_penalty"}
+    | dict.fromkeys(("n_predict", "max_completion_tokens"), "max_tokens"),
     harmless=frozenset(_HARMLESS),
     unsupported=_OPENAI_UNSUPPORTED | _VLLM_UNSUPPORTED | _LLAMA_UNSUPPORTED,
 )

@@ -37,17 +37,18 @@ def _prompt_shape(value: Any) -> str:
     return "<texts>" if not value or isinstance(value[0], str) else "<batch>" if isinstance(value[0], list) else "<ids>"
 
 
+_BATCH = Field(max_length=_MOST_CHOICES)
 _Number: TypeAlias = Annotated[float, Field(strict=True)]
 _Bias: TypeAlias = Annotated[_Number, Field(ge=-100, le=100), WrapValidator(_false_bans)]
 _Phrase: TypeAlias = Annotated[str, Field(max_length=256)]
 _CountOrAll: TypeAlias = Annotated[StrictInt, Field(ge=-1)]
 _Stops: TypeAlias = Annotated[_Phrase, AS_ONE] | Annotated[Items[_Phrase], Field(max_length=16), AS_LIST]
-_Embeds: TypeAlias = Annotated[str, AS_ONE] | Annotated[Items[str], AS_LIST]
+_Embeds: TypeAlias = Annotated[str, AS_ONE] | Annotated[Items[str], _BATCH, AS_LIST]
 _Prompts: TypeAlias = (
     Annotated[str, Tag("<text>")]
-    | Annotated[Items[str], Tag("<texts>")]
+    | Annotated[Items[str], _BATCH, Tag("<texts>")]
     | Annotated[Items[Count], Tag("<ids>")]
-    | Annotated[Items[Items[Count]], Tag("<batch>")]
+    | Annotated[Items[Items[Count]], _BATCH, Tag("<batch>")]
 )
 
 

@@ -23,7 +23,7 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 # transformers would read these as its own arguments, and not pass them to the template.
 _NOT_FOR_TEMPLATES = {"chat_template", "tools", "documents", "tokenize", "tokenizer_kwargs", "padding", "truncation"}
 _NOT_FOR_TEMPLATES |= {"max_length", "return_dict", "return_tensors", "return_assistant_tokens_mask"}
-_NOT_FOR_TEMPLATES |= {"sanitize_control_tokens"}
+_NOT_FOR_TEMPLATES |= {"sanitize_control_tokens", "self", "conversation", "conversations", "messages"}
 
 
 class _TextPart(Table):

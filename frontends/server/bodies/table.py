@@ -59,7 +59,7 @@ class Table(BaseModel):
         known = {declared.alias or name for name, declared in cls.model_fields.items()}
         own: dict[str, Any] = {}
         for key, value in (table := cls._respelt(table)).items():
-            name = cls.foreign.synonyms.get(key, key)
+            name = key if key in known else cls.foreign.synonyms.get(key, key)
             if value is None:
                 continue
             if name in known:
