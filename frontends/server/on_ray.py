@@ -1,6 +1,7 @@
 """The same routes under Ray Serve, with one engine in each replica. Ray does all routing and recovery."""
 
 import asyncio
+import logging
 import os
 import re
 import signal
@@ -83,6 +84,7 @@ def start_failure(report: str) -> ConfigError:
         return ConfigError(
             f"the application {taken[2]} already serves {taken[1]}; stop it, or give another --root-path"
         )
+    report = re.sub(r"\x1b\[\d*m", "", report)
     ours = re.findall(r"(?m)^forerun\.core\.errors\.\w+: (.*)", report)
     others = re.findall(r"(?m)^[\w.]+(?:Error|Exception): .{0,200}", report)
     cause = ours[-1] if ours else f"{others[-1] if others else 'no cause is given'}; try without --ray-replicas"
@@ -124,10 +126,20 @@ def _deploy(ray: Any, serve: Any, settings: Settings, options: ServerOptions, cl
         ray_actor_options=resources,
         logging_config=_QUIET,
     )
-    log.info("Ray application %s: %s replicas of %g CPUs and %g GPUs", name, options.ray_replicas, *resources.values())
+    log.info(
+        "Ray application: %s; replicas: %s, each with CPUs: %g, GPUs: %g",
+        name,
+        options.ray_replicas,
+        *resources.values(),
+    )
     cleanup.callback(serve.delete, name)
     application = deployment.bind(settings, options, resources["num_cpus"])
-    serve.run(application, name=name, route_prefix=options.root_path or "/")
+    try:
+        serve.run(application, name=name, route_prefix=options.root_path or "/")
+    except RuntimeError as error:  # the cause is in the deployment's status
+        status = serve.status().applications.get(name)
+        causes = [one.message for one in status.deployments.values()] if status else []
+        raise RuntimeError("\n".join([str(error), *causes])) from None
     announce(model, url_of(host, port), options)
 
 
@@ -142,11 +154,15 @@ def serve_on_ray(settings: Settings, options: ServerOptions) -> None:
         from ray import serve
     except ImportError:
         raise ConfigError("--ray-replicas needs Ray; install it with: pip install 'forerun[ray]'") from None
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     local: dict[str, Any] = {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
     try:
         ray.init(**{"address": options.ray_address} if options.ray_address else local, logging_level="ERROR")
-    except (ConnectionError, ValueError):
-        raise ConfigError(f"no Ray cluster answers at {options.ray_address!r}; check --ray-address") from None
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        log.debug("Ray's report: %s", error)
+        problem = f"cannot join a Ray cluster at {options.ray_address!r}; check --ray-address and the cluster's token"
+        problem = problem if options.ray_address else "cannot start Ray here"
+        raise ConfigError(f"{problem}; --log-level debug shows Ray's report") from None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as cleanup:
         cleanup.callback(ray.shutdown)
