@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError
 
+from forerun.core.config.from_vllm import from_vllm
 from forerun.core.config.settings import Settings
 from forerun.core.errors import ConfigError, Whole, explain
 from forerun.training.store.manifest import FeatureDtype
@@ -78,6 +79,7 @@ class TrainOptions(_Options):
 
 def split(kind: type[_Chosen], keywords: Mapping[str, Any]) -> tuple[_Chosen, dict[str, Any]]:
     """Split keywords into a command's options and the engine's settings. An option that is None counts as not given."""
+    keywords, _ = from_vllm(keywords)
     settings = {name: value for name, value in keywords.items() if name in Settings.model_fields}
     own = {name: value for name, value in keywords.items() if name not in settings and value is not None}
     try:
