@@ -100,6 +100,7 @@ class Settings(BaseSettings):
     )
 
     _file: ConfigFile | None = None
+    _in_file: dict[str, Any] = PrivateAttr({})  # its values under our own names, the server's included
     _overruled: set[KeyPath] = PrivateAttr(set())  # the keys that the environment or the arguments have set
     _as_loaded: dict[KeyPath, Any] = PrivateAttr({})  # a copy may have other entries, which are not the file's
 
@@ -148,14 +149,15 @@ class Settings(BaseSettings):
         return (init_settings,)
 
 
-def settings_from(sources: Sources) -> Settings:
+def settings_from(sources: Sources, naming: str = "with --model") -> Settings:
     if "model" not in sources.values:
         place = f"config file {sources.file.path} sets no model" if sources.file else "no model is set"
-        raise ConfigError(f"{place}; give one with --model, {PREFIX}MODEL or `model` in a config file")
+        raise ConfigError(f"{place}; give one {naming}, in {PREFIX}MODEL or as `model` in a config file")
     loaded = sources.build(Settings)
     if loaded.kv_cache_tokens and loaded.kv_cache_memory_bytes:
         raise ConfigError("both kv_cache_tokens and kv_cache_memory_bytes are set; drop one")
     loaded._file = sources.file
+    loaded._in_file = sources.in_file
     loaded._overruled = sources.overruled
     loaded._as_loaded = loaded._table_entries()
     return loaded

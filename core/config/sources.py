@@ -61,6 +61,7 @@ class Sources:
         if self.file:
             with self.file.blamed():
                 self._overlay(self.file.table, "the file")
+        self.in_file = dict(self.values)
         # The keys that the environment or the arguments have set.
         self.overruled = self._overlay(self._variables(), "the environment") | self._overlay(keywords, "the arguments")
 
@@ -87,9 +88,20 @@ class Sources:
             message = f"unknown setting {name!r}; did you mean {nearest[0]!r}?"
         return key_error(message + invisible_in(name), name)
 
+    def _without_no(self, table: dict[str, Any]) -> dict[str, Any]:
+        """Read `no_x: true` as `x: false`. vLLM's files are lists of flags, so they turn a switch off that way too."""
+        for key in [key for key in table if key.startswith("no_") and isinstance(table[key], bool)]:
+            name = key.removeprefix("no_")
+            is_ours = name in self._fields and self._fields[name].annotation is bool
+            if (is_ours or (name in ARGUMENTS and ARGUMENTS[name].takes == "nothing")) and table.pop(key):
+                if table.get(name):
+                    raise key_error(f"{key!r} contradicts {name!r}; drop either", key)
+                table[name] = False
+        return table
+
     def _read(self, given: Mapping[str, Any], source: str) -> dict[str, Any]:
         """Return one source's values under our own names, with its tables parsed."""
-        layer, unused = from_vllm(fold_keys(given, "the settings"))
+        layer, unused = from_vllm(self._without_no(fold_keys(given, "the settings")))
         self.unused += unused
         for model in self._models:
             layer = tidy(model, layer, "setting")

@@ -116,7 +116,8 @@ REFUSED = {
         data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb enable_elastic_ep
         enable_fault_tolerance""",
     "a GPU is chosen with device, as cuda:N": "device_ids=",
-    "weights and the KV cache are not quantised": "quantization= quantization_config= kv_cache_dtype=auto",
+    "weights are not quantised": "quantization= quantization_config=",
+    "the KV cache has the precision of the model's activations": "kv_cache_dtype=auto",
     "weights and the KV cache stay on the model's device": """
         cpu_offload_gb=0 offload_group_size=0 kv_offloading_size=0 enable_sleep_mode checkpoint_prepare_on_startup""",
     "the cache is sized with kv_cache_tokens or kv_cache_memory_bytes": "num_gpu_blocks_override=",

@@ -6,7 +6,7 @@ import logging
 import sys
 from collections.abc import Collection
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import typer
 
@@ -31,11 +31,12 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", "-v", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+Version: TypeAlias = Annotated[
+    bool, typer.Option("--version", "-v", callback=_print_version, is_eager=True, help="Print the version.")
+]
+
+
+def _options(version: Version = False) -> None:
     """The options that come before a command."""
 
 

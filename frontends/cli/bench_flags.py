@@ -17,7 +17,7 @@ from forerun.core.errors import ConfigError
 from forerun.frontends.bench.backends import Load
 from forerun.frontends.bench.prompts import load_questions
 from forerun.frontends.bench.trials import prompts_needed
-from forerun.frontends.cli.flags import flags_from, given
+from forerun.frontends.cli.flags import SAMPLING_DEFAULTS, flags_from, given
 from forerun.frontends.prompt_files import Question
 
 _Number = TypeVar("_Number", int, float)
@@ -25,15 +25,14 @@ PLAIN, DEFAULT = "plain", "default"
 _SHORT = {"num_speculative_tokens": "k"}
 _Values: TypeAlias = Sequence[str] | None  # of a repeatable flag
 
-settings_flags = flags_from(
-    Settings, "Settings", skip=("trace", "logprobs_mode", "max_logprobs", "kv_cache_memory_bytes")
-)
+_NO_FLAG = ("trace", "logprobs_mode", "max_logprobs", "kv_cache_memory_bytes", *SAMPLING_DEFAULTS)
+settings_flags = flags_from(Settings, "Settings", _NO_FLAG, defaults={"kv_cache_tokens": "what each load needs"})
 _option = partial(typer.Option, show_default=False)
 _prompt_option = partial(_option, rich_help_panel="Prompts")
 _METHOD_HELP = "A method, several joined by commas, a whole speculative config, or 'default'. Repeatable."
 Methods: TypeAlias = Annotated[list[str] | None, _option("--method", "-m", metavar="NAME|JSON", help=_METHOD_HELP)]
 Prompts: TypeAlias = Annotated[
-    Path | None, _prompt_option(help="Text with a prompt on each line, JSON Lines or JSON. Default: our own.")
+    Path | None, _prompt_option(help="Text with a prompt on each line, CSV, JSON Lines or JSON. Default: our own.")
 ]
 Ids: TypeAlias = Annotated[list[str] | None, _prompt_option(help="Take only these, joined by commas.")]
 Categories: TypeAlias = Annotated[list[str] | None, _prompt_option(help="Take only these kinds.")]

@@ -19,6 +19,8 @@ from forerun.core.errors import ConfigError
 from forerun.frontends.cli.arguments import SEVERAL
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
+# Commands that choose their own sampling parameters and seeds have no flag for these.
+SAMPLING_DEFAULTS = ("seed", "generation_config", "override_generation_config")
 _ALIASES = {"speculative_config": ["-sc"]}
 ConfigFile: TypeAlias = Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of settings.")]
 
@@ -91,12 +93,12 @@ class _Shortcuts(BaseModel):
     spec_tokens: int | None = Field(default=None, description="Sets its 'num_speculative_tokens'.")
 
 
-shortcut_flags = flags_from(_Shortcuts, "Settings")
-
-
-def engine_flags(command: _Command) -> _Command:
+def engine_flags(
+    skip: Collection[str] = (), defaults: Mapping[str, Any] | None = None
+) -> Callable[[_Command], _Command]:
     """Give a command a flag for every setting, and the `--spec-*` shortcuts."""
-    return shortcut_flags(flags_from(Settings, "Settings")(command))
+    settings, shortcuts = flags_from(Settings, "Settings", skip, defaults), flags_from(_Shortcuts, "Settings")
+    return lambda command: shortcuts(settings(command))
 
 
 def with_shortcuts(flags: Mapping[str, Any]) -> dict[str, Any]:

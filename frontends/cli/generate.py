@@ -134,7 +134,7 @@ def _summary(result: "forerun.RequestOutput", timing: dict[str, float | None]) -
     )
 
 
-@engine_flags
+@engine_flags()
 @flags_from(SamplingParams, _SAMPLING, skip=["max_tokens", *_ONLY_FOR_PROGRAMS])
 def generate(
     prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
@@ -164,6 +164,7 @@ def generate(
 
     with _start(config, settings) as engine:
         params = _add_request(engine, by_ids or _text_prompt(engine, text, raw), values)
+        as_ids = as_ids or not params.detokenize
         printer = _Printer(as_ids, Painter(None if as_ids else engine.tokenizer, params) if show_drafts else None)
         result, timing = _run(engine, None if as_json else printer)
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.core.config.settings import Settings
 from forerun.core.errors import ConfigError
+from forerun.frontends.cli import Version
 from forerun.frontends.cli.arguments import UNUSED
-from forerun.frontends.cli.flags import ConfigFile, flags_from, given, shortcut_flags, with_shortcuts
+from forerun.frontends.cli.flags import ConfigFile, engine_flags, flags_from, given, with_shortcuts
 from forerun.frontends.server.listening import serve_here
 from forerun.frontends.server.logs import log, logging_to_stderr
 from forerun.frontends.server.options import SERVER_DEFAULTS, ServerOptions, load_server
@@ -20,13 +20,13 @@ def _panel(name: str) -> str:
     return next((panel for part, panel in _PANELS.items() if part in name), "Server")
 
 
-@shortcut_flags
-@flags_from(Settings, "Settings", defaults=SERVER_DEFAULTS)
+@engine_flags(defaults=SERVER_DEFAULTS)
 @flags_from(ServerOptions, _panel)
 def serve(
     context: typer.Context,
     model_tag: Annotated[str | None, typer.Argument(metavar="MODEL", help="As --model.", show_default=False)] = None,
     config: ConfigFile = None,
+    version: Version = False,
     **flags: Any,
 ) -> None:
     if model_tag is not None:

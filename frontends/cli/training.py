@@ -12,11 +12,11 @@ import typer
 import forerun
 from forerun.core.config.settings import Settings
 from forerun.core.config.user_files import parse_json
-from forerun.frontends.cli.flags import ConfigFile, engine_flags, flags_from, given, with_shortcuts
+from forerun.frontends.cli.flags import SAMPLING_DEFAULTS, ConfigFile, engine_flags, flags_from, given, with_shortcuts
 from forerun.frontends.prompt_files import read_questions
 from forerun.training.options import TRAINING_SETTINGS, CollectOptions, TrainOptions
 
-_PROMPTS_HELP = "Text with a prompt on each line, or JSON Lines. Default: the model writes its own."
+_PROMPTS_HELP = "Text with a prompt on each line, CSV, JSON Lines or JSON. Default: the model writes its own."
 _ENDINGS = {
     "prompts": "every prompt has its reply",
     "minutes": "the time is up; run it again to add more",
@@ -37,7 +37,7 @@ def _resumable() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-@engine_flags
+@engine_flags(SAMPLING_DEFAULTS, defaults={"speculative_config": "no speculation"})
 @flags_from(CollectOptions, "Collecting")
 def collect(
     prompts: Annotated[Path | None, typer.Option(help=_PROMPTS_HELP, rich_help_panel="Collecting")] = None,

@@ -12,10 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from forerun.core.config.files import SUFFIXES, write_config
-from forerun.core.config.from_vllm import from_vllm
 from forerun.core.config.server_options import ServerOptions
 from forerun.core.config.settings import Settings
-from forerun.core.config.spelling import fold_keys
 from forerun.core.errors import ConfigError, ForerunError
 from forerun.frontends.bench import display
 from forerun.frontends.bench.backends import ForerunBackend
@@ -57,8 +55,7 @@ def _scores(trials: Sequence[Mapping[str, Any]]) -> dict[str, float]:
 
 def _write(out: Path, settings: Settings, flags: Collection[str], fastest: dict[str, Any]) -> None:
     """Write what the flags and the config file set. Variables belong to this machine, so only their model is kept."""
-    source = settings._file
-    table = from_vllm(fold_keys(source.table, "the settings"))[0] if source else {}
+    source, table = settings._file, settings._in_file
     kept = settings.model_dump(mode="json", include={"model", *flags, *table}, exclude_none=True)
     kept |= {key: _lasting(kept[key]) for key in ("model", "tokenizer") if key in kept}
     # The new file must serve as the old one did, so it takes that one's secrets, and with them its permissions.

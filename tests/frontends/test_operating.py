@@ -95,7 +95,8 @@ def test_a_command_pasted_from_vllm_serves_and_logs_without_text_or_keys(cli, tm
     (tmp_path / "generation_config.json").write_text('{"do_sample": true, "top_k": 7}')
     port = free_port()
     flags = f"-tp 1 --trust-remote-code --max-model-len 1k --served_model_name x y --port={port} --api-key -k1 k2"
-    flags += " --disable-access-log-for-endpoints /health,/metrics"
+    (template := tmp_path / "mine.jinja").write_text("<{{ messages[0].content }}>")
+    flags += f" --disable-access-log-for-endpoints /health,/metrics --chat-template {template}"
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers={"Authorization": "Bearer -k1"}, trust_env=False)
 
     def visit():
@@ -104,6 +105,8 @@ def test_a_command_pasted_from_vllm_serves_and_logs_without_text_or_keys(cli, tm
         headers = {"Authorization": "Bearer k2", "X-Request-Id": "mine-1"}
         reply = client.post("/v1/completions", json=ASK | {"model": "y"}, headers=headers)
         assert (reply.json()["model"], reply.headers["x-request-id"]) == ("x", "mine-1")
+        chat = {"messages": [{"role": "user", "content": "private"}], "max_tokens": 1}
+        assert client.post("/v1/chat/completions", json=chat).json()["usage"]["prompt_tokens"] == len("<private>")
         assert client.get("/v1/models", headers={"Authorization": "Bearer k3"}).status_code == 401
         assert client.get("/%1B[2J%0Aforged", headers={"X-Forwarded-For": 'a "b'}).status_code == 404
 
@@ -254,6 +257,7 @@ def test_an_unexpected_error_is_a_500_whose_id_leads_to_the_log(app_with, caplog
         ("--allowed-origins app.example", "origins such as"),
         ("--root-path a?b", "a path such as"),
         ("--log-level loud", "'log_level'"),
+        ("--skip-tokenizer-init", "needs a tokenizer"),
         ("--model other", "two models"),
         ("--api-key=", "'api_key': expected text"),
         ("--api-key --port 1", "--api-key needs a value"),
@@ -300,7 +304,7 @@ def test_help_gives_each_commands_own_defaults(cli, monkeypatch):
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 250)
     for command, default in {"serve": False, "generate": True}.items():
         assert re.search(rf"--share-history .*Default: {default}", cli(command, "--help")[1])
-    assert cli("--version")[:2] == (0, metadata.version("forerun") + "\n")
+    assert cli("--version")[:2] == cli("serve", "--version")[:2] == (0, metadata.version("forerun") + "\n")
 
 
 CPUS, GPUS = [{"CPU": 8}, {"CPU": 4}], [{"CPU": 16, "GPU": 2}, {"CPU": 64}]
@@ -337,6 +341,6 @@ def test_ray_deployments_have_their_own_names_and_a_failure_is_told_in_one_line(
     first, second = (on_ray.application_name("org/Model-1.5B") for _ in range(2))
     assert first != second and re.fullmatch(r"forerun-org-Model-1-5B-\w+", first)
     report = (
-        "Deploying failed: 3 times.\nRuntimeError: Traceback:\n  File x\nforerun.core.errors.ModelError: no model\n"
+        "Failed.\n\x1b[36mray::\x1b[39m\nRuntimeError: Traceback:\n  File x\nforerun.core.errors.ModelError: no model\n"
     )
     assert str(on_ray.start_failure(report)) == "the replicas failed to start: no model"

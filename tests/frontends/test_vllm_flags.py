@@ -135,10 +135,10 @@ def test_llm_takes_vllms_keywords(tmp_path):
     plain = LLM(tiny(), warm_up=False).engine.stats.kv_bytes_per_token
     llm = LLM(tiny(), spec_method="ngram", dtype=torch.float32, kv_cache_memory_bytes=plain * 70, **pasted)
     assert (llm.engine.stats.kv_tokens_total, llm.engine.max_model_len) == (64, 64)
-    (path := tmp_path / "a.toml").write_text("max_model_len = 50\nspec_tokens = 2")
+    (path := tmp_path / "a.toml").write_text("max_model_len = 50\nspec_tokens = 2\nno-enable-prefix-caching = true")
     settings = load_settings(path, {"model": "m", "max_model_len": -1, "chat_template": path})
     assert (settings.max_model_len, settings.chat_template) == (None, str(path))
-    assert settings.speculative_config == {"num_speculative_tokens": 2}
+    assert settings.speculative_config == {"num_speculative_tokens": 2} and not settings.enable_prefix_caching
     for keywords, message in (
         ({"port": 1}, "only `forerun serve`"),
         ({"trust_remote_cod": True}, "did you mean 'trust_remote_code'"),
