@@ -73,6 +73,9 @@ def test_the_manuals_table_is_true():
         listed = {reason.lower(): names(cell) for reason, cell in rows[title]}
         assert listed == {reason.lower(): set(re.sub(r"=\S*", "", text).split()) for reason, text in groups.items()}
     assert not OURS & ARGUMENTS.keys() and set(SHORT.values()) <= ARGUMENTS.keys()
+    for page, model in {"settings": Settings, "operating": ServerOptions}.items():
+        words = re.findall(r"\w+", (ROOT / f"docs/{page}.md").read_text().replace("--", "").replace("-", "_"))
+        assert not model.model_fields.keys() - words
 
 
 @pytest.mark.parametrize(
