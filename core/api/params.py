@@ -117,8 +117,6 @@ class SamplingParams(Keywords):
             raise ValueError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}); raise max_tokens")
         if not all(bias < math.inf for bias in self.logit_bias.values()):
             raise ValueError("logit_bias holds NaN or +inf; use a finite number, or -inf to ban a token")
-        if self.structured_outputs and self.min_tokens:
-            raise ValueError("a structured output ends when its form does, so it cannot honour min_tokens; drop that")
         if self.stop and not self.detokenize:
             raise ValueError("stop strings are found in the text; set detokenize=True, or use stop_token_ids")
         if not all(word.strip() for word in self.bad_words):

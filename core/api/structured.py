@@ -13,7 +13,7 @@ _FORM_CHARACTERS = 131_072
 _UNSUPPORTED: Unsupported = {"structural_tag": ((), "write the tags and their schemas as a Lark `grammar`")}
 
 
-def _check_nesting(schema: Any) -> None:
+def check_nesting(schema: Any) -> None:
     """llguidance follows references by recursion, and too long a chain of them would crash the process."""
     level, depth = [schema], 0
     references = set[str]()
@@ -70,7 +70,7 @@ class StructuredOutputsParams(Keywords):
             raise ValueError("structured output takes exactly one of json, json_object, regex, choice and grammar")
         if self.disable_any_whitespace and self.whitespace_pattern:
             raise ValueError("disable_any_whitespace contradicts whitespace_pattern; drop one")
-        _check_nesting(self._schema_table())
+        check_nesting(self._schema_table())
         if len(repr((forms, self.whitespace_pattern))) > _FORM_CHARACTERS:
             raise ValueError(f"the form of the output has more than {_FORM_CHARACTERS} characters; shorten it")
         return self

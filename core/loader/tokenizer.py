@@ -1,33 +1,58 @@
-"""Text to tokens and back."""
+"""Text to tokens, and the bytes that each token stands for.
 
-from collections.abc import Mapping, Sequence
+Every part that reads text takes its view of a token from here. A token is either text, with fixed bytes, or special.
+An added token is text like any other unless the tokenizer marks it as special.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from forerun.core.errors import ContextLengthError, RequestError, describe
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT = 5  # prompt tokens that the first output token is decoded after
-_CHARACTER_BYTES = 4
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _CUT_TOKENS = 64  # the most tokens that cutting a text inside a word could add
+_WORD = re.compile("\N{LOWER ONE EIGHTH BLOCK}?[A-Za-z0-9]+")
+_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of a byte
+# A byte-level vocabulary spells a visible byte as its Latin-1 character, and the others as the characters from 256 on.
+_INVISIBLE = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 256))
 
 
 def _as_text(content: Any) -> Any:
     """Return a message's content, joined into one string if it is a list of parts."""
     if not isinstance(content, list | tuple):
-        return content
+        return "" if content is None else content
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
         raise RequestError("only text is supported; give a message's content as a string, or as parts with a 'text'")
     return "\n".join(part["text"] for part in content)
 
 
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"the text is not valid Unicode at character {error.start}; send it as UTF-8") from None
+
+
 class Tokenizer:
-    """The part of a transformers tokenizer that an engine uses."""
+    """The part of a transformers tokenizer that an engine uses. Several threads may call it at once."""
 
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
         added = getattr(wrapped, "added_tokens_decoder", {})
         self.special = {*wrapped.all_special_ids, *(index for index, token in added.items() if token.special)}
-        self._pieces: dict[int, str] = {}
+        self.added = {*added, *self.special}
+        self._bytes: dict[int, bytes] = {}
+        # Whether each byte of a broken character is replaced, as SentencePiece has it, and not the bytes together.
+        self.replaces_each_byte = self._name(wrapped.convert_tokens_to_ids("<0xE6>")) == "<0xE6>"
+        # Between two plain words, a token keeps the spaces that a decoder would strip from either end of a text.
+        ordinary = (token for token in range(len(wrapped)) if token not in self.added)
+        self._word = list(islice((token for token in ordinary if _WORD.fullmatch(self._name(token))), 1))
+        self._lead = self.decode(self._word)
+        self._ending = self.decode(2 * self._word).removeprefix(self._lead)
+        # The first call turns off any stored truncation and padding, which would fail while another thread encodes.
+        wrapped.encode("", verbose=False)
 
     def encode(self, text: str, special_tokens: bool, context: int | None = None) -> list[int]:
         """Tokenize `text`. One far too long for `context` is refused on a prefix, as the whole could take seconds."""
@@ -37,28 +62,51 @@ class Tokenizer:
                 problem = f"the prompt is too long for the context (max_model_len is {context}); shorten it"
                 raise ContextLengthError(problem)
             size *= 2
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the text is not valid Unicode at character {error.start}; send it as UTF-8") from None
+        _check_unicode(text)
         return self.wrapped.encode(text, add_special_tokens=special_tokens, verbose=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.wrapped.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def piece(self, token: int) -> str:
-        """A token's text in the middle of a line: alone, SentencePiece would drop its leading space."""
-        if token not in self._pieces:
-            lead = self.encode("a", special_tokens=False)
-            self._pieces[token] = self.decode([*lead, token])[len(self.decode(lead)) :]
-        return self._pieces[token]
+    def bytes_of(self, token: int) -> bytes:
+        """A token's bytes in the middle of a text. The ids that only pad a model's vocabulary have none."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token, opening=False)
+        return self._bytes[token]
 
-    def spellings(self, word: str) -> set[tuple[int, ...]]:
-        """A word's tokens at the start of the text, after a space and after a line break, which may all differ."""
-        line_break = self.encode("\n", special_tokens=False)
-        bare, spaced, broken = (self.encode(lead + word.lstrip(), special_tokens=False) for lead in ("", " ", "\n"))
-        after_break = broken[len(line_break) :] if broken[: len(line_break)] == line_break else []
-        return {tuple(ids) for ids in (bare, spaced, after_break) if ids}
+    def opening_bytes(self, token: int) -> bytes:
+        """A token's bytes at the start of a text, where SentencePiece drops the space that it put there."""
+        return self._spell(token, opening=True)
+
+    def _name(self, token: int | None) -> str:
+        try:
+            return "" if token is None else self.wrapped.convert_ids_to_tokens(token) or ""
+        except (IndexError, KeyError):
+            return ""
+
+    def _spell(self, token: int, opening: bool) -> bytes:
+        if not (name := self._name(token)) or token in self.special:
+            return name.encode()
+        text = self.decode([*(() if opening else self._word), token, *self._word])
+        text = text.removeprefix("" if opening else self._lead).removesuffix(self._ending)
+        if (text or opening) and (REPLACEMENT not in text or REPLACEMENT in name):
+            return text.encode()
+        if byte := _FALLBACK.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        return name.encode() if token in self.added else name.translate(_INVISIBLE).encode("latin-1", "ignore")
+
+    def piece(self, token: int) -> str:
+        """A token's text in the middle of a line."""
+        return self.bytes_of(token).decode(errors="replace")
+
+    def spellings(self, words: Iterable[str]) -> set[tuple[int, ...]]:
+        """Each word's tokens at the start of the text, after a space and after a line break, which may all differ."""
+        texts = ["\n", *(lead + word.lstrip() for word in words for lead in ("", " ", "\n"))]
+        for text in texts:
+            _check_unicode(text)
+        line_break, *spelt = self.wrapped(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        after_break = [ids[len(line_break) :] for ids in spelt[2::3] if ids[: len(line_break)] == line_break]
+        return {tuple(ids) for ids in (*spelt[0::3], *spelt[1::3], *after_break) if ids}
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         if not self.wrapped.chat_template and "chat_template" not in options:
@@ -71,46 +119,3 @@ class Tokenizer:
             return self.wrapped.apply_chat_template(plain, tokenize=False, **{"add_generation_prompt": True, **options})
         except Exception as error:  # a template is a program, and refuses in its own ways
             raise RequestError(f"the chat template refused these messages ({describe(error)})") from error
-
-
-class Detokenizer:
-    """Decodes one completion a token at a time, holding back the bytes of an unfinished character.
-
-    A token's text can depend on the one before it, so each is decoded in a short window that starts earlier.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
-        self._tokenizer = tokenizer
-        self._skipped = tokenizer.special if skip_special else set()
-        shown = [token for token in prompt[-_CONTEXT - _CHARACTER_BYTES :] if token not in self._skipped]
-        # Byte fallback spoils a whole run of bytes if the run begins inside a character.
-        contexts = [shown[-_CONTEXT - extra :] for extra in range(_CHARACTER_BYTES)]
-        self._restart(next((one for one in contexts if tokenizer.decode(one)[:1] != _INCOMPLETE), contexts[0]))
-
-    def _restart(self, context: list[int]) -> None:
-        self._window = context
-        self._context = len(context)
-        self._decoded = self._lead = self._tokenizer.decode(context)
-        self._given = len(self._lead.rstrip(_INCOMPLETE))
-
-    def _give(self, text: str) -> str:
-        if text.startswith(self._lead):  # what looked unfinished in the prompt has stayed so, and is the prompt's
-            self._given = max(self._given, len(self._lead))
-        new = text[self._given :]
-        self._given += len(new)
-        return new
-
-    def push(self, token: int) -> str:
-        """Add a token, and return the text that it completes."""
-        if token in self._skipped:
-            return ""
-        self._window.append(token)
-        self._decoded = self._tokenizer.decode(self._window)
-        new = self._give(self._decoded.rstrip(_INCOMPLETE))
-        if new and self._given == len(self._decoded):
-            self._restart(self._window[self._context :])
-        return new
-
-    def flush(self) -> str:
-        """Return the text that is still held back when the completion ends."""
-        return self._give(self._decoded)

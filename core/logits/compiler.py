@@ -1,38 +1,99 @@
-"""Prepares the part of a request's rules that its completions share."""
+"""Prepares the part of a request's rules that its completions share, and keeps it for requests that ask the same."""
 
-from collections.abc import Callable, Collection, Iterable
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Callable, Collection, Hashable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
 
 from forerun.core.api.params import SamplingParams
-from forerun.core.logits.processors import Processors
+from forerun.core.api.structured import StructuredOutputsParams
+from forerun.core.errors import RequestError
+from forerun.core.logits.phrases import PhraseState
+from forerun.core.logits.processors import Processors, Rules
 from forerun.core.models.loaded import LoadedModel
 
 if TYPE_CHECKING:
-    from forerun.core.logits.grammar import Grammars
+    from forerun.core.logits.grammar import Grammars, GrammarState
+
+_Value = TypeVar("_Value")
+_KEPT = 16  # of each kind of rule
+
+
+class _Recent:
+    """Keeps the last few results, refusals included. Threads that ask for the same one wait for the first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._results: dict[Hashable, Future[Any]] = {}
+
+    def get(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        own: Future[Any] = Future()
+        with self._lock:
+            future = self._results[key] = self._results.pop(key, own)
+            if len(self._results) > _KEPT:
+                del self._results[next(iter(self._results))]
+        if future is own:
+            try:
+                own.set_result(make())
+            except RequestError as error:
+                own.set_result(RequestError(str(error)))  # without the frames, which hold the whole request
+            except BaseException as error:
+                with self._lock:
+                    self._results.pop(key, None)
+                own.set_exception(error)
+        if isinstance(result := future.result(), RequestError):
+            raise RequestError(str(result))
+        return result
 
 
 class RuleCompiler:
-    """Tokenizes bad words and compiles grammars for one model."""
+    """Tokenizes bad words and compiles grammars for one model. Several threads may call it at once."""
 
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
+        self._vocabulary, self._forms, self._bad_words, self._allowed = _Recent(), _Recent(), _Recent(), _Recent()
 
-    @cached_property
+    def compile(self, params: SamplingParams, prompt: list[int], stop_ids: Collection[int]) -> Callable[[], Processors]:
+        """Return a function that makes one completion's processors."""
+        words, allowed, bias = params.bad_words, params.allowed_token_ids, params.logit_bias
+        rules = Rules(
+            params,
+            prompt,
+            ends=sorted({*stop_ids, *self._model.eos_ids}),
+            ignored=sorted(self._model.eos_ids.difference(stop_ids)),
+            prompt_ids=torch.tensor(prompt, dtype=torch.int64).unique() if params.repetition_penalty != 1 else None,
+            bias=(torch.tensor(list(bias)), torch.tensor(list(bias.values()))) if bias else None,
+            forbidden=self._allowed.get(allowed, partial(self._all_but, allowed)) if allowed else None,
+            banned=self._bad_words.get(words, partial(self._banned, words)) if words else None,
+            form=self._form(params, params.structured_outputs) if params.structured_outputs else None,
+        )
+        return partial(Processors, rules)
+
+    def _all_but(self, allowed: tuple[int, ...]) -> torch.Tensor:
+        others = torch.ones(self._model.vocab_size, dtype=torch.bool)
+        others[self._model.checked_ids(allowed, "allowed_token_ids")] = False
+        return others
+
+    def _banned(self, words: tuple[str, ...]) -> PhraseState[int]:
+        spellings = self._model.require_tokenizer("`bad_words`").spellings(words)
+        self._model.checked_ids(set().union(*spellings), "bad_words")
+        return PhraseState(spellings)
+
     def _grammars(self) -> "Grammars":
         from forerun.core.logits.grammar import Grammars  # few engines need it
 
         model = self._model
         return Grammars(model.require_tokenizer("structured output"), model.vocab_size, model.eos_ids)
 
-    def compile(self, params: SamplingParams, prompt: list[int], stop_ids: Collection[int]) -> Callable[[], Processors]:
-        """Return a function that makes one completion's processors."""
-        banned = self._banned(params.bad_words)
-        self._model.checked_ids(params.allowed_token_ids or (), "allowed_token_ids")
-        grammar = [self._grammars.rule(params.structured_outputs)] if params.structured_outputs else []
-        return partial(Processors, params, prompt, {*stop_ids, *self._model.eos_ids}, banned, grammar)
+    def _form(self, params: SamplingParams, form: StructuredOutputsParams) -> Callable[[], "GrammarState"]:
+        from forerun.core.logits.grammar import GrammarState
 
-    def _banned(self, words: Iterable[str]) -> list[list[int]]:
-        model = self._model
-        spellings = {ids for word in words for ids in model.require_tokenizer("`bad_words`").spellings(word)}
-        return [model.checked_ids(ids, "bad_words") for ids in spellings]
+        grammars = self._vocabulary.get(None, self._grammars)
+        words = params.bad_words
+        grammar = self._forms.get((repr(form), words), partial(grammars.compile, form, words))
+        return partial(
+            GrammarState, grammar, self._model.eos_ids | grammars.special.intersection(params.stop_token_ids)
+        )

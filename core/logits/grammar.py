@@ -1,94 +1,168 @@
 """Structured output: llguidance says which tokens may come next, for each node of a draft as for committed text."""
 
-import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import torch
-from llguidance import LLMatcher, grammar_from, hf
-from torch import Tensor
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from forerun.core.api.rule import LogitsRule
 from forerun.core.api.structured import StructuredOutputsParams
-from forerun.core.errors import RequestError, describe
+from forerun.core.attention.tree import Tree
+from forerun.core.errors import RequestError
 from forerun.core.loader.tokenizer import Tokenizer
+from forerun.core.logits.lark import to_lark
+from forerun.core.logits.schema import Table
+from forerun.core.logits.unique import JsonPlace, Mask, RepeatFinder
 
-# With free whitespace, a small model may write nothing else until its tokens run out.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A grammar of single characters needs more items for a mask than the default allows. A matcher that has run out of
+# lexer states is made afresh, so few are needed, and each completion keeps its own.
+_LIMITS = LLParserLimits(step_max_items=250_000, max_lexer_states=30_000, verbose_errors=False)
+_TOO_COMPLEX = "it takes too much work to enforce"
+# What llguidance says, and what that means for the author of the form. The first match counts.
+_PROBLEMS = {
+    r"look-around|backreferences|(?i:word.?boundar|lookaround)": "a regex cannot look around, or refer back to a group",
+    r"oneOf": "the branches of a 'oneOf' may overlap, so write 'anyOf', or give each a tag of its own",
+    r"min/maxProperties": "'minProperties' and 'maxProperties' cannot be enforced beside optional keys",
+    r"[Uu]nimplemented keys: \[(.*?)\]": r"the keywords \1 cannot be enforced",
+    r"Unsatisfiable|Regex is empty|NoExtension": "no text can match it",
+    r"circular references": "a recursive $ref cannot have other keywords beside it",
+    r"(?s)regex parse error.*\nerror: ([^\n]*)": r"a regex is not valid: \1",
+    r"Failed to generate regex for|multipleOf": "a number's limits have too many digits",
+    r"fuel|[Tt]oo (many|big|large|complex|deep)|limit|max is|Unable to determine": _TOO_COMPLEX,
+    r"Pointer '(.{0,60})' does not|Resource '(.{0,60})' is not": r"a $ref leads to '\1\2', which is not in the schema",
+    r"failed to compile JSON schema: ([^\n]{0,120})": r"the schema is not valid: \1",
+    r"^(?:at )?(\d+)\(\d+\): ([^\n]{0,120})": r"line \1: \2",
+    r"^[^\n]{0,120}": r"\g<0>",
+}
 
 
-def _one_line(problem: str) -> str:
-    return " ".join(problem.split())[:300]
-
-
-def _closed(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return [_closed(one) for one in schema]
-    if not isinstance(schema, dict):
-        return schema
-    listed = {"additionalProperties": False} if "properties" in schema else {}
-    return listed | {key: _closed(value) for key, value in schema.items()}
+def _problem(matcher: LLMatcher) -> str:
+    error = re.split(r"\n +\d+ \| ", matcher.get_error())[0]  # what follows quotes the grammar
+    return next(found.expand(words) for said, words in _PROBLEMS.items() if (found := re.search(said, error)))
 
 
 @dataclass
-class _Grammar(LogitsRule):
-    """Masks the tokens that a grammar does not allow next. Once it is complete, only end-of-sequence tokens remain."""
+class _Vocabulary:
+    """The tokens' bytes, as llguidance asks for them."""
 
-    matcher: LLMatcher
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    bos_token_id: None = None
 
-    def apply(self, logits: Tensor) -> Tensor:
-        bias = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)  # 0 for a token that is not allowed
-        self._check()
-        return logits.masked_fill_(torch.from_numpy(bias[: len(logits)] == 0).to(logits.device), -torch.inf)
-
-    def advance(self, token: int) -> None:
-        if not self.matcher.is_stopped():
-            self.matcher.consume_token(token)
-            self._check()
-
-    def fork(self) -> Self:
-        return type(self)(self.matcher.deep_copy())
-
-    def _check(self) -> None:
-        if self.matcher.is_error():
-            raise ValueError(f"the structured output cannot go on: {_one_line(self.matcher.get_error())}")
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokenize nothing: llguidance would do so only to force a spelling, and every grammar here turns that off."""
+        return []
 
 
 class Grammars:
-    """Compiles structured-output formats for one model's tokenizer. Making an instance takes about a second."""
+    """Compiles forms of output for one model's tokens. Making an instance reads the whole vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Collection[int]) -> None:
         if not ends:
             raise RequestError("structured output ends with the end-of-sequence token, which this model lacks; drop it")
-        size = max(vocab_size, len(tokenizer.wrapped))
-        try:
-            self._tokenizer = hf.from_tokenizer(tokenizer.wrapped, size, sorted(ends))
-        except Exception as error:
-            raise RequestError(f"structured output cannot use this tokenizer ({describe(error)}); drop it") from error
+        self.special = frozenset(token for token in (*tokenizer.special, *ends) if token < vocab_size)
+        tokens = [tokenizer.bytes_of(token) for token in range(vocab_size)]
+        self.texts = [b"" if token in self.special else one for token, one in enumerate(tokens)]
+        self._added = {tokenizer.piece(token) for token in tokenizer.added - self.special}
+        vocabulary: Any = TokenizerWrapper(_Vocabulary(tokens, sorted(self.special), min(ends)))
+        self._tokenizer = LLTokenizer(vocabulary, eos_token=sorted(ends))
 
-    def rule(self, wanted: StructuredOutputsParams) -> LogitsRule:
+    @cached_property
+    def repeats(self) -> RepeatFinder:
+        return RepeatFinder(self.texts)
+
+    def compile(self, form: StructuredOutputsParams, bad_words: Sequence[str] = ()) -> "Grammar":
         try:
-            if wanted.regex is not None:
-                grammar = LLMatcher.grammar_from_regex(wanted.regex)
-            elif wanted.choice is not None:
-                grammar = grammar_from("choice", json.dumps(wanted.choice))
-            elif wanted.grammar is not None:
-                grammar = grammar_from("grammar", wanted.grammar)
-            else:
-                schema = (
-                    _closed(wanted._schema_table()) if wanted.disable_additional_properties else wanted._schema_table()
-                )
-                layout: Any = (
-                    {"whitespace_pattern": wanted.whitespace_pattern} if wanted.whitespace_pattern else _LAYOUT
-                )
-                grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=layout)
-            matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+            lark, schema = to_lark(form, self._added, bad_words)
+            matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
             matcher.compute_bitmask()
-            problem = matcher.get_error() if matcher.is_error() else None
-        except (ValueError, TypeError) as error:
-            problem = str(error)
-        if problem:
-            raise RequestError(f"the structured output's format cannot be used ({_one_line(problem)}); simplify it")
-        return _Grammar(matcher)
+            if matcher.is_error():
+                raise ValueError(_problem(matcher))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise RequestError(
+                f"the structured output's form cannot be used ({error}); correct or simplify it"
+            ) from None
+        return Grammar(matcher, self.texts, (schema, self.repeats) if schema else None)
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A compiled form, which any number of completions share."""
+
+    start: LLMatcher  # it is only ever copied
+    texts: Sequence[bytes]  # each token's, which are empty for a special one
+    unique: tuple[Table, RepeatFinder] | None  # if the schema has unique items
+
+
+class GrammarState:
+    """One completion's place in its form. It walks each draft and rolls back, as a copy would grow with the text."""
+
+    def __init__(self, grammar: Grammar, ends: Collection[int]) -> None:
+        """Any of `ends` may come wherever the form is whole."""
+        self._grammar, self.ends = grammar, sorted(ends)
+        self._matcher: LLMatcher | None = None
+        self._committed: list[int] = []
+        self._ahead: list[int] = []  # the further tokens that the matcher has read
+        self._place = grammar.unique and JsonPlace(grammar.unique[0])
+
+    def _matcher_after(self, path: list[int]) -> LLMatcher:
+        if self._matcher is None or self._matcher.is_error():
+            self._matcher, self._ahead = self._grammar.start.deep_copy(), []
+            self._matcher.consume_tokens(self._committed)
+        shared = min(len(path), len(self._ahead))
+        while path[:shared] != self._ahead[:shared]:
+            shared -= 1
+        self._matcher.rollback(len(self._ahead) - shared)
+        if path[shared:]:
+            self._matcher.consume_tokens(path[shared:])
+        self._ahead = path
+        return self._matcher
+
+    def _grammar_mask(self, path: list[int]) -> Mask:
+        for _ in range(2):  # a fresh matcher has the last word, so that earlier drafts cannot cause a failure
+            matcher = self._matcher_after(path)
+            mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(self._grammar.texts)] != 0
+            if not matcher.is_error():
+                mask[self.ends] |= matcher.is_accepting()
+                return mask
+        raise ValueError(_problem(matcher))
+
+    def _mask(self, path: list[int]) -> Mask:
+        mask = self._grammar_mask(path)
+        if self._grammar.unique:
+            place = self._place and self._place.after(b"".join(self._grammar.texts[token] for token in path))
+            if place:
+                self._grammar.unique[1].refuse(place, mask, lambda more: self._grammar_mask(path + more))
+            if not (place and mask.any()):
+                raise ValueError("an array needs more distinct items than there are")
+        return mask
+
+    def masks(self, draft: Tree) -> list[Mask | str]:
+        """Return for each row the tokens that may come next, or why the form cannot go on there."""
+        masks: list[Mask | str] = ["the structured output cannot go on from a token that it does not allow"]
+        masks *= 1 + len(draft)
+        for row in sorted(range(len(masks)), key=draft.paths.__getitem__):  # depth first
+            path = draft.tokens_to(row)
+            before = masks[draft.parents[row - 1] + 1] if row else None
+            if before is None or (not isinstance(before, str) and before[path[-1]] and path[-1] not in self.ends):
+                try:
+                    masks[row] = self._mask(path)
+                except (ValueError, LookupError, RecursionError) as error:  # a layout can make JSON unreadable
+                    masks[row] = f"the structured output cannot go on ({error}); simplify its form"
+        return masks
+
+    def advance(self, token: int) -> None:
+        if self._ahead[:1] != [token]:
+            self._matcher_after([token])
+        self._ahead = self._ahead[1:]
+        self._committed.append(token)
+        self._place = self._place and self._place.after(self._grammar.texts[token])
+
+    def is_finished_by(self, token: int) -> bool:
+        """Whether the form is whole after this token, and can take no more."""
+        matcher = self._matcher_after([token])
+        return matcher.is_stopped() and not matcher.is_error()

@@ -5,10 +5,11 @@ lasting state, so a rejected draft leaves no trace.
 """
 
 import inspect
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,11 @@ from forerun.core.api.params import SamplingParams
 from forerun.core.api.rule import LogitsRule
 from forerun.core.attention.tree import Tree
 from forerun.core.errors import RequestError, describe
+from forerun.core.logits.penalties import Penalties
+from forerun.core.logits.phrases import PhraseState
+
+if TYPE_CHECKING:
+    from forerun.core.logits.grammar import GrammarState
 
 _Function = Callable[[list[int], list[int], Tensor], Tensor]  # (prompt, output, logits)
 
@@ -55,80 +61,107 @@ def _replace(row: Tensor, result: Any) -> None:
     row.copy_(result.clone())
 
 
-class Processors:
-    """One completion's logit bias, penalties, banned tokens and custom processors."""
+@dataclass(frozen=True)
+class Rules:
+    """What the processors of a request's completions share. A rule that it does not use is None."""
 
-    def __init__(
-        self,
-        params: SamplingParams,
-        prompt: list[int],
-        stop_ids: Collection[int],
-        banned: Sequence[list[int]],
-        last: Sequence[LogitsRule],
-    ) -> None:
-        """The `last` rules run after the user's processors, so that those cannot undo them."""
-        self._params, self._prompt = params, prompt
-        self._stop_ids, self._banned = list(stop_ids), banned
+    params: SamplingParams
+    prompt: list[int]
+    ends: list[int]  # the tokens that wait for min_tokens
+    ignored: list[int]  # the end-of-sequence tokens, under ignore_eos
+    prompt_ids: Tensor | None  # its distinct tokens
+    bias: tuple[Tensor, Tensor] | None  # ids and amounts
+    forbidden: Tensor | None  # [V] bool
+    banned: PhraseState[int] | None
+    form: Callable[[], "GrammarState"] | None
+
+
+class Processors:
+    """One completion's logit bias, penalties, banned tokens, custom processors and form."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._rules, params = rules, rules.params
         self._output: list[int] = []
-        self._penalised = bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
-        self._counts = Counter(dict.fromkeys(prompt if self._penalised else (), 0))  # uses in the output
-        self._custom = [_start(processor) for processor in (*params.logits_processors, *last)]
+        penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        self._penalties = Penalties(params, rules.prompt_ids) if penalised else None
+        self._banned = rules.banned
+        self._custom = [_start(processor) for processor in params.logits_processors]
+        self._form = rules.form() if rules.form else None
+        self._lasting = any(
+            (rules.bias, rules.forbidden is not None, penalised, rules.banned, self._custom, self._form)
+        )
 
     @property
     def active(self) -> bool:
-        early = len(self._output) < self._params.min_tokens
-        listed = self._params.logit_bias or self._params.allowed_token_ids
-        return bool(early or listed or self._penalised or self._banned or self._custom)
+        return self._lasting or len(self._output) < self._rules.params.min_tokens
+
+    def ends_form(self, token: int) -> bool:
+        """Whether the token is a form's end, which counts whatever min_tokens and ignore_eos say."""
+        return self._form is not None and token in self._form.ends
+
+    def finishes_form(self, token: int) -> bool:
+        """Whether only an end could follow the token."""
+        return self._form is not None and self._form.is_finished_by(token)
 
     def commit(self, token: int) -> None:
         self._output.append(token)
-        self._counts[token] += 1
+        self._banned = self._banned and self._banned.after(token)
+        if self._penalties:
+            self._penalties.commit(token)
+        if self._form:
+            self._form.advance(token)
         for processor in self._custom:
             if isinstance(processor, LogitsRule):
                 processor.advance(token)
 
     def apply(self, logits: Tensor, draft: Tree) -> dict[int, str]:
-        """Process [1 + nodes, V] in place. Returns the rows at which a user's processor failed.
+        """Process [1 + nodes, V] in place. Returns the rows at which a user's processor or the form failed.
 
         Such a row fails the request only if it is reached: plain decoding would never have shown it to the processor.
         """
-        paths = [draft.tokens_to(row) for row in range(len(logits))]
-        if allowed := list(self._params.allowed_token_ids or ()):
-            kept = logits[:, allowed]
-            logits.fill_(-torch.inf)[:, allowed] = kept
-        if bias := self._params.logit_bias:
-            logits[:, list(bias)] += logits.new_tensor(list(bias.values()))
-        if self._penalised:
-            self._penalise(logits, paths)
-        for row, path in enumerate(paths):
-            if excluded := self._excluded(path):
-                logits[row, excluded] = -torch.inf
+        rules, device = self._rules, logits.device
+        if rules.forbidden is not None:
+            logits.masked_fill_(rules.forbidden.to(device), -torch.inf)
+        if rules.bias:
+            logits.index_add_(1, rules.bias[0].to(device), rules.bias[1].to(logits).expand(len(logits), -1))
+        if self._penalties:
+            self._penalties.apply(logits, draft)
+        self._exclude(logits, draft)
         failures: dict[int, str] = {}
         for processor in self._custom:
             self._apply_one(processor, logits, draft, failures)
+        if self._form:
+            self._keep_to_form(self._form, logits, draft, failures)
         return failures
 
-    def _penalise(self, logits: Tensor, paths: list[list[int]]) -> None:
-        params = self._params
-        ids = list(dict.fromkeys([*self._counts, *(path[-1] for path in paths[1:])]))
-        fresh = len(ids) - len(self._counts)
-        counts = logits.new_tensor([*self._counts.values(), *[0] * fresh]).repeat(len(paths), 1)
-        index = torch.tensor(ids, dtype=torch.int64, device=logits.device)
-        for row, path in enumerate(paths[1:], 1):
-            counts[row] += (index[:, None] == index.new_tensor(path)).sum(1)
-        used = counts > 0
-        used[:, : len(self._counts)] = True
-        chosen = logits[:, index]
-        repeated = torch.where(chosen > 0, chosen / params.repetition_penalty, chosen * params.repetition_penalty)
-        chosen = torch.where(used, repeated, chosen)
-        logits[:, index] = chosen - counts * params.frequency_penalty - (counts > 0) * params.presence_penalty
+    def _waiting(self, row: int, draft: Tree) -> list[int]:
+        """The tokens that would stop the completion too early at this row."""
+        rules = self._rules
+        early = len(self._output) + len(draft.paths[row]) < rules.params.min_tokens
+        return rules.ends if early else rules.ignored if self._form else []
 
-    def _excluded(self, path: list[int]) -> list[int]:
-        excluded = self._stop_ids.copy() if len(self._output) + len(path) < self._params.min_tokens else []
-        for *lead, last in self._banned:
-            if not lead or (self._output[-len(lead) :] + path)[-len(lead) :] == lead:
-                excluded.append(last)
-        return excluded
+    def _exclude(self, logits: Tensor, draft: Tree) -> None:
+        states = [self._banned]
+        for token, parent in zip(draft.tokens, draft.parents, strict=True):
+            states.append((state := states[parent + 1]) and state.after(token))
+        for row, state in enumerate(states):
+            waiting = () if self._form else self._waiting(row, draft)
+            if excluded := [*waiting, *(state.completing if state else ())]:
+                logits[row].index_fill_(0, torch.from_numpy(np.array(excluded)).to(logits.device), -torch.inf)
+
+    def _keep_to_form(self, form: "GrammarState", logits: Tensor, draft: Tree, failures: dict[int, str]) -> None:
+        """Mask what the form does not allow. If that leaves nothing, a whole form ends and min_tokens gives way."""
+        for row, mask in enumerate(form.masks(draft)):
+            if isinstance(mask, str):
+                failures.setdefault(row, mask)
+                continue
+            barred = np.stack([~mask, ~mask])
+            barred[1, self._waiting(row, draft)] = True
+            allowed, timely = logits[row].masked_fill(torch.from_numpy(barred).to(logits.device), -torch.inf)
+            if ends := [end for end in form.ends if mask[end]]:
+                own = allowed[ends]
+                allowed.fill_(-torch.inf)[ends] = torch.where(own.amax() == -torch.inf, 0.0, own)  # if all are banned
+            torch.where(timely.amax() == -torch.inf, allowed, timely, out=logits[row])
 
     def _apply_one(self, rule: LogitsRule | _Function, logits: Tensor, draft: Tree, failures: dict[int, str]) -> None:
         forks: dict[int, LogitsRule] = {}
@@ -143,7 +176,7 @@ class Processors:
                         forks[row].advance(draft.tokens[row - 1])
                     _replace(logits[row], forks[row].fork().apply(logits[row]))
                 else:
-                    _replace(logits[row], rule(self._prompt, self._output + draft.tokens_to(row), logits[row]))
+                    _replace(logits[row], rule(self._rules.prompt, self._output + draft.tokens_to(row), logits[row]))
             except Exception as error:
                 failures[row] = processor_failure(error)
 

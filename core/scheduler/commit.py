@@ -23,14 +23,14 @@ def _append(completion: Completion, token: int, logprobs: TokenLogprobs | None) 
         completion.logprobs.append(logprobs)
         completion.cumulative_logprob += logprobs[token].logprob
     may_stop = completion.generated > params.min_tokens
-    if may_stop and token in request.stop_ids:
+    if (may_stop and token in request.stop_ids) or completion.processors.ends_form(token):
         if params.include_stop_str_in_output:
             completion.text.push(token, may_stop=False)
         finish(completion, "stop", token if token in params.stop_token_ids else None)
     elif (stop := completion.text.push(token, may_stop)) is not None:
         finish(completion, "stop", stop)
     elif completion.generated == request.max_tokens:
-        finish(completion, "length")
+        finish(completion, "stop" if completion.processors.finishes_form(token) else "length")
 
 
 def commit(outputs: Sequence[ChunkOutput], total: SpecDecodeCounters) -> None:

@@ -3,44 +3,52 @@
 from collections.abc import Sequence
 
 from forerun.core.api.params import SamplingParams
-from forerun.core.loader.tokenizer import Detokenizer, Tokenizer
+from forerun.core.loader.detokenizer import Detokenizer
+from forerun.core.loader.tokenizer import Tokenizer
+from forerun.core.logits.phrases import PhraseState
+
+
+def detokenizer_for(tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> Detokenizer:
+    """Make the detokenizer of one completion, for whatever has to follow its text token by token."""
+    return Detokenizer(tokenizer, prompt, params.skip_special_tokens, exact=params.structured_outputs is not None)
 
 
 class OutputText:
     """Detokenizes a completion, and cuts its text at the first stop string."""
 
     def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int], params: SamplingParams) -> None:
-        tokenizer = tokenizer if params.detokenize else None
-        self._detokenizer = Detokenizer(tokenizer, prompt, params.skip_special_tokens) if tokenizer else None
-        self._stops = params.stop
-        self._keep_stop = params.include_stop_str_in_output
+        self._detokenizer = detokenizer_for(tokenizer, prompt, params) if tokenizer and params.detokenize else None
+        self._tokenizer, self._params = tokenizer, params
+        self._stops = PhraseState(params.stop)
         self.pieces: list[str] = []  # the text that can no longer change; this list is only ever appended to
         self._tail = ""  # the longest ending that could begin a stop string; held back unless stops are kept
         self._closed = False
 
     def push(self, token: int, may_stop: bool) -> str | None:
         """Add a token. If it completes a stop string, cut the text there and return that string."""
-        if self._detokenizer is None:
+        if self._detokenizer is None or self._tokenizer is None:
             return None
-        before = len(self._tail)
-        text = self._tail + self._detokenizer.push(token)
-        given = before if self._keep_stop else 0
-        found = [
-            (start + len(stop), start, stop)
-            for stop in (self._stops if may_stop else ())
-            if (start := text.find(stop, max(0, before - len(stop) + 1))) >= 0
-        ]
-        if found:
-            end, start, stop = min(found)
-            self.pieces.append(text[given : end if self._keep_stop else start])
-            self._closed = True
-            return stop
-        endings = (text[start:] for start in range(len(text)))
-        self._tail = next((one for one in endings if any(stop.startswith(one) for stop in self._stops)), "")
-        self.pieces.append(text[given : len(text) - (0 if self._keep_stop else len(self._tail))])
+        new = self._detokenizer.push(token)
+        if not self._params.stop:
+            self.pieces.append(new)
+            return None
+        # A special token that is left out of the text still stops it, if its name is one of the stop strings.
+        hidden = not new and token in self._tokenizer.special
+        if may_stop and hidden and (name := self._tokenizer.piece(token)) in self._params.stop:
+            return name
+        keep_stop, text = self._params.include_stop_str_in_output, self._tail + new
+        for end, character in enumerate(new, len(self._tail) + 1):
+            self._stops = self._stops.after(character)
+            if may_stop and (stop := self._stops.found):
+                self.pieces.append(text[: end if keep_stop else end - len(stop)])
+                self._closed = True
+                return str(stop)
+        ready = len(text) - (0 if keep_stop else self._stops.depth)
+        self.pieces.append(text[:ready])
+        self._tail = text[ready:]
         return None
 
     def close(self) -> None:
         if not self._closed and self._detokenizer is not None:
-            self.pieces.append(("" if self._keep_stop else self._tail) + self._detokenizer.flush())
+            self.pieces.append(self._tail + self._detokenizer.flush())
         self._closed = True

@@ -6,7 +6,9 @@ from itertools import groupby
 import typer
 
 import forerun
-from forerun.core.loader.tokenizer import Detokenizer, Tokenizer
+from forerun.core.loader.detokenizer import Detokenizer
+from forerun.core.loader.tokenizer import Tokenizer
+from forerun.core.scheduler.text import detokenizer_for
 
 _COLOURS = ("green", "blue", "magenta", "yellow", "cyan", "red")
 
@@ -17,7 +19,7 @@ class Painter:
     def __init__(self, tokenizer: object | None, params: forerun.SamplingParams) -> None:
         """Without a tokenizer, the text is the ids with spaces between."""
         self._tokenizer = None if tokenizer is None else Tokenizer(tokenizer)
-        self._skip_special = params.skip_special_tokens
+        self._params = params
         self._colours: dict[str, str] = {}
         # By completion: its detokenizer, the proposer of each character, and how many tokens have been read.
         self._states: dict[int, tuple[Detokenizer | None, list[str | None], int]] = {}
@@ -34,7 +36,7 @@ class Painter:
         """Return `text[start:]` of completion `index`, coloured."""
         if index not in self._states:
             prompt = result.prompt_token_ids or []
-            detokenizer = Detokenizer(self._tokenizer, prompt, self._skip_special) if self._tokenizer else None
+            detokenizer = detokenizer_for(self._tokenizer, prompt, self._params) if self._tokenizer else None
             self._states[index] = detokenizer, [], 0
         detokenizer, owners, seen = self._states[index]
         output = result.outputs[index]

@@ -2,12 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 from forerun.core.api.outputs import CompletionOutput, FinishReason, RequestOutput, TokenLogprobs
+from forerun.core.api.params import SamplingParams
 from forerun.frontends.server.bodies import ChatBody, CompletionBody
 from forerun.frontends.server.reply_size import ReplySize
 from forerun.frontends.server.vocabulary import TextOffsets, Vocabulary
@@ -35,7 +36,7 @@ class _Choice:
     stop_reason: str | int | None = None
     begun: bool = False
     ended: bool = False
-    offsets: TextOffsets = field(default_factory=TextOffsets)
+    offsets: TextOffsets | None = None
 
     def add(self, output: CompletionOutput) -> None:
         self.text += [output.text] if output.text else []
@@ -206,6 +207,10 @@ class CompletionReply(Reply):
     _kinds = ("text_completion", "text_completion")
     _body: CompletionBody
 
+    @cached_property
+    def _params(self) -> SamplingParams:
+        return self._body.params({})
+
     def _row(self, row: TokenLogprobs, token: int) -> Json:
         shown = [*_best(row, self._body.logprobs or 0), token]
         named: Json = {}
@@ -213,25 +218,27 @@ class CompletionReply(Reply):
             named.setdefault(self._name(one), _finite(row[one].logprob))
         return named
 
-    def _logprobs(self, tokens: Sequence[int], rows: Sequence[TokenLogprobs | None], offsets: TextOffsets) -> Json:
+    def _logprobs(
+        self, tokens: Sequence[int], rows: Sequence[TokenLogprobs | None], offsets: Callable[[], list[int]]
+    ) -> Json:
         pairs = list(zip(tokens, rows, strict=True))
         return {
             "tokens": [self._name(token) for token in tokens],
             "token_logprobs": [row and _finite(row[token].logprob) for token, row in pairs],
             "top_logprobs": [row and partial(self._row, row, token) for token, row in pairs],
-            "text_offset": offsets.advance(self._vocabulary, tokens),
+            "text_offset": offsets(),
         }
 
     def _piece(self, first: RequestOutput, choice: _Choice) -> Json:
         text, tokens = "".join(choice.text), choice.tokens
         rows: Sequence[TokenLogprobs | None] = choice.rows
+        prompt, said = first.prompt_token_ids or [], None
         if self._body.echo and not choice.begun:
-            prompt = first.prompt_token_ids or []
             given = None if self._body.truncate_prompt_tokens else first.prompt
             said = given or b"".join(map(self._vocabulary.bytes_of, prompt)).decode(errors="replace")
             text, tokens, rows = said + text, prompt + tokens, [*(first.prompt_logprobs or ()), *rows]
         piece: Json = {"text": text, "logprobs": None}
         if self._body.logprobs is not None:
-            choice.offsets.add_text(text)
-            piece["logprobs"] = partial(self._logprobs, tokens, rows, choice.offsets)
+            offsets = choice.offsets = choice.offsets or TextOffsets(self._vocabulary, prompt, self._params)
+            piece["logprobs"] = partial(self._logprobs, tokens, rows, partial(offsets.advance, choice.tokens, said))
         return piece if choice.begun else piece | self._prompt_fields(first)

@@ -1,61 +1,71 @@
-"""Each token's exact bytes. Decoding one token would spoil the bytes of a split character."""
+"""Each token's exact bytes, and its place in a choice's text."""
 
-import codecs
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from forerun.core.api.params import SamplingParams
+from forerun.core.loader.detokenizer import Detokenizer
+from forerun.core.loader.tokenizer import Tokenizer
+from forerun.core.scheduler.text import detokenizer_for
 
-_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
-_BYTE_OF = {char: byte for byte, char in bytes_to_unicode().items()}  # how byte-level vocabularies spell each byte
+_SPACES = re.compile(" *")
 
 
 class Vocabulary:
-    """A copy of a tokenizer's vocabulary, so that the server's thread never uses the engine's tokenizer."""
+    """How the server writes single tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
-        self.added_tokens = set(tokenizer.added_tokens_decoder)
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._byte_level = backend is not None and "ByteLevel" in json.dumps(json.loads(backend.to_str())["decoder"])
-
-    def bytes_of(self, token: int) -> bytes:
-        """Return a token's bytes, which are empty for the ids that only pad a model's vocabulary."""
-        piece = self._pieces.get(token, "")
-        if token in self.added_tokens:
-            return piece.encode()
-        if self._byte_level:
-            return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in piece)
-        if fallback := _FALLBACK.fullmatch(piece):
-            return bytes.fromhex(fallback[1])
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        self.tokenizer = Tokenizer(tokenizer)
+        self.bytes_of = self.tokenizer.bytes_of
 
     def text_of(self, token: int) -> str:
         """Bytes that are not whole characters are written as \\xNN, so that different tokens have different texts."""
         return self.bytes_of(token).decode(errors="backslashreplace")
 
 
+def _push(detokenizer: Detokenizer, token: int) -> tuple[int, str]:
+    """Return how many characters the token has shown to be the broken rest of earlier ones, and all its new text."""
+    broken, text = detokenizer.flush(), detokenizer.push(token)
+    return len(broken) if text.startswith(broken) else 0, text
+
+
 class TextOffsets:
-    """Finds where each token of one choice begins in its text."""
+    """Finds where each token of one choice begins in its text. One that starts inside a character takes its place."""
 
-    def __init__(self) -> None:
-        self._text = ""  # with any echo
-        self._offset = 0  # where the next token's text begins
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], params: SamplingParams) -> None:
+        self._tokenizer, self._prompt = vocabulary.tokenizer, prompt
+        self._detokenizer = detokenizer_for(self._tokenizer, prompt, params)
+        self._length = 0  # of the text so far, with any echo
 
-    def add_text(self, text: str) -> None:
-        self._text += text
-
-    def advance(self, vocabulary: Vocabulary, tokens: Sequence[int]) -> list[int]:
-        """Return the offsets of the next `tokens`."""
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offset)
-            piece = self._decoder.decode(vocabulary.bytes_of(token))
-            if not self._text.startswith(piece, self._offset):  # a special token that was left out, or an added space
-                unspaced = piece if self._offset else piece.removeprefix(" ")
-                piece = "" if token in vocabulary.added_tokens else unspaced
-            self._offset += len(piece)
+    def _echo(self, text: str) -> list[int]:
+        """Return the offsets of the prompt's tokens in `text`, to which the tokenizer may have added."""
+        detokenizer = Detokenizer(self._tokenizer, (), skip_special=False, exact=True)
+        pushed = [_push(detokenizer, token) for token in self._prompt]
+        spelt = "".join(piece for _, piece in pushed)
+        offsets, place, spelt_place, fresh = [], 0, 0, True
+        for token, (broken, piece) in zip(self._prompt, pushed, strict=True):
+            offsets.append(min(place + broken, len(text)))
+            # SentencePiece puts a space before a text, and some versions also after each added token.
+            added_space = fresh and _spaces(spelt, spelt_place) > _spaces(text, place)
+            spelt_place += len(piece)
+            piece = piece.removeprefix(" ") if added_space else piece
+            if token not in self._tokenizer.special or text.startswith(piece, place):
+                place += len(piece)
+            fresh = token in self._tokenizer.added and not piece.isspace()
+        self._length = len(text)
         return offsets
+
+    def advance(self, tokens: Sequence[int], echo: str | None = None) -> list[int]:
+        """Return the offsets of the next generated tokens, after those of the prompt's if the text begins by `echo`."""
+        offsets = [] if echo is None else self._echo(echo)
+        for token in tokens:
+            broken, text = _push(self._detokenizer, token)
+            offsets.append(self._length + broken)
+            self._length += len(text)
+        return offsets
+
+
+def _spaces(text: str, start: int) -> int:
+    found = _SPACES.match(text, start)
+    return len(found[0]) if found else 0

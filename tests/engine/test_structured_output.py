@@ -73,7 +73,6 @@ def test_the_longest_chains_of_references_that_are_allowed_compile(text_model, l
     [
         ({"structured_outputs": {}}, "exactly one of"),
         ({"structured_outputs": {"json": {"type": "thing"}}}, "cannot be used"),
-        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
         ({"structured_outputs": {"json": {"$ref": "#/$defs/missing"}}}, "cannot be used"),
         ({"structured_outputs": {"json": "{"}}, "not valid JSON"),
         ({"structured_outputs": {"json": nested(70)}}, "nested more than"),
@@ -82,7 +81,6 @@ def test_the_longest_chains_of_references_that_are_allowed_compile(text_model, l
         ({"structured_outputs": {"regex": "a" * 200_000}}, "shorten it"),
         ({"structured_outputs": {"self": 1}}, "'self'"),
         ({"structured_outputs": {"regex": "("}}, "cannot be used"),
-        ({"structured_outputs": {"json_object": True}, "min_tokens": 3}, "min_tokens"),
     ],
 )
 def test_a_form_that_cannot_be_honoured_is_refused(text_model, params, message):
