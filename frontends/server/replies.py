@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 from forerun.core.api.outputs import CompletionOutput, FinishReason, RequestOutput, TokenLogprobs
@@ -55,8 +55,10 @@ class Reply(ABC):
     _prefix: str  # of the reply's id
     _kinds: tuple[str, str]  # the "object" of a whole reply, and of a chunk
 
-    def __init__(self, body: ChatBody | CompletionBody, name: str, model: str, vocabulary: Vocabulary) -> None:
-        self._body, self._vocabulary = body, vocabulary
+    def __init__(
+        self, body: ChatBody | CompletionBody, params: SamplingParams, name: str, model: str, vocabulary: Vocabulary
+    ) -> None:
+        self._body, self._params, self._vocabulary = body, params, vocabulary
         kind = self._kinds[body.stream]
         self._head = {"id": f"{self._prefix}-{name}", "object": kind, "created": int(time.time()), "model": model}
         self._first: dict[int, RequestOutput] = {}  # by prompt; only the first result has the prompt's logprobs
@@ -206,10 +208,6 @@ class CompletionReply(Reply):
     _prefix = "cmpl"
     _kinds = ("text_completion", "text_completion")
     _body: CompletionBody
-
-    @cached_property
-    def _params(self) -> SamplingParams:
-        return self._body.params({})
 
     def _row(self, row: TokenLogprobs, token: int) -> Json:
         shown = [*_best(row, self._body.logprobs or 0), token]

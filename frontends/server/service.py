@@ -13,6 +13,7 @@ from typing import Any
 from starlette.responses import Response
 
 from forerun.core.api.outputs import RequestOutput
+from forerun.core.api.params import SamplingParams
 from forerun.core.engine.async_engine import AsyncEngine
 from forerun.core.errors import ConfigError, ForerunError, RequestError
 from forerun.core.scheduler.request import Request
@@ -124,9 +125,10 @@ class Service:
         for prompt in body.prompts():
             yield prompt
 
-    async def _prepare(self, body: ChatBody | CompletionBody, name: str, size: ReplySize) -> list[Request]:
+    async def _prepare(
+        self, body: ChatBody | CompletionBody, params: SamplingParams, name: str, size: ReplySize
+    ) -> list[Request]:
         """Check every prompt before any runs, and one by one, so that other requests get their turns."""
-        params = await asyncio.to_thread(body.params, self._defaults)
         requests = []
         async with aclosing(self._prompts(body)) as prompts:
             async for prompt in prompts:
@@ -145,9 +147,11 @@ class Service:
         """Yield a stream's events in batches as they come, or else the whole reply."""
         count = body.prompt_count()
         with self.metrics.counting_failures(), self._queued(count * body.n):
+            params = await asyncio.to_thread(body.params, self._defaults)
             kind = ChatReply if isinstance(body, ChatBody) else CompletionReply
-            reply = kind(body, arrival.shown_name, self.name, self._vocabulary)
-            streams = [self.engine._run(request) for request in await self._prepare(body, arrival.name, reply.size)]
+            reply = kind(body, params, arrival.shown_name, self.name, self._vocabulary)
+            requests = await self._prepare(body, params, arrival.name, reply.size)
+            streams = [self.engine._run(request) for request in requests]
             with self.metrics.following(count, body.n, arrival.time) as meters:
                 async with aclosing(_merged(streams)) as results:
                     async for number, result in results:

@@ -205,8 +205,12 @@ def test_a_models_defaults_fill_each_field_that_is_left_out_or_null(app, app_of,
     shutil.copytree(app_model, folder := tmp_path / "model")
     defaults = {"top_k": 1, "repetition_penalty": 0.1, "do_sample": True}
     (folder / "generation_config.json").write_text(json.dumps(defaults | {"max_new_tokens": 20}))
-    with app_of(str(folder)) as own:
+    with app_of(str(folder), override_generation_config={"skip_special_tokens": False}) as own:
+        ends = {"prompt": "a", "max_tokens": 2, "logprobs": 0, "allowed_token_ids": [256], "ignore_eos": True}
+        [choice] = own.reply(ends)["choices"]
+        assert (choice["text"], choice["logprobs"]["text_offset"]) == ("<end><end>", [0, 5])
         for body in ({"messages": HI, "ignore_eos": True}, {"prompt": "hi", "ignore_eos": True}):
+            body["skip_special_tokens"] = True
             expected = said(app, body | {"temperature": 0, "repetition_penalty": 0.1, "max_tokens": 20})
             assert said(own, body) == said(own, body | {"top_k": None, "max_tokens": None}) == expected
             named = body | {"top_k": 0, "repetition_penalty": 1, "max_tokens": 30, "seed": 1}
