@@ -1,6 +1,7 @@
 """Fills a feature store: the model replies to prompts while the `collect` observer watches."""
 
 import math
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ def _ids(engine: Engine, prompt: _Given) -> list[int]:
     return tokenizer.encode(text, verbose=False)
 
 
-def _unanswered(engine: Engine, prompts: _Prompts, answered: Answered) -> list[list[int]]:
+def _unanswered(engine: Engine, prompts: _Prompts, answered: Answered) -> list["array[int]"]:
     """Check every prompt before any is run, and return the ids of those that the store has no reply for yet."""
     fresh = []
     repeats = answered.copy()
@@ -73,7 +74,7 @@ def _unanswered(engine: Engine, prompts: _Prompts, answered: Answered) -> list[l
         except RequestError as error:
             raise RequestError(f"prompt {number}: {error}") from None
         repeats[prompt_key(ids)] -= 1
-        fresh += [ids] * (repeats[prompt_key(ids)] < 0)
+        fresh += [array("i", ids)] * (repeats[prompt_key(ids)] < 0)
     return fresh
 
 
@@ -123,7 +124,7 @@ def collect_with(
         run = Replying(engine, writer, options, slots=settings.max_num_seqs, seconds=seconds)
         replies = 0
         bar = stack.enter_context(progress_bar("Collecting", use_tqdm))
-        for reply in run.replies((_ids(engine, one) for one in own) if own else iter(waiting), answered):
+        for reply in run.replies((_ids(engine, one) for one in own) if own else map(list, waiting), answered):
             replies += bool(reply and not reply.error and not writer.full)
             if reply and own and reply.outputs[0].text.strip():
                 own.texts.append(reply.outputs[0].text)

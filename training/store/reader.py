@@ -126,6 +126,27 @@ class FeatureBatch:
         return weight
 
 
+class Payload:
+    """The file of a batch that has been checked, from which rows are read as they are needed."""
+
+    def __init__(self, batch: FeatureBatch) -> None:
+        self._path = batch.path.parent / batch.manifest.payload_ref
+        self._version = self._version_now()
+
+    def _version_now(self) -> tuple[int, int] | None:
+        try:
+            return (status := self._path.stat()).st_size, status.st_mtime_ns
+        except OSError:
+            return None
+
+    def rows(self, **spans: slice) -> dict[str, Tensor]:
+        """Copy some rows of each tensor that is named."""
+        if self._version is None or self._version_now() != self._version:
+            raise FeatureError(f"{self._path} has changed or gone since it was checked; run the command again")
+        with safetensors.safe_open(self._path, "pt") as file:
+            return {name: file.get_slice(name)[span].clone() for name, span in spans.items()}
+
+
 def _manifests_under(folder: Path) -> Iterator[Path]:
     """Find the manifests at any depth. Links to folders are followed, but each folder is read only once."""
 

@@ -22,6 +22,7 @@ from forerun.core.loader.identity import ModelIdentity
 from forerun.training.store.files import PARTIAL, write_whole
 from forerun.training.store.manifest import FEATURES, SCHEMA_VERSION, TAPS, FeatureDtype, FeatureManifest
 from forerun.training.store.reader import read_features
+from forerun.training.store.size import ROUND, StoreSize, batch_name
 from forerun.training.store.token_map import FeatureSequence, TokenMap
 
 _BATCH_BYTES = 64 << 20
@@ -36,17 +37,9 @@ def _clear_remains(folder: Path) -> None:
     """Delete the half-written files of writers that were killed."""
     for path in folder.glob(f"*/{_LOCK}"):
         with suppress(OSError), FileLock(path, timeout=0):  # a writer that is alive holds its lock
-            for file in path.parent.glob("round-0/batch-*"):
+            for file in path.parent.glob(f"{ROUND}/batch-*"):
                 if file.suffix == PARTIAL or (file.suffix == ".safetensors" and not file.with_suffix(".json").exists()):
                     file.unlink()
-
-
-def _size(folder: Path) -> int:
-    total = 0
-    for path in folder.rglob("batch-*"):
-        with suppress(FileNotFoundError):  # another writer has just renamed it
-            total += path.stat().st_size
-    return total
 
 
 class FeatureWriter(AbstractContextManager["FeatureWriter"]):
@@ -73,7 +66,7 @@ class FeatureWriter(AbstractContextManager["FeatureWriter"]):
         self._dtype, self._max_size = dtype, max_size
         self._width = 0  # the hidden size, once a sequence was added
         self._run = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
-        self._place = self.folder / self._run / "round-0"
+        self._place = self.folder / self._run / ROUND
         self._lock = FileLock(self.folder / self._run / _LOCK, thread_local=False)
         self._change = threading.Condition()  # guards the attributes below
         self._entries: list[_Entry] = []
@@ -102,14 +95,14 @@ class FeatureWriter(AbstractContextManager["FeatureWriter"]):
                     "collect the same ones, or use a new folder"
                 )
         _clear_remains(self.folder)
-        self._stored_bytes = _size(self.folder)
+        self._stored = StoreSize(self.folder)
         self._place.mkdir(parents=True)
         self._lock.acquire()
 
     @property
     def byte_count(self) -> int:
         """An upper bound on the store's size once everything that was added is written."""
-        return self._stored_bytes + self._waiting_bytes + self._writing_bytes
+        return self._stored.total + self._waiting_bytes + self._writing_bytes
 
     def add(self, token_ids: Sequence[int], prompt_length: int, taps: Tensor, features: Tensor) -> bool:
         """Add a prompt with its reply, and return False if the store is full. Raises if an earlier write has failed.
@@ -132,9 +125,12 @@ class FeatureWriter(AbstractContextManager["FeatureWriter"]):
         size = taps.nbytes + features.nbytes + len(token_ids) * _TOKEN_OVERHEAD + _BATCH_OVERHEAD
         with self._change:
             self._change.wait_for(lambda: self._failure or self._waiting_bytes < _BATCH_BYTES)  # for a slow disk
+            if self._max_size is not None and not self.full and self.byte_count + size > self._max_size:
+                self._change.wait_for(lambda: not self._writing_bytes)  # or that batch might count twice
+                self._stored.recount()
+                self.full = self.byte_count + size > self._max_size
             if self._failure or self._closed:
                 raise self._failure or FeatureError("this FeatureWriter is closed; make a new one")
-            self.full |= self._max_size is not None and self.byte_count + size > self._max_size
             if not self.full:
                 sequence = FeatureSequence(
                     sample_id=len(self._entries),
@@ -160,7 +156,7 @@ class FeatureWriter(AbstractContextManager["FeatureWriter"]):
                 raise self._failure
 
     def _serve(self) -> None:
-        names = (f"batch-{number:06}" for number in itertools.count())
+        names = map(batch_name, itertools.count())
         while not self._failure:
             with self._change:
                 self._change.wait_for(lambda: self._urgent or self._closed, _BATCH_SECONDS)
@@ -171,16 +167,17 @@ class FeatureWriter(AbstractContextManager["FeatureWriter"]):
                 self._writing_bytes, self._waiting_bytes = self._waiting_bytes, 0
                 self._change.notify_all()
             failure = None
-            size = self._stored_bytes
             try:
                 if entries:
                     self._write(next(names), entries)
-                    size = _size(self.folder)  # other writers count too
+                    with self._change:
+                        self._writing_bytes = 0
+                        self._stored.update()  # other writers count too
             except Exception as error:
                 failure = self._cannot_write(error, "the earlier batches are whole, so mend that and collect again")
             with self._change:
                 self._failure = failure
-                self._stored_bytes, self._writing_bytes = size, 0
+                self._writing_bytes = 0
                 self._change.notify_all()
 
     def _write(self, name: str, entries: Sequence[_Entry]) -> None:
@@ -190,7 +187,7 @@ class FeatureWriter(AbstractContextManager["FeatureWriter"]):
         path = self._place / f"{name}.safetensors"
         manifest = FeatureManifest(
             schema_version=SCHEMA_VERSION,
-            feature_batch_id=f"{self._run}/round-0/{name}",
+            feature_batch_id=f"{self._run}/{ROUND}/{name}",
             run_id=self._run,
             round_id=0,
             model_name=self.identity.name,

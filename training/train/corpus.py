@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +12,10 @@ from tqdm import tqdm
 from forerun.core.errors import FeatureError
 from forerun.training.store.reader import FeatureBatch, read_features
 from forerun.training.train.examples import Example, examples_of
+from forerun.training.train.holding_out import HELD_SHARE, HeldOut
 from forerun.training.train.teacher import Teacher
 
-_HELD_SHARE, _HELD_TOKENS = 1 / 16, 8192  # whichever is less is held out
-_SHUFFLED_BYTES = 2 << 30  # of features in memory at once
+_SHUFFLED_BYTES = 2 << 30  # of features that are shuffled together; only their tokens are kept in memory
 
 
 @dataclass
@@ -39,8 +38,7 @@ class Corpus:
         self._max_length = max_length
         self.token_counts = torch.zeros(len(output), dtype=torch.int64)
         self.layer_ids: tuple[int, ...] = ()
-        self.held_out: list[Example] = []
-        self._cut = 1.0 if hold_out else 0.0  # examples with a lower `prompt_hash` are held out
+        self.held_out = HeldOut(cut=1.0 if hold_out else 0.0)
         self._sizes: dict[Path, int] = {}
         self._loaded: tuple[list[Path], list[Example]] = ([], [])
         hashes, lengths = set[float](), []
@@ -56,9 +54,9 @@ class Corpus:
                     )
                 hashes.add(example.prompt_hash)
                 lengths.append(len(example.tokens))
-                self._hold_out(example)
+                self.held_out.offer(example.unloaded())
                 # Held-out replies have no say in the vocabulary, or they would be easier than new ones.
-                if not (hold_out and example.prompt_hash < _HELD_SHARE):
+                if not (hold_out and example.prompt_hash < HELD_SHARE):
                     replied = example.tokens[1:][example.supervised[:-1]]
                     self.token_counts.index_add_(0, replied, torch.ones_like(replied))
             bar.update(0)
@@ -67,8 +65,7 @@ class Corpus:
                 f"{folder} holds replies to {len(hashes)} prompts, which is too few; run `forerun collect` for more"
             )
         self.typical_length = int(np.quantile(lengths, 0.9))
-        self._cut = min(self._cut, max(hashes))  # at least one prompt is left to train on
-        self.held_out = [one for one in self.held_out if one.prompt_hash < self._cut]
+        self.held_out.cut = min(self.held_out.cut, max(hashes))  # at least one prompt is left to train on
 
     def _check(self, batch: FeatureBatch, teacher: Teacher, needs_taps: bool, compared: set[Path]) -> None:
         manifest = batch.manifest
@@ -94,27 +91,16 @@ class Corpus:
                 )
             compared.add(snapshot)
 
-    def _hold_out(self, example: Example) -> None:
-        """Hold out the lowest hashes. The cut only falls as a store grows, so nothing trained on is later held out."""
-        if example.prompt_hash >= self._cut:
-            return
-        held = sorted([*self.held_out, example.detached()], key=lambda one: one.prompt_hash)
-        for one, tokens in zip(held, accumulate(len(one.final) for one in held), strict=True):
-            if one.prompt_hash > held[0].prompt_hash and (one.prompt_hash >= _HELD_SHARE or tokens > _HELD_TOKENS):
-                self._cut = min(self._cut, one.prompt_hash)
-        self.held_out = [one for one in held if one.prompt_hash < self._cut]
-
     def _load(self, paths: list[Path]) -> list[Example]:
-        """Read the training examples of some batches, which are checked again, as their files may have changed."""
+        """List the training examples of some batches, which are checked again, as their files may have changed."""
         if self._loaded[0] != paths:
-            self._loaded = ([], [])  # or two groups would be in memory
             found = (one for path in paths for one in examples_of(FeatureBatch.open(path), self._max_length))
-            self._loaded = (paths, [one for one in found if one.prompt_hash >= self._cut])
+            self._loaded = (paths, [one.unloaded() for one in found if one.prompt_hash >= self.held_out.cut])
         return self._loaded[1]
 
     def in_order(self) -> Iterator[Example]:
         """Yield each example that is not held out, once."""
-        return (example for path in self._sizes for example in self._load([path]))
+        return (example.loaded() for path in self._sizes for example in self._load([path]))
 
     def stream(self, seed: int, cursor: Cursor) -> Iterator[Example]:
         """Yield the same examples shuffled and without end, starting from `cursor` and advancing it."""
@@ -126,7 +112,6 @@ class Corpus:
                 rng = random.Random(f"{seed} {cursor.epoch} {cursor.group}")
                 for index in rng.sample(range(len(examples)), len(examples))[cursor.example :]:
                     cursor.example += 1
-                    yield examples[index].detached()
-                del examples  # or two groups would be in memory
+                    yield examples[index].loaded()
                 cursor.group, cursor.example = cursor.group + 1, 0
             cursor.epoch, cursor.group = cursor.epoch + 1, 0

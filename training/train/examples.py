@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from forerun.training.store.reader import FeatureBatch
+from forerun.training.store.manifest import FEATURES, TAPS
+from forerun.training.store.reader import FeatureBatch, Payload
 
 _MOST_ROWS = 4  # in a batch, for each supervised token that it is meant to have
 
@@ -22,10 +23,20 @@ class Example:
     hidden: Tensor  # [n, layers, hidden_size]
     supervised: Tensor  # [n] bool
     final: Tensor  # [supervised, hidden_size]
+    payload: Payload
+    row: int  # where `hidden` begins in the payload
+    final_row: int  # and where `final` does
 
-    def detached(self) -> "Example":
-        """Return a copy that does not keep the rest of its file in memory."""
-        return replace(self, hidden=self.hidden.clone(), final=self.final.clone())
+    def unloaded(self) -> "Example":
+        """Return a copy whose states have only their shapes, and take no memory."""
+        return replace(self, hidden=self.hidden.to("meta"), final=self.final.to("meta"))
+
+    def loaded(self) -> "Example":
+        """Return a copy whose states are read from the payload again."""
+        spans = {FEATURES: slice(self.final_row, self.final_row + len(self.final))}
+        spans |= {TAPS: slice(self.row, self.row + len(self.hidden))} if self.hidden.numel() else {}
+        found = self.payload.rows(**spans)
+        return replace(self, hidden=found.get(TAPS, torch.empty(0)).view(self.hidden.shape), final=found[FEATURES])
 
 
 def _pieces(whole: Example, most: int) -> Iterator[Example]:
@@ -40,22 +51,26 @@ def _pieces(whole: Example, most: int) -> Iterator[Example]:
         supervised = torch.zeros(end - start, dtype=torch.bool).index_fill(0, own - start, True)
         if supervised[1:].any():  # a draft needs a row before it
             final = whole.final[done : done + len(own)]
-            yield Example(whole.prompt_hash, whole.tokens[start:end], whole.hidden[start:end], supervised, final)
+            piece = replace(whole, tokens=whole.tokens[start:end], hidden=whole.hidden[start:end], final=final)
+            yield replace(piece, supervised=supervised, row=whole.row + start, final_row=whole.final_row + done)
         done += len(own)
 
 
 def examples_of(batch: FeatureBatch, most: int) -> Iterator[Example]:
     """Load a batch, and yield its sequences in pieces of at most `most` tokens."""
-    token_map, tensors = batch.manifest.token_map, batch.load()
+    token_map, payload, tensors = batch.manifest.token_map, Payload(batch), batch.load()
     rows, width = token_map.sequence_offsets[-1], tensors.features.shape[1]
     selected = torch.tensor([token.packed_position for token in token_map.selected_tokens])
     lengths = [len(sequence.token_ids) for sequence in token_map.sequences]
     masks = torch.zeros(rows, dtype=torch.bool).index_fill(0, selected, True).split(lengths)
     taps = torch.empty(rows, 0, width) if tensors.taps is None else tensors.taps.view(rows, -1, width)
     finals = tensors.features.split([int(mask.sum()) for mask in masks])
+    row = final_row = 0
     for sequence, hidden, mask, final in zip(token_map.sequences, taps.split(lengths), masks, finals, strict=True):
         prompt_hash = zlib.crc32(array("q", sequence.token_ids[: int(mask.byte().argmax()) + 1])) / 2**32
-        yield from _pieces(Example(prompt_hash, torch.tensor(sequence.token_ids), hidden, mask, final), most)
+        tokens = torch.tensor(sequence.token_ids)
+        yield from _pieces(Example(prompt_hash, tokens, hidden, mask, final, payload, row, final_row), most)
+        row, final_row = row + len(hidden), final_row + len(final)
 
 
 def grouped(examples: Iterable[Example], tokens: int) -> Iterator[list[Example]]:
