@@ -1,6 +1,7 @@
 """Structured output: llguidance says which tokens may come next, for each node of a draft as for committed text."""
 
 import re
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,15 +15,20 @@ from forerun.core.attention.tree import Tree
 from forerun.core.errors import RequestError
 from forerun.core.loader.tokenizer import Tokenizer
 from forerun.core.logits.lark import to_lark
-from forerun.core.logits.schema import Table
+from forerun.core.logits.subschemas import Table
 from forerun.core.logits.unique import JsonPlace, Mask, RepeatFinder
 
-# A grammar of single characters needs more items for a mask than the default allows. A matcher that has run out of
-# lexer states is made afresh, so few are needed, and each completion keeps its own.
-_LIMITS = LLParserLimits(step_max_items=250_000, max_lexer_states=30_000, verbose_errors=False)
+# A grammar of single characters needs more items for a mask than the default allows.
+_LIMITS = LLParserLimits(step_max_items=250_000, verbose_errors=False)
+_REPLAYED = 64  # tokens that a fresh matcher reads at a time; each mask renews its allowance of work
+# Those limits miss the cubic work of an ambiguous grammar, so masks are also timed, in seconds of CPU.
+_SLOW_MASK = 0.05  # over ten times what llama.cpp's JSON grammar takes with 50,000 tokens
+_MOST_OVERRUN = 0.5
 _TOO_COMPLEX = "it takes too much work to enforce"
 # What llguidance says, and what that means for the author of the form. The first match counts.
 _PROBLEMS = {
+    r"unknown name: (.{0,60})": r"the rule \1 is not defined",
+    r"^(\d+)\(\d+\): lexer error": r"line \1 has a character that is out of place",
     r"look-around|backreferences|(?i:word.?boundar|lookaround)": "a regex cannot look around, or refer back to a group",
     r"oneOf": "the branches of a 'oneOf' may overlap, so write 'anyOf', or give each a tag of its own",
     r"min/maxProperties": "'minProperties' and 'maxProperties' cannot be enforced beside optional keys",
@@ -31,7 +37,7 @@ _PROBLEMS = {
     r"circular references": "a recursive $ref cannot have other keywords beside it",
     r"(?s)regex parse error.*\nerror: ([^\n]*)": r"a regex is not valid: \1",
     r"Failed to generate regex for|multipleOf": "a number's limits have too many digits",
-    r"fuel|[Tt]oo (many|big|large|complex|deep)|limit|max is|Unable to determine": _TOO_COMPLEX,
+    r"panic|fuel|[Tt]oo (many|big|large|complex|deep)|limit|max is|Unable to determine": _TOO_COMPLEX,
     r"Pointer '(.{0,60})' does not|Resource '(.{0,60})' is not": r"a $ref leads to '\1\2', which is not in the schema",
     r"failed to compile JSON schema: ([^\n]{0,120})": r"the schema is not valid: \1",
     r"^(?:at )?(\d+)\(\d+\): ([^\n]{0,120})": r"line \1: \2",
@@ -89,13 +95,20 @@ class Grammars:
         return Grammar(matcher, self.texts, (schema, self.repeats) if schema else None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Grammar:
     """A compiled form, which any number of completions share."""
 
     start: LLMatcher  # it is only ever copied
     texts: Sequence[bytes]  # each token's, which are empty for a special one
     unique: tuple[Table, RepeatFinder] | None  # if the schema has unique items
+    overrun: float = 0.0  # the time that slow masks have taken, less what quick ones have since made up
+
+    def charge(self, seconds: float) -> None:
+        """Record a mask's time. Slow masks fail once they have held up other requests for too long."""
+        self.overrun = min(max(self.overrun + seconds - _SLOW_MASK, 0.0), 2 * _MOST_OVERRUN)
+        if seconds > _SLOW_MASK and self.overrun > _MOST_OVERRUN:
+            raise ValueError(_TOO_COMPLEX)
 
 
 class GrammarState:
@@ -112,7 +125,9 @@ class GrammarState:
     def _matcher_after(self, path: list[int]) -> LLMatcher:
         if self._matcher is None or self._matcher.is_error():
             self._matcher, self._ahead = self._grammar.start.deep_copy(), []
-            self._matcher.consume_tokens(self._committed)
+            for start in range(0, len(self._committed), _REPLAYED):
+                self._matcher.compute_bitmask()
+                self._matcher.consume_tokens(self._committed[start : start + _REPLAYED])
         shared = min(len(path), len(self._ahead))
         while path[:shared] != self._ahead[:shared]:
             shared -= 1
@@ -124,8 +139,9 @@ class GrammarState:
 
     def _grammar_mask(self, path: list[int]) -> Mask:
         for _ in range(2):  # a fresh matcher has the last word, so that earlier drafts cannot cause a failure
-            matcher = self._matcher_after(path)
+            matcher, began = self._matcher_after(path), time.thread_time()
             mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(self._grammar.texts)] != 0
+            self._grammar.charge(time.thread_time() - began)
             if not matcher.is_error():
                 mask[self.ends] |= matcher.is_accepting()
                 return mask

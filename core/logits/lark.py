@@ -10,17 +10,19 @@ from llguidance import regex_to_lark
 
 from forerun.core.api.structured import StructuredOutputsParams
 from forerun.core.logits import gbnf
-from forerun.core.logits.schema import Table, drop_values, enforceable
+from forerun.core.logits.schema import drop_values, enforceable
+from forerun.core.logits.subschemas import Table
 from forerun.core.logits.work import Work
 
 # Otherwise text that must come next could be spelt in one way only, and another rule might ban that one.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
 # With free whitespace, a small model may write nothing else until its tokens run out.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_SPACE: Table = {"whitespace_flexible": False}
+_LAYOUT = _NO_SPACE | {"item_separator": ", ", "key_separator": ": "}
 _TOKEN = re.compile(
     r"""(?: // | \# ) [^\n]*
     | " (?: [^"\\\n] | \\. )* "
-    | / (?P<regex> (?: [^/\\] | \\. )+ ) /
+    | / (?P<regex> (?: [^/\\] | \\. )+ ) / (?P<flags> [imslux]* )
     | (?P<table> % (?: json | regex | llguidance ) ) \s* (?= \{ | true )
     | (?P<token> <[^<>\s]+> )
     | ^ [ \t]* [?!]? (?P<head> [\w-]+ ) (?: ::_ )? (?: \.-?\d+ )? [ \t]* (?P<options> \[ [^\n]{0,500}? \] )? [ \t]* :
@@ -44,7 +46,8 @@ class _Rule:
 
 
 def _with_layout(schema: Table, spacing: str | None, work: Work) -> str:
-    options = ({"whitespace_pattern": spacing} if spacing else _LAYOUT) | dict(schema.get("x-guidance", {}))
+    layout = _LAYOUT if spacing is None else {"whitespace_pattern": spacing} if spacing else _NO_SPACE
+    options = layout | dict(schema.get("x-guidance", {}))
     for value in options.values():
         work.add_regex(str(value))
     return json.dumps(schema | {"x-guidance": options}, allow_nan=False)
@@ -84,7 +87,7 @@ def _checked(grammar: str, texts: Collection[str], closed: bool, work: Work) -> 
         elif found["token"] and found["token"] in texts:
             piece = grammar[place : found.start()] + json.dumps(found["token"])
         elif found["regex"]:
-            rule.parts += work.parts_of(found["regex"])
+            rule.parts += work.parts_of("(?i)" * ("i" in found["flags"]) + found["regex"])
         elif found["name"]:
             rule.uses.append(found["name"])
         elif sign := found["sign"]:

@@ -40,9 +40,9 @@ class Penalties:
             table[row, fresh[token] if token in fresh else self._places[token]] += 1
         index = torch.from_numpy(np.array(self._ids + array("q", fresh), np.int64)).to(logits.device)
         counts = torch.from_numpy(table).to(logits.device)
-        repeated = self._repeated(logits[:, index])
+        repeated = self._repeated(logits.index_select(1, index))
         if self._prompt_ids is not None:
             ids = self._prompt_ids = self._prompt_ids.to(logits.device)
-            logits[:, ids] = self._repeated(logits[:, ids])
+            logits.index_copy_(1, ids, self._repeated(logits.index_select(1, ids)))
         used = repeated - counts * self._params.frequency_penalty - self._params.presence_penalty
-        logits[:, index] = torch.where(counts > 0, used, logits[:, index])
+        logits.index_copy_(1, index, torch.where(counts > 0, used, logits.index_select(1, index)))

@@ -155,13 +155,16 @@ class Processors:
             if isinstance(mask, str):
                 failures.setdefault(row, mask)
                 continue
-            barred = np.stack([~mask, ~mask])
-            barred[1, self._waiting(row, draft)] = True
-            allowed, timely = logits[row].masked_fill(torch.from_numpy(barred).to(logits.device), -torch.inf)
-            if ends := [end for end in form.ends if mask[end]]:
+            allowed = logits[row].masked_fill_(torch.from_numpy(~mask).to(logits.device), -torch.inf)
+            waiting, ends = self._waiting(row, draft), [end for end in form.ends if mask[end]]
+            if not (waiting or ends):
+                continue
+            timely = allowed.clone()
+            timely[waiting] = -torch.inf
+            if ends:
                 own = allowed[ends]
                 allowed.fill_(-torch.inf)[ends] = torch.where(own.amax() == -torch.inf, 0.0, own)  # if all are banned
-            torch.where(timely.amax() == -torch.inf, allowed, timely, out=logits[row])
+            allowed.copy_(torch.where(timely.amax() == -torch.inf, allowed, timely))
 
     def _apply_one(self, rule: LogitsRule | _Function, logits: Tensor, draft: Tree, failures: dict[int, str]) -> None:
         forks: dict[int, LogitsRule] = {}

@@ -6,20 +6,35 @@ A rewrite may allow fewer texts than the schema does, and never more. What canno
 import copy
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
-from urllib.parse import unquote
+from collections.abc import Callable, Iterable, Sequence
+from types import NoneType
+from typing import Any
 
 from forerun.core.api.structured import check_nesting
 from forerun.core.logits.formats import FORMATS
-from forerun.core.logits.work import Work
+from forerun.core.logits.subschemas import (
+    BRANCHES,
+    Table,
+    alternatives,
+    conjoined,
+    every_part,
+    every_table,
+    tables,
+    target,
+)
+from forerun.core.logits.work import Work, check_meetings
 
-Table: TypeAlias = dict[str, Any]
 UNIQUE = "x-unique"  # marks an array whose items must differ, or an object whose keys must; see `unique.py`
 
-_BRANCHES = ("anyOf", "oneOf", "allOf")
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_INNER = (*_BRANCHES, "items", "prefixItems", "additionalItems", "additionalProperties")
+_TYPES = {
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+    NoneType: "null",
+}
 _NOTES = ("deprecated", "discriminator", "contentSchema")
 _REFUSED = {"not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"}
 _REFUSED |= {"$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties"}
@@ -29,104 +44,77 @@ _BUILT_IN_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4
 _ZOD = {"email": r"^(?!\.)(?!.*\.\.)", "duration": r"^P(?:(\d+W)|(?!.*W)", "hostname": "^(?=.{1,253}"}
 _DECIMAL = "^(?!^[-+.]*$)"  # how pydantic 2.12's pattern for a Decimal begins
 _WIDEST = 10**18  # a bound beyond it is brought in to it
-_MOST_KEYS = {"properties": 1000, "required": 1000, "patternProperties": 32}  # in one object
-_MOST_COUNTED_KEYS = 64  # optional ones, beside minProperties or maxProperties
 
 
-def _tables(values: Any) -> list[Table]:
-    return [one for one in (values if isinstance(values, list) else [values]) if isinstance(one, dict)]
+def _merged(root: Table, schema: Any, work: Work) -> Table:
+    """Return the keywords that a schema has of its own, or through $ref and allOf. A const is given as an enum."""
+    parts = conjoined(root, schema)
+    merged = {key: value for one in parts for key, value in one.items()}
+    merged |= {"enum": [merged.pop("const")]} if "const" in merged else {}
+    work.add("parts to search for tags and keys", len(parts) + len(merged.get("enum", ())))
+    return merged
 
 
-def _target(root: Table, reference: Any) -> Any:
-    """Return what a reference by path points to, or None."""
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    place: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        by_name = {str(index): one for index, one in enumerate(place)} if isinstance(place, list) else place
-        place = by_name.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(by_name, dict) else None
-    return place
+def _apart(marks: Iterable[tuple[int, Sequence[object]]]) -> bool:
+    """Whether each entry has marks, and no mark is given under two numbers."""
+    owners: dict[object, int] = {}
+    return all(own and all(owners.setdefault(mark, number) == number for mark in own) for number, own in marks)
 
 
-def _reached(root: Table, start: Iterable[Any], inner: Iterable[str], by_name: Iterable[str] = ()) -> Iterator[Table]:
-    """Yield each schema that references and those keywords lead to. It may be changed before it is looked into."""
-    pending, seen = _tables([*start]), {}
-    while pending:
-        if id(schema := pending.pop()) not in seen:
-            seen[id(schema)] = schema
-            yield schema
-            pending += _tables(_target(root, schema.get("$ref")))
-            pending += [one for key in inner for one in _tables(schema.get(key))]
-            pending += [
-                one for key in by_name for named in _tables(schema.get(key)) for one in _tables([*named.values()])
-            ]
+def _values(schema: Table) -> list[object]:
+    """Return its listed values in a form in which they compare as in JSON, or none if any is a list or an object."""
+    values = [(isinstance(one, bool), one) for one in schema.get("enum", ())]
+    return [] if any(isinstance(one, dict | list) for _, one in values) else [*values]
 
 
-def alternatives(root: Table, schemas: Iterable[Any]) -> list[Table]:
-    """Return `schemas`, and every schema that they may apply to the same value."""
-    return list(_reached(root, schemas, _BRANCHES))
+def _types(schema: Table) -> list[object]:
+    named = schema.get("type", [_TYPES[type(one)] for one in schema.get("enum", ())])
+    return ["number" if one == "integer" else one for one in ([named] if isinstance(named, str) else named)]
 
 
-def _listed(root: Table, schema: Any) -> list[Any] | None:
-    """Return the values that a schema lists, if it lists any."""
-    for one in _reached(root, [schema], ["allOf"]):
-        if "const" in one or "enum" in one:
-            return [one["const"]] if "const" in one else list(one["enum"])
-    return None
-
-
-def _require_tags(root: Table, schema: Table, work: Work) -> None:
-    """Tell the branches of a oneOf apart by a tag, which pydantic needs to see even if it has a default."""
-    branches = []
-    for branch in schema["oneOf"]:
-        leaves = [one for one in alternatives(root, [branch]) if not one.keys() & {"$ref", *_BRANCHES}]
-        work.add("branches of oneOf", len(leaves))
-        if not (leaves and all(leaf.get("properties") for leaf in leaves)):
-            return
-        branches.append(leaves)
+def _tell_apart(root: Table, schema: Table, work: Work) -> bool:
+    """Whether the branches of a oneOf differ in value, type or tag. A tag becomes required, as pydantic reads it."""
+    objects, others = [], []
+    for number, branch in enumerate(schema["oneOf"]):
+        parts = alternatives(root, [branch])
+        work.add("parts to search for tags and keys", len(parts))
+        if not (leaves := [one for one in parts if not one.keys() & {"$ref", *BRANCHES}]):
+            return False
+        for leaf in leaves:
+            if leaf.get("properties") and leaf.get("type", "object") == "object":
+                objects.append((number, leaf))
+            else:
+                others.append((number, _merged(root, leaf, work)))
+    by_type = [(number, _types(one)) for number, one in others] + [(-1, ["object"])] * bool(objects)
+    if not (_apart(by_type) or _apart((number, _values(one)) for number, one in others)):
+        return False
     named = schema.get("discriminator")
-    for tag in [named["propertyName"]] if isinstance(named, dict) else branches[0][0]["properties"]:
-        owners: dict[str, int] = {}
-        if all(
-            (values := _listed(root, leaf["properties"].get(tag)))
-            and all(owners.setdefault(repr(value), number) == number for value in values)
-            for number, leaves in enumerate(branches)
-            for leaf in leaves
-        ):
-            for leaf in (leaf for leaves in branches for leaf in leaves):
-                leaf["required"] = list(dict.fromkeys([*leaf.get("required", ()), tag]))
-            schema["anyOf"] = schema.pop("oneOf")
-            return
+    tags = [named["propertyName"]] if isinstance(named, dict) else objects[0][1]["properties"] if objects else ()
+    for tag in tags:
+        if _apart((number, _values(_merged(root, one["properties"].get(tag), work))) for number, one in objects):
+            for _, leaf in objects:
+                leaf |= {"type": "object", "required": list(dict.fromkeys([*leaf.get("required", ()), tag]))}
+            return True
+    return len(objects) < 2 and all("type" in leaf for _, leaf in objects)
 
 
 def _name_keys(root: Table, schema: Table, work: Work) -> None:
     """Turn propertyNames into listed keys or a pattern for them."""
     given = schema.pop("propertyNames")
     values, patterns = schema.get("additionalProperties", True), schema.get("patternProperties", {})
-    names = {key: value for one in _reached(root, [given], ["allOf"]) for key, value in one.items()}
-    listed = [] if given is False else _listed(root, given)
+    names = _merged(root, given, work)
+    listed = [] if given is False else names.get("enum")
     if listed is not None and not patterns:
-        work.add("properties", len(listed))
         known = schema.get("properties", {})
         schema |= {"properties": {str(name): known.get(name, values) for name in listed}, "additionalProperties": False}
         return
-    ways = (
-        [names["pattern"]]
-        if "pattern" in names
-        else [f"^({FORMATS[names['format']]})$"]
-        if names.get("format") in FORMATS
-        else []
-    )
+    ways = [names["pattern"]] if "pattern" in names else []
+    if not ways and names.get("format") in FORMATS:
+        ways.append(f"^({FORMATS[names['format']]})$")
     if names.keys() & {"minLength", "maxLength"}:
         ways.append(f"^(?s:.){{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$")
-    if (
-        names.keys() & {"anyOf", "oneOf", "not", "enum", "const"}
-        or len(ways) > 1
-        or (ways and (patterns or schema.get("properties")))
-    ):
-        raise ValueError(
-            "'propertyNames' can give only one of enum, pattern, format and length, and no other keys beside it"
-        )
+    if names.keys() & {"anyOf", "oneOf", "not", "enum"} or len(ways) + bool(patterns or schema.get("properties")) > 1:
+        raise ValueError("'propertyNames' can give one of enum, pattern, format and length, for all of the keys")
     if ways:
         schema |= {"patternProperties": {ways[0]: values}, "additionalProperties": False}
 
@@ -164,24 +152,23 @@ def _rewrite(root: Table, schema: Table, closed: bool, work: Work) -> None:
     if schema.get("not") in ({}, True):  # zod's `never`
         del schema["not"]
         schema["allOf"] = [False]
-    if "unevaluatedProperties" in schema and not schema.keys() & {"$ref", *_BRANCHES}:
+    if "unevaluatedProperties" in schema and not schema.keys() & {"$ref", *BRANCHES}:
         schema.setdefault("additionalProperties", schema.pop("unevaluatedProperties"))
     for keyword in schema.keys() & _REFUSED:
         raise ValueError(f"the keyword {keyword!r} cannot be enforced")
     if schema.get("contentMediaType") == "application/json" and "contentSchema" in schema:
         raise ValueError("JSON inside a string cannot be enforced")
-    if schema.get("oneOf") and "anyOf" not in schema:
-        _require_tags(root, schema, work)
+    if schema.get("oneOf") and "anyOf" not in schema and _tell_apart(root, schema, work):
+        schema["anyOf"] = schema.pop("oneOf")
     if "propertyNames" in schema:
         _name_keys(root, schema, work)
-    if any(map(_is_decimal, branches := _tables(schema.get("anyOf")))):
+    if any(map(_is_decimal, branches := tables(schema.get("anyOf")))):
         # A Decimal's number has its bounds, and its string has its digits. Keep the one that says more.
         bounded = any(one.get("type") == "number" and len(one) > 1 for one in branches)
         schema["anyOf"] = [one for one in branches if not (_is_decimal(one) if bounded else one == {"type": "number"})]
     if _is_decimal(schema):
         _decimal(schema)
-    if isinstance(schema.get("pattern"), str) and not schema["pattern"].startswith(tuple(_ZOD.values())):
-        work.add_regex(schema["pattern"])
+    work.add_keywords(schema)
     if "format" in schema:
         _spell_format(schema)
         work.add("formats", 1)
@@ -193,23 +180,9 @@ def _rewrite(root: Table, schema: Table, closed: bool, work: Work) -> None:
     if schema.pop("uniqueItems", False) or schema.get("minProperties", 0) > 1:
         schema[UNIQUE] = True
     # pydantic writes a dict with constrained keys as patternProperties alone, and refuses any other key.
-    if "patternProperties" in schema if "properties" not in schema else closed:
+    only_patterns = "patternProperties" in schema and "properties" not in schema
+    if only_patterns or (closed and "properties" in schema):
         schema.setdefault("additionalProperties", False)
-    _count_keys(schema, work)
-
-
-def _count_keys(schema: Table, work: Work) -> None:
-    """The work of compiling an object grows with the square of its keys, or with the cube if they are counted."""
-    for keyword, most in _MOST_KEYS.items():
-        if len(schema.get(keyword, ())) > most:
-            raise ValueError(f"an object has more than {most} entries in {keyword!r}")
-    optional = schema.get("properties", {}).keys() - schema.get("required", ())
-    if len(optional) > _MOST_COUNTED_KEYS and schema.keys() & {"minProperties", "maxProperties"}:
-        raise ValueError(f"an object counts its keys, and more than {_MOST_COUNTED_KEYS} of them are optional")
-    work.add("properties", len(optional) + len(schema.get("required", ())))
-    work.add("patterns for keys", len(schema.get("patternProperties", ())))
-    for pattern in schema.get("patternProperties", ()):
-        work.add_regex(pattern)
 
 
 def enforceable(schema: Any, closed: bool, work: Work) -> tuple[Table, bool]:
@@ -218,22 +191,30 @@ def enforceable(schema: Any, closed: bool, work: Work) -> tuple[Table, bool]:
     root = {} if schema is True else copy.deepcopy(schema)
     if not isinstance(root, dict):
         raise ValueError(f"a schema is a JSON object, not {schema!r:.60}")
-    unique, by_name = False, False
-    for one in _reached(root, [root], _INNER, _BY_NAME):
+    parts = []
+    for one in every_part(root):
         try:
             _rewrite(root, one, closed, work)
         except (TypeError, AttributeError, KeyError):
             raise ValueError(f"a keyword has the wrong type of value in {one!r:.100}") from None
-        unique |= UNIQUE in one
-        by_name |= "$ref" in one and _target(root, one["$ref"]) is None
+        parts.append(one)
+    unique = any(UNIQUE in one for one in parts)
+    by_name = any("$ref" in one and target(root, one["$ref"]) is None for one in parts)
     if unique and by_name:
         raise ValueError("beside 'uniqueItems', each $ref must be a path that exists, such as '#/$defs/Name'")
+    if by_name or any(one.keys() & {"$id", "id"} for one in parts[1:]):
+        # A reference can then lead anywhere. What it finds there is not rewritten, but its work counts.
+        rewritten = set(map(id, parts))
+        for one in (one for one in every_table(root) if id(one) not in rewritten):
+            parts.append(one)
+            work.add_keywords(one)
+    check_meetings(parts)
     return root, unique
 
 
 def drop_values(root: Table, is_bad: Callable[[str], bool]) -> None:
     """Take the values whose text is bad out of each enum and boolean."""
-    for schema in _reached(root, [root], _INNER, _BY_NAME):
+    for schema in every_part(root):
         values = schema.get("enum", [True, False] if schema.get("type") == "boolean" else [])
         kept = [one for one in values if not is_bad(one if isinstance(one, str) else json.dumps(one))]
         if len(kept) < len(values):

@@ -13,7 +13,8 @@ from typing import Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.core.logits.schema import UNIQUE, Table, alternatives
+from forerun.core.logits.schema import UNIQUE
+from forerun.core.logits.subschemas import Table, alternatives
 
 Mask: TypeAlias = NDArray[np.bool_]  # [V] whether each token is allowed
 _SPACE = b" \t\r\n"

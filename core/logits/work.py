@@ -7,15 +7,23 @@ it next checks.
 import re
 from collections import Counter
 
+from forerun.core.logits.subschemas import BRANCHES, Table
+
 _MOST_PARTS = 2000  # repeats and groups in one regex; the work grows with their square, and so the squares are summed
 _LIMITS = {
     "character classes": 4096,
     "properties": 5000,
     "patterns for keys": 128,
     "formats": 1000,
-    "branches of oneOf": 10_000,
+    "parts to search for tags and keys": 200_000,
+    "values of multipleOf with four digits or more": 16,
     "rules and levels of brackets": 1500,
 }
+_MOST_KEYS = {"properties": 1000, "required": 1000, "patternProperties": 32}  # in one object
+_MOST_COUNTED_KEYS = 128  # optional ones in an object, whose work minProperties or maxProperties would cube
+_MOST_CROSSED = 5_000_000  # a pattern's length times the alternatives that it may be compiled anew for
+_CASELESS = re.compile(r"\(\?\w{0,8}i")
+_CASELESS_WEIGHT = 16  # of a class that ignores case, as each character in it is looked up
 _PARTS = re.compile(r"(?P<set>\\[wWdDpP]|\[)|\\.|(?P<part>\(\??|[?*{])", re.DOTALL)
 
 
@@ -41,8 +49,49 @@ class Work:
     def parts_of(self, regex: str) -> int:
         """Count a regex's character classes, and return the number of its repeats and groups."""
         found = Counter(match.lastgroup for match in _PARTS.finditer(regex))
-        self.add("character classes", found["set"])
+        self.add("character classes", found["set"] * (_CASELESS_WEIGHT if _CASELESS.search(regex) else 1))
         return found["part"]
 
     def add_regex(self, regex: str) -> None:
         self.add_parts(self.parts_of(regex))
+
+    def add_keywords(self, schema: Table) -> None:
+        """Count a schema's own keywords. The work for an object grows with the square of its keys."""
+        if isinstance(pattern := schema.get("pattern"), str):
+            self.add_regex(pattern)
+        if isinstance(step := schema.get("multipleOf"), int | float):
+            self.add("values of multipleOf with four digits or more", len(str(step).strip("0.")) > 3)
+        for keyword, most in _MOST_KEYS.items():
+            if len(schema.get(keyword, ())) > most:
+                raise ValueError(f"an object has more than {most} entries in {keyword!r}")
+        self.add("properties", len({*schema.get("properties", ()), *schema.get("required", ())}))
+        self.add("patterns for keys", len(schema.get("patternProperties", ())))
+        for pattern in schema.get("patternProperties", ()):
+            self.add_regex(pattern)
+
+
+def _combines(schema: Table) -> bool:
+    """Whether a value must meet several schemas at once here."""
+    own = schema.keys() & {
+        "pattern",
+        "minLength",
+        "maxLength",
+        "properties",
+        "additionalProperties",
+        "items",
+        "prefixItems",
+    }
+    return bool(own) + len(schema.get("allOf", ())) + len(schema.keys() & {"$ref", "enum", "anyOf", "oneOf"}) > 1
+
+
+def check_meetings(parts: list[Table]) -> None:
+    """Any two parts of a schema may come to describe one value, through allOf or a $ref, and multiply their work."""
+    if any(one.keys() & {"minProperties", "maxProperties"} for one in parts):
+        for one in (one for one in parts if "additionalProperties" in one):
+            if len({*one.get("properties", ())} - {*one.get("required", ())}) > _MOST_COUNTED_KEYS:
+                raise ValueError(f"it counts keys, and an object has more than {_MOST_COUNTED_KEYS} optional ones")
+    if any(map(_combines, parts)):
+        ways = sum(("$ref" in one) + sum(len(one.get(key, ())) for key in ("enum", *BRANCHES)) for one in parts)
+        patterns = [str(one.get("pattern", "")) for one in parts]
+        if ways * max(len(one) + 1000 * one.lower().count("\\p") for one in patterns) > _MOST_CROSSED:
+            raise ValueError(f"it may combine a long pattern with any of {ways} alternatives")

@@ -123,13 +123,18 @@ DECIMAL = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)
     [
         string(format="email", pattern=ZOD_EMAIL),
         {"type": "object", "properties": {"a": {"type": "null"}}, "unevaluatedProperties": False},
+        {"$ref": "#a", "$defs": {"a": {"$anchor": "a", "type": "null"}, "unused": {"if": {}}}},
         string(format="cuid", pattern=r"^[cC][^\s-]{8,}$"),
         *(string(format=name) for name in ("uri", "hostname", "ipv6", "duration", "json-pointer", "uri-reference")),
         string(format="date", enum=["2024-02-29"]),
         string(pattern=DECIMAL),
         {"type": "integer", "format": "int32", "minimum": -9007199254740991, "maximum": 9007199254740991},
         {"anyOf": [{"not": {}}, {"type": "boolean", "deprecated": True}]},
-        {"oneOf": [{"type": "boolean"}, {"type": "null"}]},
+        {"oneOf": [{"const": 1, "title": "one"}, {"const": 2}, {"enum": [True, "1"]}]},
+        {
+            "$defs": Pet.model_json_schema()["$defs"],
+            "oneOf": [{"$ref": "#/$defs/Cat"}, {"$ref": "#/$defs/Dog"}, {"type": "null"}],
+        },
         {"type": "object", "propertyNames": string(), "additionalProperties": {"type": "null"}},
         {
             "type": "object",
@@ -167,6 +172,9 @@ def test_a_pydantic_model_is_written_the_same_with_drafts(text_model):
 def test_the_options_for_json_set_its_spaces_and_its_keys(grammars):
     schema = {"type": "object", "properties": {"a": {"const": [1, 2]}}, "required": ["a"]}
     assert set(texts(grammars, json=schema, disable_additional_properties=True)) == {'{"a": [1, 2]}'}
+    assert set(texts(grammars, json=schema, disable_additional_properties=True, whitespace_pattern="")) == {
+        '{"a":[1,2]}'
+    }
     spaced = set(texts(grammars, json=schema, disable_additional_properties=True, whitespace_pattern="\t?"))
     assert {text.replace("\t", "") for text in spaced} == {'{"a":[1,2]}'}
 
@@ -226,8 +234,24 @@ def llm(text_model):
         ({"regex": r"\w" * 30_000}, "4096 character classes"),
         ({"json": {"properties": keys(5000)}}, "1000 entries in 'properties'"),
         ({"json": {"patternProperties": keys(2000)}}, "32 entries"),
-        ({"json": {"properties": keys(900), "minProperties": 1}}, "64 of them"),
+        (
+            {"json": {"allOf": [{"properties": keys(900), "additionalProperties": False}, {"minProperties": 1}]}},
+            "128 optional",
+        ),
         ({"json": {"type": "integer", "multipleOf": 999_999_937}}, "too much work"),
+        ({"regex": "(?i)" + r"[\x00-\x{10FFFF}]" * 1000}, "4096 character classes"),
+        ({"json": {"anyOf": [{"multipleOf": 100_001 + n} for n in range(1000)]}}, "16 values of multipleOf"),
+        ({"json": {"pattern": "|".join(keys(5000)), "enum": list(keys(5000))}}, "5000 alternatives"),
+        (
+            {
+                "json": json.dumps(
+                    {"allOf": [{"allOf": [{}] * 9000}] + [{"propertyNames": {"$ref": "#/allOf/0"}}] * 999}
+                )
+            },
+            "parts to search",
+        ),
+        ({"json": {"oneOf": [{"const": 1}, {"const": 1.0}]}}, "may overlap"),
+        ({"json": {"$ref": "#a", "$defs": {"a": string(pattern="a?" * 30_000) | {"$anchor": "a"}}}}, "2000 repeats"),
         ({"regex": "(?!a)b"}, "cannot look around"),
         ({"regex": "("}, "not valid: unclosed group"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "may overlap"),
@@ -238,7 +262,7 @@ def llm(text_model):
         ({"json": {"properties": 3}}, "wrong type"),
         ({"grammar": "root ::= other"}, "'other' is not defined"),
         ({"grammar": 'root ::= "a'}, "line 1"),
-        ({"grammar": "start: other"}, "other"),
+        ({"grammar": "start: other"}, "other. is not defined"),
         ({"grammar": "start: a\na[max_tokens=3]: /.*/"}, "'max_tokens'"),
     ],
     ids=lambda value: str(value)[:40],
@@ -267,3 +291,12 @@ def test_a_form_that_cannot_be_enforced_or_would_take_too_long_is_refused_in_our
 )
 def test_a_large_form_that_is_cheap_is_taken(llm, form):
     assert llm.generate("a", SamplingParams(max_tokens=2, structured_outputs=form))[0].outputs[0].text
+
+
+def test_slow_masks_fail_once_they_have_overrun_and_quick_ones_go_on(grammars):
+    grammar = grammars.compile(StructuredOutputsParams(regex="a slow one"))
+    for seconds in [0.4, *[0.001] * 10, 0.4]:
+        grammar.charge(seconds)
+    with pytest.raises(ValueError, match="too much work"):
+        grammar.charge(0.4)
+    assert not isinstance(GrammarState(grammar, [END]).masks(NO_DRAFT)[0], str)
