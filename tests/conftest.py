@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import logging
 import os
 import sys
@@ -11,6 +12,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, on import
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("triton_interpreter").hasten()
 
 from forerun.frontends.cli import main
 from support import build, byte_tokenizer, save

@@ -1,0 +1,25 @@
+"""Spares Triton's interpreter two kinds of work that change no result, and that take half of its time."""
+
+import dataclasses
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+_patch, _patched = interpreter._patch_lang, set()
+
+
+def _patch_once(function):
+    """The interpreter swaps in its own operations at a launch, and then again at every call of a device function."""
+    if tl.core.is_builtin(tl.load):  # they have been swapped out, so this is a new launch
+        _patched.clear()
+    if function.__module__ in _patched:
+        return None
+    _patched.add(function.__module__)
+    return _patch(function)
+
+
+def hasten():
+    interpreter._patch_lang = _patch_once
+    # It works out whether each sum of integers overflows, and unless it is debugging, drops the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
