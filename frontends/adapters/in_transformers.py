@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin
 
-from forerun.core.api.params import SamplingParams
+from forerun.core.api.params import RequestOutputKind, SamplingParams
 from forerun.core.engine.engine import Engine
 from forerun.core.errors import ConfigError, ContextLengthError, RequestError
 from forerun.core.loader.checkpoint import Checkpoint
@@ -176,6 +176,7 @@ def custom_generate(
                     seed=int(torch.randint(2**62, ())) if config.do_sample else None,
                     max_tokens=min(most, max(room, 1)),
                     ignore_eos=True,
+                    output_kind=RequestOutputKind.DELTA,
                     logits_processors=[_as_function(logits_processor, input_ids, row)] if logits_processor else [],
                 )
                 engine.add_request(str(row), prompt, params)
@@ -204,7 +205,7 @@ def _decode(engine: Engine, sequences: Tensor, criteria: Any, pad: Tensor | None
                 problem = f"row {row} has filled the context of {engine.max_model_len} tokens, and has not stopped"
                 raise ContextLengthError(f"{problem}; lower max_new_tokens, or shorten the prompt")
             for result in engine.step():
-                written[int(result.request_id)] = result.outputs[0].token_ids
+                written[int(result.request_id)] += result.outputs[0].token_ids
                 if result.finished:
                     ended[int(result.request_id)] = result.error
         new = [tokens[column] if writes else filler for writes, tokens in zip(writing, written, strict=True)]

@@ -20,6 +20,7 @@ from forerun.core.errors import ConfigError, ForerunError, ModelError, RequestEr
 from forerun.frontends.bench.backends import Backend, Clock, Load, Reply, Task
 
 _TIMEOUT = 900  # seconds of silence from a server
+_NEUTRAL = {"top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class TransformersBackend(Backend):
@@ -29,7 +30,7 @@ class TransformersBackend(Backend):
     batches = False
 
     def __init__(self, target: Any, dtype: str) -> None:
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, GenerationConfig
 
         if target.checkpoint.dummy:
             raise ConfigError("--transformers needs real weights; drop it, or --load-format")
@@ -37,6 +38,7 @@ class TransformersBackend(Backend):
         self._stops = sorted(target.model.eos_ids)
         config = copy.deepcopy(target.checkpoint.config)  # with any hf_overrides
         model = AutoModelForCausalLM.from_pretrained(target.checkpoint.folder, config=config, dtype=dtype)
+        model.generation_config = GenerationConfig()  # the checkpoint's may ask for cuts, penalties or stop strings
         self._model = model.to(target.kernels.device)
 
     def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
@@ -55,8 +57,7 @@ class TransformersBackend(Backend):
             def end(self) -> None:
                 pass
 
-        # Spelt out, as a checkpoint's generation config may ask for others.
-        options: dict[str, Any] = {"do_sample": load.temperature > 0, "repetition_penalty": 1.0, "num_beams": 1}
+        options: dict[str, Any] = {"do_sample": load.temperature > 0}
         options |= {"temperature": load.temperature, "top_k": 0, "top_p": 1.0} if load.temperature else {}
         options |= {"eos_token_id": self._stops or None, "pad_token_id": 0, "max_new_tokens": load.max_tokens}
         for task in tasks:
@@ -164,7 +165,7 @@ class ServerBackend(Backend):
         self.name = url
         self._key = api_key
         self._base = re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", url, count=1) + "/v1"
-        self.tokenizer: Any = None  # to be set before it runs
+        self.target: Any = None  # our own copy of its model, to be set before it runs
         with self._open("models") as response:
             served = [entry["id"] for entry in json.load(response)["data"]]
             self._model = model if model in served else served[0]
@@ -198,6 +199,8 @@ class ServerBackend(Backend):
     def _ask(self, task: Task, load: Load, clock: Clock) -> tuple[Reply, str]:
         """Stream one reply. Also return its first piece of text."""
         body = {"model": self._model, "temperature": load.temperature, "max_tokens": load.max_tokens, "seed": task.seed}
+        # A server fills in the model's own defaults, which the other engines do not use.
+        body |= {name: value for name, value in _NEUTRAL.items() if name in self.target.sampling_defaults}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"messages": task.question.messages} if task.raw is None else {"prompt": task.raw}
         reply = Reply(clock.now())
@@ -228,6 +231,6 @@ class ServerBackend(Backend):
             with ThreadPoolExecutor(load.concurrency) as pool:  # on an error, `map` cancels the rest
                 for reply, opening in pool.map(lambda task: self._ask(task, load, clock), group):
                     # A server may send several tokens at once.
-                    reply.first_tokens = min(max(len(self.tokenizer.encode(opening, False)), 1), reply.tokens)
+                    reply.first_tokens = min(max(len(self.target.tokenizer.encode(opening, False)), 1), reply.tokens)
                     replies.append(reply)
             yield

@@ -72,7 +72,7 @@ def bench(
     target = load_target(settings)
     tasks = make_tasks(questions, target.model, raw, max_tokens)
     for server in servers:
-        server.tokenizer = target.model.tokenizer
+        server.target = target.model
     backends: list[Backend] = [ForerunBackend(name, target, settings, table) for name, table in configs.items()]
     backends += [peers.LlamaCppBackend(options, target) for options in gguf]
     backends += [peers.TransformersBackend(target, settings.dtype)] if transformers else []

@@ -1,6 +1,7 @@
 """`forerun bench` and `forerun tune`. Nothing here asserts a speed."""
 
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -18,6 +19,7 @@ from forerun.frontends.prompt_files import Question
 from support import PLAIN, greedy
 
 TEXTS = ["héllo", "ab ab ab", "[1] why?", "x" * 9, "yes", "no"]
+PENALTY = 3.0
 
 
 def user(text):
@@ -160,7 +162,9 @@ def server(text_model):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             seen.append(body["messages"][0]["content"])
-            output = llm.chat(body["messages"], greedy(body["max_tokens"]))[0].outputs[0]
+            # As vLLM does, it takes from the model's generation config what the request does not name.
+            penalty = body.get("repetition_penalty", PENALTY)
+            output = llm.chat(body["messages"], greedy(body["max_tokens"], repetition_penalty=penalty))[0].outputs[0]
             events = [{"choices": [{"delta": {"content": piece}}]} for piece in output.text]
             events.append({"choices": [], "usage": {"completion_tokens": len(output.token_ids)}})
             self.reply("".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n")
@@ -174,15 +178,18 @@ def server(text_model):
         httpd.shutdown()
 
 
-def test_a_server_is_timed_and_sees_no_prompt_twice(cli, flags, server):
+def test_a_server_is_timed_and_sees_no_prompt_twice_and_no_engine_uses_the_models_defaults(
+    cli, flags, server, text_model, tmp_path
+):
     url, seen = server
-    code, out, _ = cli(
-        "bench", *flags, "--url", url + "/v1/chat/completions", "--api-key", "key", "--concurrency", "1,3", "--json"
-    )
+    defaults = {"repetition_penalty": PENALTY, "no_repeat_ngram_size": 1, "eos_token_id": 256}
+    (shutil.copytree(text_model, tmp_path / "m") / "generation_config.json").write_text(json.dumps(defaults))
+    peers = ["--transformers", "--url", url + "/v1/chat/completions", "--api-key", "key"]
+    code, out, _ = cli("bench", *flags, "--model", tmp_path / "m", *peers, "--concurrency", "1,3", "--json")
     assert code == 0 and len(seen) == len(set(seen)) == 1 + len(TEXTS)
     for load in json.loads(out)["loads"]:
-        plain, _, theirs = load["engines"]
-        assert (theirs["same_text"], theirs["tokens"]) == (len(load["prompts"]), plain["tokens"])
+        plain, *others = load["engines"]
+        assert [(one["same_text"], one["tokens"]) for one in others] == [(len(load["prompts"]), plain["tokens"])] * 3
     assert "401 Unauthorized: wrong key" in cli("bench", *flags, "--url", url)[2]
     assert "needs 7 prompts" in cli("bench", *flags, "--url", url, "--concurrency", "3,4")[2]
 
