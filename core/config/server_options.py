@@ -34,6 +34,13 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
 
+def _names(value: Any) -> Any:
+    """As `_listed`, but a file's 1.10 or 12e3 is refused, as it has been read as a number and its spelling is lost."""
+    if isinstance(items := _listed(value), list) and any(isinstance(item, float) for item in items):
+        raise ValueError("expected text; put it in quotes")
+    return items
+
+
 def _split(value: Any) -> Any:
     """As `_listed`, where commas join items too."""
     if not isinstance(items := _listed(value), list | tuple):
@@ -43,7 +50,7 @@ def _split(value: Any) -> Any:
 
 _Word: TypeAlias = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 _Names: TypeAlias = Annotated[
-    tuple[_Word, ...], Field(min_length=1), BeforeValidator(_listed, json_schema_input_type=str | list[str])
+    tuple[_Word, ...], Field(min_length=1), BeforeValidator(_names, json_schema_input_type=str | list[str])
 ]
 _Words: TypeAlias = Annotated[tuple[_Word, ...], BeforeValidator(_split, json_schema_input_type=str | list[str])]
 _Level: TypeAlias = Literal["trace", "debug", "info", "warning", "error", "critical"]
@@ -62,7 +69,7 @@ class ServerOptions(BaseModel):
         default=None,
         repr=False,
         exclude=True,
-        description="Require one of these bearer tokens, on all but /health, /ping, /version and /metrics.",
+        description="Require one of these bearer tokens, on all but the probes, /metrics and /openapi.json.",
     )
     served_model_name: _Names | None = Field(
         default=None, description="What clients call the model, if not as it was given. Replies use the first."
@@ -118,6 +125,11 @@ class ServerOptions(BaseModel):
         ge=1,
         description="Each one's CPUs and threads. Default: OMP_NUM_THREADS, 1 with a GPU, or a share of those free.",
     )
+
+    @field_validator("served_model_name", mode="before")
+    @classmethod
+    def _none_if_empty(cls, names: Any) -> Any:
+        return None if names == "" else names
 
     @field_validator("root_path")
     @classmethod

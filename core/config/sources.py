@@ -138,7 +138,10 @@ class Sources:
             key = error.errors()[0]["loc"][:1]
             secret = [one["loc"][0] for one in error.errors() if one["loc"] and self._is_secret(one["loc"][0])]
             if secret:  # its value must not be shown
-                key, message = (secret[0],), f"setting {secret[0]!r}: expected text that is not empty"
+                key, message = (
+                    (secret[0],),
+                    f"setting {secret[0]!r}: expected text that is not empty, in quotes if it looks like a number",
+                )
             else:
                 message = explain(error, model, "setting") + invisible_in(str(values.get(str(key[0])) if key else ""))
         with self.file.blamed(self.overruled) if self.file else nullcontext():

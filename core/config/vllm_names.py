@@ -6,6 +6,7 @@ is accepted when it is empty or off, or has a value that follows its `=`. `table
 
 RENAMED = {
     "device_memory_utilization": "gpu_memory_utilization",
+    "kv_cache_memory": "kv_cache_memory_bytes",  # as vLLM's log spells it when it suggests a size
     "max_num_queued_reqs": "max_queue",
     "logging_config.log_level": "log_level",
 }
@@ -50,7 +51,7 @@ HARMLESS = {
         cache_aware_admission_window= cache_aware_admission_threshold= disable_hybrid_kv_cache_manager
         async_scheduling async_scheduling_depth= stream_interval= swa_bounded_replay performance_mode=
         renderer_num_workers= enable_cumem_allocator swap_space= num_scheduler_steps= max_num_partial_prefills=
-        max_long_partial_prefills=""",
+        max_long_partial_prefills= use_v2_block_manager""",
     "it chooses among vLLM's kernels and compilers, and forerun has its own": """
         optimization_level= compilation_config= kernel_config= attention_config= attention_backend= model_impl=
         cudagraph_capture_sizes=... max_cudagraph_capture_size= ir_op_priority= enable_flashinfer_autotune monokernel

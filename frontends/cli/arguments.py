@@ -3,9 +3,11 @@
 import difflib
 import json
 import re
+import shutil
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from typer.core import TyperCommand
@@ -19,6 +21,7 @@ from forerun.core.errors import ConfigError
 UNUSED = "forerun.unused"  # in a context's `meta`: the flags of vLLM's that were given, and have no effect
 SEVERAL = "TEXT..."  # the metavar of a flag that takes all the words up to the next flag
 _VALUE_IF_BARE = {"--hf-token": "true"}
+_ROOMY_COLUMNS = 130  # a narrower terminal has no room for both forms of a switch
 _SWITCHED = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -148,6 +151,16 @@ class _Rewriter:
 
 class Command(TyperCommand):
     """A command that reads flags in all of vLLM's forms, and if it takes settings, vLLM's own flags too."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        """typer would cut the names short to make them fit, so in a narrow terminal the --no- forms give way."""
+        shown = copy(self)
+        if any(one.secondary_opts for one in self.params) and shutil.get_terminal_size().columns < _ROOMY_COLUMNS:
+            shown.params = [copy(one) for one in self.params]
+            for one in shown.params:
+                one.secondary_opts = []
+            shown.epilog = "To turn off a switch that shows a default, begin its name with --no-."
+        TyperCommand.format_help(shown, ctx, formatter)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [one for one in self.params if one.param_type_name == "option"]

@@ -12,7 +12,7 @@ from forerun.frontends.server.options import ServerOptions
 from forerun.frontends.server.wire import Refusal, error_response
 
 _SILENT_SECONDS = 30
-_OPEN = ("/health", "/ping", "/version", "/metrics")  # the routes that need no key
+_OPEN = ("/health", "/ping", "/version", "/metrics", "/openapi.json")  # the routes that need no key
 
 
 class Guard:

@@ -180,11 +180,11 @@ def test_tune_keeps_the_servers_options_and_secrets_only_from_the_file(cli, text
 @pytest.mark.parametrize("prefix", ["", "/llm"], ids=["stripped", "kept"])
 def test_probes_need_no_key_and_all_else_does_under_a_root_path(app_with, prefix):
     client = app_with(api_key="k", root_path="llm/")
-    for probe in ("HEAD /health", "GET /ping", "POST /ping", "GET /metrics"):
+    for probe in ("HEAD /health", "GET /ping", "POST /ping", "GET /metrics", "GET /openapi.json"):
         method, path = probe.split()
         assert client.request(method, prefix + path).status_code == 200, probe
     assert client.get(f"{prefix}/version").json() == {"version": metadata.version("forerun")}
-    for path in ("/v1/models", "/openapi.json", "/v1/models/health", "/llm/llm/health"):
+    for path in ("/v1/models", "/tokenizer_info", "/v1/models/health", "/llm/llm/health"):
         assert client.get(prefix + path, headers={"Host": "localhost/health?"}).status_code == 401
     assert client.get(f"{prefix}/openapi.json", headers={"Authorization": "Bearer k"}).json()["servers"] == [
         {"url": "/llm"}
@@ -305,6 +305,13 @@ def test_help_gives_each_commands_own_defaults(cli, monkeypatch):
     for command, default in {"serve": False, "generate": True}.items():
         assert re.search(rf"--share-history .*Default: {default}", cli(command, "--help")[1])
     assert cli("--version")[:2] == cli("serve", "--version")[:2] == (0, metadata.version("forerun") + "\n")
+
+
+def test_help_shows_long_names_whole_in_a_narrow_terminal(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 80)
+    shown = cli("serve", "--help")[1]
+    assert {"--default-chat-template-kwargs", "--override-generation-config", "--no-."} <= set(shown.split())
 
 
 CPUS, GPUS = [{"CPU": 8}, {"CPU": 4}], [{"CPU": 16, "GPU": 2}, {"CPU": 64}]

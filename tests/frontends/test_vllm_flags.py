@@ -166,3 +166,16 @@ def test_an_error_in_a_file_names_an_invisible_character(tmp_path, name, text):
     (tmp_path / name).write_text(text, "utf-8")
     with pytest.raises(ConfigError, match=r"line 2: .*U\+(00A0 \(no-break|200B \(zero width) space\) in it$"):
         load_settings(tmp_path / name, {})
+
+
+def test_the_cache_size_that_vllms_log_suggests_can_be_pasted():
+    assert read("--kv-cache-memory=1G") == read("--kv-cache-memory-bytes", str(1 << 30)) != read()
+
+
+def test_a_name_or_key_is_never_changed_by_being_read_as_a_number(tmp_path):
+    for name in ("api_key", "served_model_name"):
+        (path := tmp_path / "a.yaml").write_text(f"model: m\n{name}: 1.10")
+        with pytest.raises(ConfigError, match=f"{name}.*in quotes"):
+            load_server(path, {})
+    assert read("--served-model-name", "1.10")["served_model_name"] == ("1.10",)
+    assert read("--served-model-name", "") == read()
