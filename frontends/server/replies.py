@@ -66,7 +66,11 @@ class Reply(ABC):
         self._choices = [_Choice() for _ in range(body.prompt_count() * body.n)]
         self._silent = body.token_limit() == 0  # the engine wrote a token, as it must, but none was asked for
         self._open = body.prompt_count()
-        self.size = ReplySize(body)
+        self.size = ReplySize(body, self._echoed)
+
+    @abstractmethod
+    def _echoed(self, text: str | None, ids: list[int]) -> str:
+        """Return what each choice of a prompt begins with, if the request asks for an echo."""
 
     @abstractmethod
     def _piece(self, first: RequestOutput, choice: _Choice) -> Json:
@@ -181,6 +185,9 @@ class ChatReply(Reply):
     _kinds = ("chat.completion", "chat.completion.chunk")
     _body: ChatBody
 
+    def _echoed(self, text: str | None, ids: list[int]) -> str:
+        return self._body.echoed()
+
     def _entry(self, row: TokenLogprobs, token: int) -> Json:
         data = self._vocabulary.bytes_of(token)
         return {"token": self._name(token), "logprob": _finite(row[token].logprob), "bytes": list(data)}
@@ -209,6 +216,11 @@ class CompletionReply(Reply):
     _kinds = ("text_completion", "text_completion")
     _body: CompletionBody
 
+    def _echoed(self, text: str | None, ids: list[int]) -> str:
+        if text and not self._body.truncate_prompt_tokens:
+            return text
+        return b"".join(map(self._vocabulary.bytes_of, ids)).decode(errors="replace")
+
     def _row(self, row: TokenLogprobs, token: int) -> Json:
         shown = [*_best(row, self._body.logprobs or 0), token]
         named: Json = {}
@@ -232,8 +244,7 @@ class CompletionReply(Reply):
         rows: Sequence[TokenLogprobs | None] = choice.rows
         prompt, said = first.prompt_token_ids or [], None
         if self._body.echo and not choice.begun:
-            given = None if self._body.truncate_prompt_tokens else first.prompt
-            said = given or b"".join(map(self._vocabulary.bytes_of, prompt)).decode(errors="replace")
+            said = self._echoed(first.prompt, prompt)
             text, tokens, rows = said + text, prompt + tokens, [*(first.prompt_logprobs or ()), *rows]
         piece: Json = {"text": text, "logprobs": None}
         if self._body.logprobs is not None:

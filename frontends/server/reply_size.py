@@ -1,6 +1,7 @@
 """The limit on what a reply holds beside its generated text, which a few bytes of request can multiply."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 
 from forerun.core.errors import RequestError
 from forerun.core.scheduler.request import Request
@@ -17,8 +18,9 @@ def _row_bytes(alternatives: int | None) -> int:
 class ReplySize:
     """Reckons a reply's size from its prepared prompts, before any of them runs."""
 
-    def __init__(self, body: ChatBody | CompletionBody) -> None:
-        self._body = body
+    def __init__(self, body: ChatBody | CompletionBody, echoed: Callable[[str | None, list[int]], str]) -> None:
+        """`echoed` gives the text that a choice repeats, from a prompt's text and ids."""
+        self._body, self._echoed = body, echoed
         self.per_prompt: list[int] = []  # for all of a prompt's choices
         self.per_token = 0  # of one choice
         self._asked = 0
@@ -27,11 +29,16 @@ class ReplySize:
         body, length = self._body, request.prompt_length
         listed = length * (_row_bytes(request.params.prompt_logprobs) + _TOKEN_BYTES * body.return_token_ids)
         if isinstance(body, ChatBody):
-            return listed + body.n * len(body.echoed())
+            return listed + body.n * self._text_bytes(request)
+        copies = int(body.prompt_logprobs is not None)  # of the prompt's text, whole or token by token
         if body.echo:
-            listed += max(len(request.prompt or ""), length * _TOKEN_BYTES)
+            copies += 1 if body.logprobs is None else 3
             listed += length * _row_bytes(request.params.logprobs) * (body.prompt_logprobs is not None)
-        return body.n * listed
+        return body.n * (listed + (copies and copies * self._text_bytes(request)))
+
+    def _text_bytes(self, request: Request) -> int:
+        """One character can take twelve bytes as JSON, and one token can hold many, so the text is measured."""
+        return len(json.dumps(self._echoed(request.prompt, request.prompt_ids or []))) - len('""')
 
     def add(self, request: Request) -> None:
         """Count one more prompt, and refuse the request if what it asks for is now too much."""

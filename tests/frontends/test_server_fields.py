@@ -266,3 +266,27 @@ def test_the_tokenizers_routes_need_the_key_and_refuse_bad_input(app):
     ):
         assert message in app.error(body, route)["message"]
     assert app.post({"model": "other", "prompt": "a"}, "/tokenize")[0] == 404
+
+
+def test_what_other_clients_add_to_a_request_changes_nothing(app):
+    for message in (
+        HI[0] | {"type": "text"},  # lm-eval
+        HI[0] | {"id": "1", "provider_specific_fields": {"refusal": None}, "images": []},
+        {"role": "user", "content": [{"type": "text", "text": "hi", "id": "lc_1", "index": 0}]},  # LangChain
+        {"role": "user", "content": ["hi"]},
+    ):
+        assert said(app, CHAT | {"messages": [message]}) == said(app, CHAT)
+    extras = {"samplers": "edkypmxt", "n_predict": -2, "response_format": {"type": "text", "strict": True}}
+    assert said(app, CHAT | extras) == said(app, CHAT)
+    assert app.error(CHAT | {"samplers": "tkpm"})["param"] == "samplers"
+    assert "only text" in app.error({"messages": [HI[0] | {"images": ["a"]}]})["message"]
+
+
+def test_llama_cpps_clients_can_tokenize(app, tokenizer):
+    for body in ({"content": "hi"}, {"content": "hi", "add_special": True}):
+        assert app.reply(body, "/tokenize")["tokens"] == tokenizer.encode("hi", add_special_tokens=len(body) > 1)
+
+
+def test_a_salt_of_any_length_keeps_prompts_apart(app):
+    replies = [app.reply({"prompt": [9] * 40, "max_tokens": 1, "cache_salt": "s" * 5000 + end}) for end in "aba"]
+    assert [one["usage"]["prompt_tokens_details"]["cached_tokens"] for one in replies] == [0, 0, 32]

@@ -21,6 +21,14 @@ class TokenizeBody(Conversation):
     return_token_strs: StrictBool = False
     response_format: dict[str, Any] | None = Field(default=None, description="It is never part of a prompt.")
 
+    @classmethod
+    def _respelt(cls, table: dict[str, Any]) -> dict[str, Any]:
+        """llama.cpp's clients send `content`, to which nothing is added unless they ask."""
+        if "content" not in table or "prompt" in table:
+            return table
+        names = {"content": "prompt", "add_special": "add_special_tokens"}
+        return {"add_special_tokens": False} | {names.get(key, key): value for key, value in table.items()}
+
     @model_validator(mode="after")
     def _one_input(self) -> Self:
         if (self.prompt is None) != bool(self.messages):

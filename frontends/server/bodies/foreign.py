@@ -15,7 +15,7 @@ _WHOLE_TEXT = "a penalty counts every token"
 _ONE_FORM = "a grammar holds from the first token"
 
 _PENALTIES = {"repeat_penalty": 1, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
-_LLAMA_ORDER = ["top_k", "top_p", "min_p", "temperature"]
+_LLAMA_ORDER = {"k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}  # each is also named by a letter
 
 
 def _no_penalty(table: Mapping[str, Any]) -> bool:
@@ -25,7 +25,8 @@ def _no_penalty(table: Mapping[str, Any]) -> bool:
 def _usual_samplers(table: Mapping[str, Any]) -> bool:
     """Whether `samplers` is llama.cpp's default, which its clients send whatever their user has chosen."""
     listed = table["samplers"]
-    return isinstance(listed, list) and [name for name in listed if name in _LLAMA_ORDER] == _LLAMA_ORDER
+    order = list(_LLAMA_ORDER if isinstance(listed, str) else _LLAMA_ORDER.values())
+    return isinstance(listed, str | list) and [name for name in listed if name in order] == order
 
 
 def _never_called(table: Mapping[str, Any]) -> bool:
@@ -81,11 +82,11 @@ _LLAMA_UNSUPPORTED = {
 _HARMLESS = (
     # Labels, and hints about billing, storage, caching or style.
     *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier"),
-    *("service_tier", "session_id", "store", "verbosity"),
+    *("chat_id", "service_tier", "session_id", "store", "verbosity"),
     # Hints about how another server does its work, or reports its progress.
     *("backend_sampling", "cache_prompt", "guided_decoding_backend", "id_slot", "n_cache_reuse", "n_discard", "n_keep"),
     *("return_progress", "slot_id", "speculative.n_max", "speculative.n_min", "speculative.p_min"),
-    *("sse_ping_interval", "timings_per_token"),
+    *("keep_alive", "sse_ping_interval", "timings_per_token", "verbose"),
     # Options of things that are refused when they are asked for.
     *("adaptive_decay", "dry_allowed_length", "dry_base", "dry_penalty_last_n", "dry_sequence_breakers"),
     *("dynatemp_exponent", "media_io_kwargs", "mirostat_eta", "mirostat_tau", "mm_processor_kwargs"),

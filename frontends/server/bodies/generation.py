@@ -1,5 +1,6 @@
 """The bodies of chat and completion requests."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -73,6 +74,8 @@ class _Schema(Table):
 class _ResponseFormat(Table):
     """The form of the reply: free text, any JSON object, or JSON that matches a schema."""
 
+    foreign = Foreign(harmless=frozenset({"strict"}))
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
 
@@ -136,8 +139,8 @@ class Body(Table):
     echo: StrictBool = False
     return_token_ids: StrictBool = False
     return_tokens_as_token_ids: StrictBool = False
-    cache_salt: Label | None = None
-    request_id: Label | None = None
+    cache_salt: str | None = None
+    request_id: Annotated[str, Field(max_length=128)] | None = None  # every chunk of a stream repeats it
     # These two label a request for its sender, and ask for nothing.
     user: str | None = None
     metadata: dict[str, Any] | None = None
@@ -151,6 +154,8 @@ class Body(Table):
                 if table.get("structured_outputs"):
                     raise FieldError(key, f"{key!r} is a second form for the output; give only one")
                 table["structured_outputs"] = {form: value}
+        if table.get("n_predict") == -2:  # "until the context is full", which is what -1 means here
+            table["n_predict"] = -1
         for key, other in (("n_predict", "max_tokens"), ("max_tokens", "n_predict")):
             if table.get(key) == -1 and table.get(other) is not None:
                 del table[key]
@@ -165,6 +170,12 @@ class Body(Table):
         if isinstance(biases, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in biases):
             return {str(token): bias for token, bias in biases}
         return biases
+
+    @field_validator("cache_salt")
+    @classmethod
+    def _as_a_digest(cls, salt: str) -> str:
+        """The engine hashes the salt for each prompt between two steps, so a long one would hold up the others."""
+        return hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

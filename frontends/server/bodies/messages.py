@@ -19,6 +19,7 @@ from forerun.frontends.server.bodies.table import (
 
 _MOST_PIECES = 32_768  # messages, and the parts of their content
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+_LABELS = frozenset({"annotations", "cache_control", "id", "index"})  # that clients put on a message or a part
 
 # transformers would read these as its own arguments, and not pass them to the template.
 _NOT_FOR_TEMPLATES = {"chat_template", "tools", "documents", "tokenize", "tokenizer_kwargs", "padding", "truncation"}
@@ -29,7 +30,7 @@ _NOT_FOR_TEMPLATES |= {"sanitize_control_tokens", "self", "conversation", "conve
 class _TextPart(Table):
     """One piece of a message's content."""
 
-    foreign = Foreign({"refusal": "text"}, frozenset({"annotations", "cache_control", "prompt_cache_breakpoint"}))
+    foreign = Foreign({"refusal": "text"}, _LABELS | {"extras", "prompt_cache_breakpoint"})
 
     type: Literal["text", "input_text", "output_text", "refusal"]
     text: str
@@ -46,10 +47,10 @@ class _Message(Table):
 
     foreign = Foreign(
         synonyms={"reasoning_content": "reasoning"},
-        harmless=frozenset({"annotations", "cache_control", "parsed"}),
+        harmless=_LABELS | {"parsed", "provider_specific_fields", "type"},
         unsupported={
             **dict.fromkeys(("tool_calls", "tool_call_id", "function_call", "tools"), Unsupported(NO_TOOLS, ([], ""))),
-            "audio": Unsupported(ONLY_TEXT),
+            **dict.fromkeys(("audio", "images"), Unsupported(ONLY_TEXT, ([],))),
         },
     )
 
@@ -64,6 +65,14 @@ class _Message(Table):
         if table.get("role") in ("tool", "function"):
             raise ValueError("tools are not supported; leave out their messages")
         return table | {"content": ""} if table.get("role") == "assistant" and table.get("content") is None else table
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        """LangChain lets a plain string stand for a part."""
+        if not isinstance(content, list):
+            return content
+        return [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
 
     @property
     def text(self) -> str:
