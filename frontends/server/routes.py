@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
 from typing import Any, get_type_hints
 
 from fastapi import FastAPI, Request
@@ -16,6 +17,9 @@ from forerun.frontends.server.bodies import ChatBody, CompletionBody, Detokenize
 from forerun.frontends.server.bodies.defaults import with_defaults
 from forerun.frontends.server.bodies.parsing import NOT_JSON, parse
 from forerun.frontends.server.service import Arrival, Service
+
+# Large bodies take turns to be parsed and prepared, so that small ones always find a free thread.
+_LARGE_BYTES, _LARGE_AT_ONCE = 1 << 16, 3
 
 
 async def _read(request: Request) -> bytes:
@@ -38,7 +42,10 @@ class _PostRoute(APIRoute):
         async def handle(request: Request) -> Response:
             request.state.arrived = time.monotonic()
             with request.app.state.service.metrics.counting_failures():
-                body = await asyncio.to_thread(parse, kind, await _read(request))
+                data = await _read(request)
+                request.state.turn = request.app.state.large if len(data) > _LARGE_BYTES else nullcontext()
+                async with request.state.turn:
+                    body = await asyncio.to_thread(parse, kind, data)
                 return await self.endpoint(with_defaults(body, request.app.state.service.options), request)
 
         return handle
@@ -47,12 +54,12 @@ class _PostRoute(APIRoute):
 def _arrival(body: ChatBody | CompletionBody, request: Request) -> Arrival:
     name = getattr(request.state, "request_id", None) or uuid.uuid4().hex
     shown = name if "x-request-id" in request.headers else body.request_id or name
-    return Arrival(name, shown, request.state.arrived)
+    return Arrival(name, shown, request.state.arrived, request.state.turn)
 
 
 def add_api_routes(app: FastAPI, service: Service) -> None:
     started = int(time.time())
-    app.state.service = service
+    app.state.service, app.state.large = service, asyncio.Semaphore(_LARGE_AT_ONCE)
 
     async def refuse(request: Request, error: Exception) -> Response:
         return wire.error_response(error)

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ class Arrival:
     name: str
     shown_name: str
     time: float
+    turn: AbstractAsyncContextManager[Any]  # held while its prompts are prepared
 
 
 def _events(reply: Reply, number: int) -> bytes:
@@ -150,7 +151,8 @@ class Service:
             params = await asyncio.to_thread(body.params, self._defaults)
             kind = ChatReply if isinstance(body, ChatBody) else CompletionReply
             reply = kind(body, params, arrival.shown_name, self.name, self._vocabulary)
-            requests = await self._prepare(body, params, arrival.name, reply.size)
+            async with arrival.turn:
+                requests = await self._prepare(body, params, arrival.name, reply.size)
             streams = [self.engine._run(request) for request in requests]
             with self.metrics.following(count, body.n, arrival.time) as meters:
                 async with aclosing(_merged(streams)) as results:

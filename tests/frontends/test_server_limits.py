@@ -4,8 +4,11 @@ import base64
 import io
 import json
 import sys
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
+import jinja2
 import pytest
 import torch
 
@@ -76,6 +79,38 @@ def test_a_reply_with_no_length_of_its_own_ends_at_the_limit(app, monkeypatch):
     monkeypatch.setattr(reply_size, "_MOST_BYTES", 2 * 7 * (1 + 3) * 64)
     reply = app.reply({"messages": HI, "n": 2, "logprobs": True, "top_logprobs": 3, "ignore_eos": True})
     assert [(len(one["logprobs"]["content"]), one["finish_reason"]) for one in reply["choices"]] == [(7, "length")] * 2
+
+
+def test_echoed_text_counts_as_it_is_written(app, monkeypatch):
+    monkeypatch.setattr(reply_size, "_MOST_BYTES", 4000)
+    for letter, status in (("a", 200), ("\N{GRINNING FACE}", 400)):
+        chat = {"messages": [{"role": "assistant", "content": letter * 100}]}
+        for body in (chat, {"prompt": letter * 100}):
+            assert app.post(body | {"echo": True, "n": 4, "max_tokens": 1})[0] == status
+    assert app.error({"prompt": "a", "request_id": "a" * 129})["param"] == "request_id"
+
+
+def test_a_small_request_does_not_wait_for_many_large_ones_to_be_prepared(app, monkeypatch):
+    begun, answered = threading.Semaphore(0), threading.Event()
+
+    def slowly(text):
+        begun.release()
+        assert answered.wait(60)
+        return text
+
+    # The chat template stands for any slow part of preparing a prompt.
+    monkeypatch.setitem(jinja2.defaults.DEFAULT_FILTERS, "slowly", slowly)
+    monkeypatch.setattr(app.service.engine.tokenizer, "chat_template", "{{ messages[0].content | slowly }}")
+    large = {"messages": HI, "max_tokens": 1, "user": "a" * 70_000}
+    with ThreadPoolExecutor(34) as clients:  # asyncio has at most 32 threads
+        try:
+            replies = [clients.submit(app.reply, large) for _ in range(33)]
+            assert all(begun.acquire(timeout=60) for _ in range(3))
+            assert clients.submit(app.reply, {"prompt": "a", "max_tokens": 1}).result(30)["choices"]
+            assert not begun.acquire(blocking=False)
+        finally:
+            answered.set()
+    assert all(one.result()["choices"] for one in replies)
 
 
 def test_sparse_embeddings_cannot_stand_for_more_than_a_body_could_hold(app):
