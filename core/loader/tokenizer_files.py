@@ -68,7 +68,8 @@ def load_tokenizer(files: Files) -> Any:
         files.fetch("special_tokens_map.json", "added_tokens.json")  # transformers reads these only then
     config = _model_config(files)
     try:
-        return AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=False)
+        # Where mistral-common is installed, transformers would use its tokenizer, which gives no token's bytes.
+        return AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=False, mistral_format=False)
     except Exception as error:
         problem = _problem(files, error)
         raise ModelError(f"cannot load the tokenizer of {files.name!r}: {problem}; {_WAY_OUT}") from error
