@@ -94,6 +94,12 @@ class RuleCompiler:
         grammars = self._vocabulary.get(None, self._grammars)
         words = params.bad_words
         grammar = self._forms.get((repr(form), words), partial(grammars.compile, form, words))
-        return partial(
-            GrammarState, grammar, self._model.eos_ids | grammars.special.intersection(params.stop_token_ids)
+        ends = self._model.eos_ids | grammars.special.intersection(params.stop_token_ids)
+        # A rule that bans a long token must leave its shorter spellings open.
+        bans = (
+            words
+            or params.allowed_token_ids
+            or params.logits_processors
+            or min(params.logit_bias.values(), default=0) < 0
         )
+        return partial(GrammarState, grammar, ends, None if bans else grammars.speller)

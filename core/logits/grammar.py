@@ -15,6 +15,7 @@ from forerun.core.attention.tree import Tree
 from forerun.core.errors import RequestError
 from forerun.core.loader.tokenizer import Tokenizer
 from forerun.core.logits.lark import to_lark
+from forerun.core.logits.spelling import Speller
 from forerun.core.logits.subschemas import Table
 from forerun.core.logits.unique import JsonPlace, Mask, RepeatFinder
 
@@ -60,7 +61,7 @@ class _Vocabulary:
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokenize nothing: llguidance would do so only to force a spelling, and every grammar here turns that off."""
+        """Tokenize nothing: llguidance would do so only to force a spelling, which is the `Speller`'s job here."""
         return []
 
 
@@ -73,6 +74,7 @@ class Grammars:
         self.special = frozenset(token for token in (*tokenizer.special, *ends) if token < vocab_size)
         tokens = [tokenizer.bytes_of(token) for token in range(vocab_size)]
         self.texts = [b"" if token in self.special else one for token, one in enumerate(tokens)]
+        self.speller = Speller(self.texts)
         self._added = {tokenizer.piece(token) for token in tokenizer.added - self.special}
         vocabulary: Any = TokenizerWrapper(_Vocabulary(tokens, sorted(self.special), min(ends)))
         self._tokenizer = LLTokenizer(vocabulary, eos_token=sorted(ends))
@@ -114,9 +116,9 @@ class Grammar:
 class GrammarState:
     """One completion's place in its form. It walks each draft and rolls back, as a copy would grow with the text."""
 
-    def __init__(self, grammar: Grammar, ends: Collection[int]) -> None:
-        """Any of `ends` may come wherever the form is whole."""
-        self._grammar, self.ends = grammar, sorted(ends)
+    def __init__(self, grammar: Grammar, ends: Collection[int], speller: Speller | None = None) -> None:
+        """Any of `ends` may come wherever the form is whole. Without a `speller`, any spelling of a text will do."""
+        self._grammar, self.ends, self._speller = grammar, sorted(ends), speller
         self._matcher: LLMatcher | None = None
         self._committed: list[int] = []
         self._ahead: list[int] = []  # the further tokens that the matcher has read
@@ -148,11 +150,16 @@ class GrammarState:
         raise ValueError(_problem(matcher))
 
     def _mask(self, path: list[int]) -> Mask:
-        mask = self._grammar_mask(path)
+        def mask_after(more: list[int]) -> Mask:
+            return self._grammar_mask(path + more)
+
+        mask = mask_after([])
+        if self._speller:
+            self._speller.narrow(mask, mask_after)
         if self._grammar.unique:
             place = self._place and self._place.after(b"".join(self._grammar.texts[token] for token in path))
             if place:
-                self._grammar.unique[1].refuse(place, mask, lambda more: self._grammar_mask(path + more))
+                self._grammar.unique[1].refuse(place, mask, mask_after)
             if not (place and mask.any()):
                 raise ValueError("an array needs more distinct items than there are")
         return mask

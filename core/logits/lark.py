@@ -14,7 +14,7 @@ from forerun.core.logits.schema import drop_values, enforceable
 from forerun.core.logits.subschemas import Table
 from forerun.core.logits.work import Work
 
-# Otherwise text that must come next could be spelt in one way only, and another rule might ban that one.
+# llguidance would read dictated text to its end, however long, and allow one spelling, which another rule might ban.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}\n'
 # With free whitespace, a small model may write nothing else until its tokens run out.
 _NO_SPACE: Table = {"whitespace_flexible": False}

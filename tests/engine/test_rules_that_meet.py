@@ -69,6 +69,14 @@ def test_a_form_takes_an_added_token_as_its_text_and_never_a_special_one(write):
     assert output.text == "a<|turn|>b" and write.id("<|turn|>") in output.token_ids
 
 
+def test_dictated_text_takes_long_tokens_unless_a_rule_bans_them(write):
+    long = write.ids(["<think>", "true", "</think>"])
+    form = {"regex": "<think>true</think>"}
+    assert all(output.token_ids[:-1] == long for output in write(form))
+    assert ended(write(form, logit_bias=dict.fromkeys(long, -math.inf))) == {(form["regex"], "stop", None)}
+    assert {output.text for output in write({"regex": "tr(ue)?"}, n=24, temperature=1e4)} == {"tr", "true"}
+
+
 def test_a_forms_leading_space_is_kept_even_where_no_text_comes_before(write):
     assert ended(write({"regex": " a  b"}, {"prompt_token_ids": write.ends[:1]})) == {(" a  b", "stop", None)}
 

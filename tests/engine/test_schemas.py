@@ -40,7 +40,7 @@ def texts(grammars, count=12, **form):
         [40 if re.search(rb'["\]},01]|^$', one) else 1 if one.isascii() else 0.05 for one in grammars.texts]
     )
     for _ in range(count):
-        state, text = GrammarState(grammar, [END]), b""
+        state, text = GrammarState(grammar, [END], grammars.speller), b""
         while True:
             [mask] = state.masks(NO_DRAFT)
             assert not isinstance(mask, str), (mask, text)
