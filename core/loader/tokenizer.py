@@ -13,7 +13,7 @@ from forerun.core.errors import ContextLengthError, RequestError, describe
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _CUT_TOKENS = 64  # the most tokens that cutting a text inside a word could add
-_WORD = re.compile("\N{LOWER ONE EIGHTH BLOCK}?[A-Za-z0-9]+")
+_WORD = re.compile("\N{LOWER ONE EIGHTH BLOCK}?[A-Za-z0-9]+|<0x61>")
 _FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of a byte
 # A byte-level vocabulary spells a visible byte as its Latin-1 character, and the others as the characters from 256 on.
 _INVISIBLE = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 256))
