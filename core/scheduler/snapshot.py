@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from forerun.core.api.deferred import Deferred
-from forerun.core.api.outputs import CompletionOutput, RequestOutput, RequestStateStats
+from forerun.core.api.outputs import CompletionOutput, Deferred, RequestOutput, RequestStateStats
 from forerun.core.api.params import RequestOutputKind
 from forerun.core.scheduler.request import Completion, Progress, Request
 
