@@ -17,7 +17,7 @@ from forerun.core.config.settings import Settings
 from forerun.core.engine.engine import Engine, engine_on
 from forerun.core.errors import EngineDeadError, describe, logger
 from forerun.core.models.loaded import LoadedModel
-from forerun.core.scheduler.input_processor import Prompt, has_embeds
+from forerun.core.scheduler.input_processor import Prompt
 from forerun.core.scheduler.request import Request
 from forerun.core.scheduler.snapshot import Snapshot
 
@@ -159,10 +159,9 @@ class AsyncEngine:
 
     async def _prepare(self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None) -> Request:
         """Tokenize, check and compile a request while the others go on. Nothing is queued."""
-        prepare = partial(self._engine._prepare, self._name(request_id), prompt, params, self._engine._next_seed())
-        if has_embeds(prompt):  # only the stepping thread may compute with tensors
-            return await asyncio.wrap_future(self._submit(prepare))
-        return await self._beside_steps(prepare)
+        arguments = (self._name(request_id), prompt, params, self._engine._next_seed())
+        # Only the stepping thread may compute with tensors, such as a prompt's embeddings.
+        return await self._beside_steps(lambda: self._engine._prepare(*arguments, lambda on: self._submit(on).result()))
 
     async def _run(self, request: Request, aborted: bool = False) -> AsyncGenerator[RequestOutput, None]:
         """Queue a prepared request, and yield its results."""

@@ -2,8 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -20,7 +20,7 @@ from forerun.core.engine.core import EngineCore
 from forerun.core.errors import ConfigError, ForerunError, RequestError, logger
 from forerun.core.registry.plugin_set import Target
 from forerun.core.scheduler.commit import finish
-from forerun.core.scheduler.input_processor import Prompt, has_embeds
+from forerun.core.scheduler.input_processor import OnDevice, Prompt
 from forerun.core.scheduler.request import NO_SLOT, Request
 from forerun.core.scheduler.snapshot import Snapshot
 from forerun.kernels.interface import BLOCK
@@ -77,11 +77,21 @@ class Engine:
     def _next_seed(self) -> int | None:
         return None if self._seed is None else completion_seed(self._seed, next(self._arrivals))
 
-    def _prepare(self, request_id: str, prompt: Prompt, params: SamplingParams | None, seed: int | None) -> Request:
-        """Tokenize, check and compile. Steps go on meanwhile, unless there are embeddings to put on the device."""
+    def _prepare(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        seed: int | None,
+        on_device: OnDevice | None = None,
+    ) -> Request:
+        """Tokenize, check and compile, while steps go on. Nothing is queued."""
         params = self.get_default_sampling_params() if params is None else params
-        with self._lock if has_embeds(prompt) else nullcontext():
-            return self._core.input_processor.make_request(request_id, prompt, params, seed)
+        return self._core.input_processor.make_request(request_id, prompt, params, seed, on_device or self._locked)
+
+    def _locked(self, call: Callable[[], torch.Tensor]) -> torch.Tensor:
+        with self._lock:
+            return call()
 
     def _enqueue(self, request: Request) -> None:
         with self._lock:

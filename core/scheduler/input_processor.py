@@ -1,5 +1,6 @@
 """Checks a prompt and its parameters, and makes a request of them. Nothing reaches the scheduler unchecked."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -19,6 +20,7 @@ from forerun.kernels.interface import Kernels
 Prompt: TypeAlias = str | Mapping[str, Any]
 _FORMS = ("prompt", "prompt_token_ids", "prompt_embeds")
 _ALL = slice(None)
+OnDevice: TypeAlias = Callable[[Callable[[], Tensor]], Tensor]  # makes a call at a time when it may use the device
 _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {  # for each, its test and what passes it
     "cache_salt": (lambda value: isinstance(value, str), "a string"),
     "add_special_tokens": (lambda value: isinstance(value, bool), "true or false"),
@@ -28,10 +30,6 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {  # for each, its test
     ),
     "truncation_side": (lambda value: value in ("left", "right"), "left or right"),
 }
-
-
-def has_embeds(prompt: Prompt) -> bool:
-    return isinstance(prompt, Mapping) and prompt.get("prompt_embeds") is not None
 
 
 def _checked_fields(prompt: Prompt) -> Mapping[str, Any]:
@@ -56,14 +54,21 @@ class InputProcessor:
     max_logprobs: int
     lossless: bool
 
-    def make_request(self, request_id: str, prompt: Prompt, params: SamplingParams, seed: int | None = None) -> Request:
-        """`seed` serves if the parameters have none. Any thread may call this, unless the prompt has embeddings."""
+    def make_request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        seed: int | None = None,
+        on_device: OnDevice = operator.call,
+    ) -> Request:
+        """`seed` serves if the parameters have none. Given `on_device`, any thread may call this during a step."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"expected forerun.SamplingParams, not {type(params).__name__}")
         params = params._checked_copy(self.model.vocab_size)  # the caller's own may have changed, and may yet
         params.seed = seed if params.seed is None else params.seed
         fields = _checked_fields(prompt)
-        text, ids, embeds = self._read_prompt(fields, self._kept(fields, params))
+        text, ids, embeds = self._read_prompt(fields, self._kept(fields, params), on_device)
         tokens = ids if embeds is None else [0] * len(embeds)
         if not tokens:
             raise RequestError("the prompt is empty; give at least one token")
@@ -96,10 +101,12 @@ class InputProcessor:
         count = max(room, 1) if truncate == -1 else truncate
         return slice(count) if fields.get("truncation_side") == "right" else slice(-count, None)
 
-    def _read_prompt(self, fields: Mapping[str, Any], kept: slice) -> tuple[str | None, list[int], Tensor | None]:
+    def _read_prompt(
+        self, fields: Mapping[str, Any], kept: slice, on_device: OnDevice
+    ) -> tuple[str | None, list[int], Tensor | None]:
         text, ids, embeds = (fields.get(form) for form in _FORMS)
         if embeds is not None and text is None and ids is None:
-            return None, [], self._check_embeds(embeds, kept)
+            return None, [], on_device(lambda: self._check_embeds(embeds, kept))
         if embeds is None and ids is not None and isinstance(text, str | None):
             return text, self.model.checked_ids(ids, "prompt_token_ids")[kept], None
         if embeds is None and isinstance(text, str):
@@ -156,7 +163,8 @@ class InputProcessor:
         for what, setting in (("the context", "max_model_len"), ("the KV cache", "kv_cache_tokens")):
             if prompt_length + wanted > (limit := getattr(self, setting)):
                 room = limit - prompt_length
-                way_out = f"set max_tokens to at most {room}" if room > 0 else "shorten the prompt"
+                culprit = "min_tokens" if params.max_tokens is None else "max_tokens"
+                way_out = f"set {culprit} to at most {room}" if room > 0 else "shorten the prompt"
                 raise ContextLengthError(
                     f"a prompt of {prompt_length} tokens plus {wanted} to generate is too long for {what} "
                     f"({setting} is {limit}); {way_out}"

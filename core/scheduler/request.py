@@ -45,6 +45,7 @@ class Request:
     error: str | None = None
     error_is_own: bool = False
     cache_salt: str | None = None
+    group: object = field(default_factory=object)  # requests with the same one take their turns as if they were one
     cached_tokens: int | None = None  # of its prompt, when it first started
     prompt_read: int = 0  # the furthest that any completion has come
     generated: int = 0  # by all of its completions

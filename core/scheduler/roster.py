@@ -12,7 +12,7 @@ from forerun.core.scheduler.request import NO_SLOT, Completion, Request
 from forerun.core.scheduler.waiting import WaitingQueue
 from forerun.kernels.interface import BLOCK
 
-WINDOW = 32  # requests that a step considers at each end of the queue
+WINDOW = 32  # groups that a step considers at each end of the queue
 
 
 @dataclass(eq=False)
@@ -28,6 +28,8 @@ class Roster:
         self.waiting = WaitingQueue()
         self.running: list[Completion] = []  # oldest first
         self.counters = TokenCounters()
+        self.preemptions = 0
+        self._share = max(self.slots // 4, 1)  # the slots that a group may keep while another waits
         self._free_slots = list(reversed(range(self.slots)))
         self._awaited: set[Completion] = set()  # in the step being planned, others wait for their pages
 
@@ -46,6 +48,29 @@ class Roster:
         completion.slot = NO_SLOT
         completion.computed = 0
 
+    def _preempt(self, completion: Completion) -> None:
+        self.remove(completion)
+        self.waiting.put_back(completion)
+        self.preemptions += 1
+
+    def _line(self, held: Counter[object]) -> list[Completion]:
+        """The completions to start next: in order of arrival, but last those whose groups have their share."""
+        return sorted(self.waiting.oldest(WINDOW), key=lambda one: held[one.request.group] >= self._share)
+
+    def _held(self) -> Counter[object]:
+        return Counter(one.request.group for one in self.running)
+
+    def _make_room(self) -> None:
+        """If a group with more than its share keeps out one with less, preempt its newest completion."""
+        if not (self.waiting and self.running):
+            return
+        held = self._held()
+        [(largest, count)], first = held.most_common(1), self._line(held)[0]
+        if count > self._share > held[first.request.group] and not (
+            self._free_slots and self.blocks.fits(self._cached_pages(first), len(first.tokens))
+        ):
+            self._preempt(next(one for one in reversed(self.running) if one.request.group is largest))
+
     def _cached_pages(self, completion: Completion) -> Sequence[int]:
         return self.prefix_cache.find(completion) if self.prefix_cache else ()
 
@@ -53,10 +78,7 @@ class Roster:
         """Start the first in line, passing over those that wait for a shared prompt. One that does not fit stops it."""
         if not (self.waiting and self._free_slots):
             return None
-        held = Counter(one.request for one in self.running)
-        # A request that holds half of the slots takes another only if no one else wants it.
-        line = sorted(self.waiting.oldest(WINDOW), key=lambda one: 2 * held[one.request] >= self.slots)
-        for completion in line:
+        for completion in self._line(self._held()):
             if (admitted := self._admit(completion)) is not None:
                 return completion if admitted else None
         return None

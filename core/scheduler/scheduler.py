@@ -47,7 +47,6 @@ class Scheduler(Roster):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.preemptions = 0
         self._rows = self._scored_rows = 0  # left in the step being planned
         self._prompts: dict[Completion, Chunk] = {}  # that step's prompt chunks
 
@@ -58,6 +57,7 @@ class Scheduler(Roster):
         prompts get what drafts leave, but never less than a quarter.
         """
         self._rows, self._scored_rows = self.max_rows, SCORED_ROWS
+        self._make_room()
         preempted = self.preemptions
         # A preemption shortens `running` from its end, which this loop has yet to reach.
         chunks = [chunk for one in self.running if one.decoding and (chunk := self._decode(one))]
@@ -70,9 +70,9 @@ class Scheduler(Roster):
         for chunk in optional if nodes != 0 else ():
             self._widen(chunk, min(nodes or self.policy.nodes, self.policy.nodes))
         for chunk in chunks:
-            completion = chunk.completion
-            has_siblings = completion.generated == 1 and completion.request in self.waiting
-            chunk.awaited = has_siblings or completion in self._awaited
+            request = chunk.completion.request
+            has_siblings = chunk.completion.generated == 1 and request.params.n > 1 and request.group in self.waiting
+            chunk.awaited = has_siblings or chunk.completion in self._awaited
         chunks += [self._prompts.pop(one) for one in self.running if one in self._prompts]
         self._awaited.clear()
         return chunks
@@ -121,10 +121,7 @@ class Scheduler(Roster):
         if self._rows < 1 + nodes:
             return None
         while self.blocks.room(completion.slot) < self._entries(completion, nodes):
-            victim = self.running[-1]
-            self.remove(victim)
-            self.waiting.put_back(victim)
-            self.preemptions += 1
+            self._preempt(victim := self.running[-1])
             if victim is completion:
                 return None
         self.blocks.reserve(completion.slot, self._entries(completion, nodes))

@@ -137,6 +137,7 @@ class Service:
                     self.tokenizing.check_length(prompt.get("prompt", ""))
                 unique = f"{name}-{next(self._numbers)}"  # a client may give two requests one name
                 requests.append(request := await self.engine._prepare(prompt | body.prompt_options(), params, unique))
+                request.group = requests[0].group
                 size.add(request)
         size.shorten(requests)
         if body.token_limit() is None and (most := self._defaults.get("max_tokens")):

@@ -80,12 +80,21 @@ def test_by_default_a_cpu_reads_a_long_prompt_in_short_steps_while_others_stream
     assert first_results(engine, 5)["long"] == steps
 
 
-def test_a_request_with_many_choices_leaves_slots_for_the_others():
-    engine = Engine(roomy(), max_num_seqs=4, speculative_config=PLAIN)
-    engine.add_request("many", ids(), greedy(5, n=40))
+@pytest.mark.parametrize("limit", [{"max_num_seqs": 8}, {"kv_cache_tokens": 128}])
+def test_a_request_with_many_choices_makes_room_for_another_and_keeps_its_answers(limit):
+    engine, params = Engine(roomy(), speculative_config=PLAIN, **{"max_num_seqs": 16, **limit}), {"seed": 1, "n": 10}
+    engine.add_request("many", ids([1]), SamplingParams(max_tokens=15, **params))
     engine.step()
     engine.add_request("one", ids(), greedy(5))
-    assert first_results(engine, 5)["one"] == 5
+    assert first_results(engine, 1)["one"] == 1 == engine.stats.preemptions
+    assert drain(engine)["many"].outputs == run(roomy(), SamplingParams(max_tokens=15, **params), ids([1])).outputs
+
+
+def test_sharing_the_slots_preempts_nothing_in_a_batch_that_is_queued_at_once():
+    engine = Engine(roomy(), speculative_config=PLAIN, max_num_seqs=8)
+    for number in range(6):
+        engine.add_request(str(number), text(5, number), greedy(3 + number, n=6))
+    assert len(drain(engine)) == 6 and engine.stats.preemptions == 0
 
 
 def deep():

@@ -92,6 +92,15 @@ def test_five_hundred_mixed_requests_and_then_generated_ones_harm_nothing(text_m
     assert "Traceback" not in (tmp_path / "server.log").read_text()
 
 
+def test_a_batch_that_holds_every_slot_makes_room_for_another_request(long_model, tmp_path):
+    with serving(tmp_path, long_model, "--max-num-seqs", 4, "--no-warm-up") as server:
+        connection = send_only(server, {"prompt": list("abcdef"), "max_tokens": 50_000, "ignore_eos": True})
+        server.wait_until_running(6)
+        reply = server.client.completions.create(model="m", prompt="a", max_tokens=1, timeout=30)
+        assert reply.usage.completion_tokens == 1 == server.metrics()["num_preemptions_total"]
+        connection.close()
+
+
 def test_a_client_that_leaves_is_freed_a_full_queue_says_429_and_sigterm_drains(long_model, tmp_path):
     with serving(tmp_path, long_model, "--max-queue", 2, "--max-num-seqs", 1, "--no-warm-up") as server:
         bodies = [{"prompt": "a", "max_tokens": 50_000, "ignore_eos": True, "stream": on} for on in (False, True)]
