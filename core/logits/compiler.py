@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 
 from forerun.core.api.params import SamplingParams
@@ -50,7 +51,10 @@ class _Recent:
 
 
 class RuleCompiler:
-    """Tokenizes bad words and compiles grammars for one model. Several threads may call it at once."""
+    """Tokenizes bad words and compiles grammars for one model. Several threads may call it at once.
+
+    It computes with numpy, as torch would give each of those threads a pool of its own, which slows the steps.
+    """
 
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
@@ -59,12 +63,13 @@ class RuleCompiler:
     def compile(self, params: SamplingParams, prompt: list[int], stop_ids: Collection[int]) -> Callable[[], Processors]:
         """Return a function that makes one completion's processors."""
         words, allowed, bias = params.bad_words, params.allowed_token_ids, params.logit_bias
+        penalised = params.repetition_penalty != 1
         rules = Rules(
             params,
             prompt,
             ends=sorted({*stop_ids, *self._model.eos_ids}),
             ignored=sorted(self._model.eos_ids.difference(stop_ids)),
-            prompt_ids=torch.tensor(prompt, dtype=torch.int64).unique() if params.repetition_penalty != 1 else None,
+            prompt_ids=torch.from_numpy(np.unique(np.array(prompt, np.int64))) if penalised else None,
             bias=(torch.tensor(list(bias)), torch.tensor(list(bias.values()))) if bias else None,
             forbidden=self._allowed.get(allowed, partial(self._all_but, allowed)) if allowed else None,
             banned=self._bad_words.get(words, partial(self._banned, words)) if words else None,
@@ -73,9 +78,9 @@ class RuleCompiler:
         return partial(Processors, rules)
 
     def _all_but(self, allowed: tuple[int, ...]) -> torch.Tensor:
-        others = torch.ones(self._model.vocab_size, dtype=torch.bool)
+        others = np.ones(self._model.vocab_size, bool)
         others[self._model.checked_ids(allowed, "allowed_token_ids")] = False
-        return others
+        return torch.from_numpy(others)
 
     def _banned(self, words: tuple[str, ...]) -> PhraseState[int]:
         spellings = self._model.require_tokenizer("`bad_words`").spellings(words)
