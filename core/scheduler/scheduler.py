@@ -54,7 +54,7 @@ class Scheduler(Roster):
         """Give every running completion its next token, and divide the other rows between prompts and drafts.
 
         If `nodes` is given, drafts are optional: they get what prompts leave, and at most so many rows each. If not,
-        prompts get what drafts leave, but never less than a quarter.
+        prompts get what drafts leave, but at least a quarter, rounded down.
         """
         self._rows, self._scored_rows = self.max_rows, SCORED_ROWS
         self._make_room()
@@ -63,7 +63,7 @@ class Scheduler(Roster):
         chunks = [chunk for one in self.running if one.decoding and (chunk := self._decode(one))]
         optional = [chunk for chunk in chunks if not chunk.whole]
         wanted = sum(self._wanted_draft(one.completion, self.policy.nodes) for one in optional) if nodes is None else 0
-        kept = max(min(wanted, self._rows * 3 // 4), self._rows - self.mixed_prompt_rows if chunks else 0)
+        kept = max(min(wanted, self._rows - self._rows // 4), self._rows - self.mixed_prompt_rows if chunks else 0)
         self._rows -= kept
         self._read_prompts(admitting=self.preemptions == preempted)
         self._rows += kept
