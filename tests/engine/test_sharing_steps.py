@@ -28,17 +28,18 @@ def first_results(engine, most=1000):
 
 
 def prompt_rows(engine):
-    """Run to the end. Return the results, and how many prompt rows the model ran."""
-    rows, scheduler = [], engine._core.scheduler
+    """Run to the end. Return the results, how many prompt rows the model ran, and the most KV tokens in use."""
+    rows, used, scheduler = [], [], engine._core.scheduler
     schedule = scheduler.schedule
 
     def counting(nodes):
         chunks = schedule(nodes)
         rows.extend(chunk.count for chunk in chunks if not chunk.decoding)
+        used.append(engine.stats.kv_tokens_used)
         return chunks
 
     scheduler.schedule = counting
-    return drain(engine), sum(rows)
+    return drain(engine), sum(rows), max(used)
 
 
 @pytest.mark.parametrize(
@@ -118,11 +119,11 @@ def test_the_choices_of_a_request_read_its_prompt_once_and_share_its_pages(draft
     small = {"model": tiny(seed=1, max_position_embeddings=256)}
     configs = {"none": PLAIN, "default": {}, "model": small, "whole head": {"model": tmp_path, **WHOLE}}
     config = configs.get(drafter, {"model": tmp_path})
-    engine = Engine(model, speculative_config=config, enable_prefix_caching=caching, kv_cache_tokens=400)
+    engine = Engine(model, speculative_config=config, enable_prefix_caching=caching)
     engine.add_request("a", text(240), SamplingParams(n=4, seed=1, max_tokens=max_tokens, logprobs=0))
-    results, rows = prompt_rows(engine)
+    results, rows, used = prompt_rows(engine)
     assert rows == 240 + 3 * 16  # each choice has a last page of its own
-    assert engine.stats.preemptions == engine.stats.speculation.proposer_faults == 0
+    assert used <= 224 + 4 * 32 and engine.stats.speculation.proposer_faults == 0
     assert results["a"].outputs == each_choice_alone(max_tokens)
     engine.add_request("b", text(240), greedy(1))
     assert drain(engine)["b"].num_cached_tokens == (224 if caching else 0)
