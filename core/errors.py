@@ -97,6 +97,8 @@ def explain(error: ValidationError, model: type[BaseModel], kind: str, most: int
             problems.append(f"{kind} {place!r} is required")
         elif problem["type"] == "value_error" and isinstance(problem["input"], dict) and most:
             problems.append(message)  # a table's own check has said where
+        elif place and isinstance(raised, RequestError):
+            problems.append(f"{kind} {place!r}: {message}")  # an inner table has already shown what it got
         elif place:
             problems.append(f"{kind} {place!r}: {message[:1].lower()}{message[1:]} (got {problem['input']!r:.60})")
         else:

@@ -10,6 +10,7 @@ from forerun.core.config.user_files import parse_json
 _SCHEMA_DEPTH = 64  # of tables and lists
 _SCHEMA_REACH = 1500  # the most for its depth times its distinct $refs
 _FORM_CHARACTERS = 131_072
+_MOST_CHOICES = 1024
 _UNSUPPORTED: Unsupported = {"structural_tag": ((), "write the tags and their schemas as a Lark `grammar`")}
 
 
@@ -37,9 +38,7 @@ class StructuredOutputsParams(Keywords):
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json", description="A JSON Schema.")
     json_object: Literal[True] | None = Field(default=None, description="Any JSON object.")
     regex: str | None = Field(default=None, description="A regular expression, for the whole text.")
-    choice: tuple[str, ...] | None = Field(
-        default=None, min_length=1, max_length=1024, fail_fast=True, description="One of these texts."
-    )
+    choice: tuple[str, ...] | None = Field(default=None, fail_fast=True, description="One of these texts.")
     grammar: str | None = Field(default=None, description="A context-free grammar, in GBNF or Lark.")
     whitespace_pattern: str | None = Field(default=None, description="A regex for the space between JSON's tokens.")
     disable_any_whitespace: bool = Field(default=False, description="Keep JSON's layout fixed, as it is by default.")
@@ -68,6 +67,8 @@ class StructuredOutputsParams(Keywords):
         forms = (self.json_schema, self.json_object, self.regex, self.choice, self.grammar)
         if sum(form is not None for form in forms) != 1:
             raise ValueError("structured output takes exactly one of json, json_object, regex, choice and grammar")
+        if self.choice is not None and not 0 < len(self.choice) <= _MOST_CHOICES:
+            raise ValueError(f"choice has {len(self.choice)} texts; give at least 1 and at most {_MOST_CHOICES}")
         if self.disable_any_whitespace and self.whitespace_pattern:
             raise ValueError("disable_any_whitespace contradicts whitespace_pattern; drop one")
         check_nesting(self._schema_table())

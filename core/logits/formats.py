@@ -1,6 +1,7 @@
 """Patterns for JSON Schema's string formats, and for those that pydantic adds.
 
-Each matches only texts that validators accept, so it may leave out rare ones, such as a leap second.
+Each aims to match only texts that validators accept, so it may leave out rare ones, such as a leap second. It must keep
+every usual one: a model that cannot write the right value writes a wrong one.
 """
 
 _HEX = "[0-9a-fA-F]"
@@ -39,13 +40,18 @@ _IPV4_NETWORK = r"0\.0\.0\.0/0|" + "|".join(
 )
 _IPV6_NETWORK = f"{_IPV6}/128|" + "|".join(f"{_groups(count)}::/{16 * count}" for count in range(8))
 
-_LABEL = "[a-zA-Z0-9]{1,30}(-[a-zA-Z0-9]{1,15}){0,2}"
-_HOST = rf"({_LABEL}\.){{0,3}}[a-zA-Z][a-zA-Z0-9]{{0,29}}(-[a-zA-Z0-9]{{1,15}}){{0,2}}"
-_MAILBOX = "[a-zA-Z0-9_]{1,24}([.+-][a-zA-Z0-9_]{1,12}){0,3}"
-_EMAIL = rf"{_MAILBOX}@{_LABEL}\.([a-zA-Z0-9]{{1,30}}\.){{0,2}}[a-zA-Z]{{2,12}}"
-_URL_TEXT = rf"([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})*"
-_PLACE = rf"//({_HOST}|{_IPV4})(:([1-9]\d{{0,3}}|[1-5]\d{{4}}))?([/?]{_URL_TEXT})?(#{_URL_TEXT})?"
-_URI = f"[a-z][a-z0-9+.-]{{0,15}}:{_PLACE}|(mailto:|urn:|tel:|data:|file:///)[a-zA-Z0-9+]{_URL_TEXT}"
+_LABEL_END = "([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_SUBDOMAIN = rf"([a-zA-Z0-9]{_LABEL_END}\.)"
+_HOST = f"{_SUBDOMAIN}{{0,9}}[a-zA-Z]{_LABEL_END}"  # a name that ends in a number is read as an IP address
+_MAILBOX = r"([\w'+-]{0,63}|([\w'+-]\.?){1,31})[\w+-]"
+_EMAIL = f"{_MAILBOX}@{_SUBDOMAIN}{{1,9}}[a-zA-Z]{{2,24}}"
+_URL_TEXT = rf"([\w.~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})*"
+_USER = r"[\w.~-]{1,32}(:[\w.~!$*+-]{0,32})?@"
+_URL_HOST = rf"([\w-]{{1,63}}\.){{0,9}}[a-zA-Z][\w-]{{0,62}}|{_IPV4}|\[{_IPV6}\]"
+_PORT = r"[1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]"
+_PLACE = f"//({_USER})?({_URL_HOST})(:({_PORT}))?([/?]{_URL_TEXT})?(#{_URL_TEXT})?"
+_SCHEME = "[a-zA-Z][a-zA-Z0-9+.-]{0,31}"
+_URI = f"{_SCHEME}:({_PLACE}|(///|[a-zA-Z0-9+?]){_URL_TEXT}(#{_URL_TEXT})?)"
 _URI_REFERENCE = rf"{_URI}|/?[\w.~-]+([/?]{_URL_TEXT})?(#{_URL_TEXT})?"
 _REGEX_ATOM = r"([^\\^$.|?*+()\[\]{}]|\.|\\[dDwWsS\\^$.|?*+()\[\]{}/-]|\[\^?(a-z|A-Z|0-9|[\w .,:@%+])+-?\])"
 _REGEX_REPEAT = r"([?*+]|\{\d{1,2},?\}|\{[01],[1-9]\d?\})?"
@@ -61,6 +67,7 @@ def _base64(signs: str) -> str:
     return f"({digit}{{4}})*({digit}[AQgw]==|{digit}{{2}}[AEIMQUYcgkosw048]=)?"
 
 
+LONGEST = {"hostname": 253, "idn-hostname": 253, "email": 254, "idn-email": 254}  # which no short pattern can say
 FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -84,7 +91,7 @@ FORMATS = {
     "http-url": f"https?:{_PLACE}",
     **dict.fromkeys(("uri", "iri", "url"), _URI),
     **dict.fromkeys(("uri-reference", "iri-reference"), _URI_REFERENCE),
-    "multi-host-uri": f"[a-z][a-z0-9+]{{0,31}}:{_PLACE}",
+    "multi-host-uri": f"{_SCHEME}:{_PLACE}",
     "json-pointer": "(/([^~/]|~[01])*)*",
     "regex": rf"\^?({_REGEX_RUN}|\({_REGEX_RUN}\){_REGEX_REPEAT})*\$?",
     "base64": _base64("+/"),

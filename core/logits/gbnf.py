@@ -23,6 +23,7 @@ _TOKEN = re.compile(
 )
 _CHARACTER = re.compile(r"\\(?:x([0-9A-Fa-f]{2})|u([0-9A-Fa-f]{4})|U([0-9A-Fa-f]{8})|(.))|(.)", re.DOTALL)
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+_ANY = "/(?s:.)/"
 _MOST_INLINED = 1000  # the most parts of a grammar that is made one terminal, once each name is written out
 
 _Rules = dict[str, list[tuple[str, str]]]  # each rule's parts, by their kind in `_TOKEN`
@@ -41,6 +42,8 @@ def _characters(text: str) -> Iterator[tuple[str, bool]]:
 
 
 def _set(text: str) -> str:
+    if text == "^":
+        return _ANY
     items = list(_characters(text.removeprefix("^")))
     spelt = (
         "-" if (one, escaped) == ("-", False) and 0 < place < len(items) - 1 else f"\\x{{{ord(one):X}}}"
@@ -91,7 +94,7 @@ def to_lark(grammar: str) -> str:
             return json.dumps(text) if whole or len(text) < 2 else f"({' '.join(map(json.dumps, text))})"
         if kind == "set":
             return _set(value)
-        return names[value] if kind == "name" else "/(?s:.)/" if value == "." else "".join(value.split())
+        return names[value] if kind == "name" else _ANY if value == "." else "".join(value.split())
 
     lines = [f"start: {names['root']}"]
     for name, parts in rules.items():

@@ -24,6 +24,7 @@ _TOKEN = re.compile(
     | " (?: [^"\\\n] | \\. )* "
     | / (?P<regex> (?: [^/\\] | \\. )+ ) / (?P<flags> [imslux]* )
     | (?P<table> % (?: json | regex | llguidance ) ) \s* (?= \{ | true )
+    | ^ [ \t]* (?P<statement> % (?: ignore | import ) )
     | (?P<token> <[^<>\s]+> )
     | ^ [ \t]* [?!]? (?P<head> [\w-]+ ) (?: ::_ )? (?: \.-?\d+ )? [ \t]* (?P<options> \[ [^\n]{0,500}? \] )? [ \t]* :
     | (?P<name> [\w-]+ )
@@ -78,6 +79,8 @@ def _checked(grammar: str, texts: Collection[str], closed: bool, work: Work) -> 
             if option := _IRREVERSIBLE.search(found["options"] or ""):
                 raise ValueError(f"a rule cannot have {option[1]!r}, which is for the request to set")
             rule, depth = rules.setdefault(found["head"], _Rule()), 0
+        elif found["statement"]:  # which ends the definition before it
+            rule, depth = rules[""], 0
         elif found["table"]:
             table, end = json.JSONDecoder().raw_decode(grammar, end)
             schema, unique = enforceable(table, closed, work) if found["table"] == "%json" else (None, False)

@@ -1,6 +1,7 @@
 """Rewrites a JSON Schema, such as pydantic and zod write, into keywords that a grammar can enforce.
 
-A rewrite may allow fewer texts than the schema does, and never more. What cannot be rewritten raises ValueError.
+A rewrite may allow fewer texts than the schema does, and never more. What cannot be rewritten is refused, here
+or by llguidance.
 """
 
 import copy
@@ -11,7 +12,7 @@ from types import NoneType
 from typing import Any
 
 from forerun.core.api.structured import check_nesting
-from forerun.core.logits.formats import FORMATS
+from forerun.core.logits.formats import FORMATS, LONGEST
 from forerun.core.logits.subschemas import (
     BRANCHES,
     Table,
@@ -36,14 +37,13 @@ _TYPES = {
     NoneType: "null",
 }
 _NOTES = ("deprecated", "discriminator", "contentSchema")
-_REFUSED = {"not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"}
-_REFUSED |= {"$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties"}
 # These hold beside a pattern. "time" is not among them, as zod's pattern for it has no time zone.
 _BUILT_IN_FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 # How zod's patterns for these formats begin. They look ahead, and our own patterns match nothing that they refuse.
 _ZOD = {"email": r"^(?!\.)(?!.*\.\.)", "duration": r"^P(?:(\d+W)|(?!.*W)", "hostname": "^(?=.{1,253}"}
 _DECIMAL = "^(?!^[-+.]*$)"  # how pydantic 2.12's pattern for a Decimal begins
-_WIDEST = 10**18  # a bound beyond it is brought in to it
+_HTTP_URL = {"minLength": 1, "maxLength": 2083}  # all that marks pydantic's HttpUrl
+_WIDEST = 2**63 - 1024  # the largest float that llguidance takes as a bound; a wider bound is narrowed to it
 
 
 def _merged(root: Table, schema: Any, work: Work) -> Table:
@@ -89,6 +89,8 @@ def _tell_apart(root: Table, schema: Table, work: Work) -> bool:
     if not (_apart(by_type) or _apart((number, _values(one)) for number, one in others)):
         return False
     named = schema.get("discriminator")
+    if not named and len({number for number, _ in objects}) < 2 and all("type" in leaf for _, leaf in objects):
+        return True
     tags = [named["propertyName"]] if isinstance(named, dict) else objects[0][1]["properties"] if objects else ()
     for tag in tags:
         if _apart((number, _values(_merged(root, one["properties"].get(tag), work))) for number, one in objects):
@@ -140,12 +142,14 @@ def _spell_format(schema: Table) -> None:
     name = schema.pop("format")
     if name in _ZOD and str(schema.get("pattern")).startswith(_ZOD[name]):
         del schema["pattern"]
-    if name == "uri" and schema.get("minLength") == 1:  # pydantic's URLs, which all look alike
-        name = "uri" if "pattern" in schema else "http-url"
+    if name == "uri" and "pattern" not in schema and _HTTP_URL.items() <= schema.items():
+        name = "http-url"
     if "pattern" in schema:
         schema |= {"format": name} if name in _BUILT_IN_FORMATS else {}
     elif name in FORMATS and not schema.keys() & {"enum", "const"}:
         schema["pattern"] = f"^({FORMATS[name]})$"
+        if name in LONGEST:
+            schema["maxLength"] = min(schema.get("maxLength", LONGEST[name]), LONGEST[name])
 
 
 def _rewrite(root: Table, schema: Table, closed: bool, work: Work) -> None:
@@ -154,10 +158,6 @@ def _rewrite(root: Table, schema: Table, closed: bool, work: Work) -> None:
         schema["allOf"] = [False]
     if "unevaluatedProperties" in schema and not schema.keys() & {"$ref", *BRANCHES}:
         schema.setdefault("additionalProperties", schema.pop("unevaluatedProperties"))
-    for keyword in schema.keys() & _REFUSED:
-        raise ValueError(f"the keyword {keyword!r} cannot be enforced")
-    if schema.get("contentMediaType") == "application/json" and "contentSchema" in schema:
-        raise ValueError("JSON inside a string cannot be enforced")
     if schema.get("oneOf") and "anyOf" not in schema and _tell_apart(root, schema, work):
         schema["anyOf"] = schema.pop("oneOf")
     if "propertyNames" in schema:

@@ -4,14 +4,15 @@ llguidance limits its own work as it goes. These are the shapes that take second
 it next checks.
 """
 
+import math
 import re
 from collections import Counter
 
 from forerun.core.logits.subschemas import BRANCHES, Table
 
-_MOST_PARTS = 2000  # repeats and groups in one regex; the work grows with their square, and so the squares are summed
+_MOST_PARTS = 2000  # repeats and groups in a row; the work grows with their square, and so the squares are summed
 _LIMITS = {
-    "character classes": 4096,
+    "Unicode classes": 4096,
     "properties": 5000,
     "patterns for keys": 128,
     "formats": 1000,
@@ -19,12 +20,43 @@ _LIMITS = {
     "values of multipleOf with four digits or more": 16,
     "rules and levels of brackets": 1500,
 }
-_MOST_KEYS = {"properties": 1000, "required": 1000, "patternProperties": 32}  # in one object
-_MOST_COUNTED_KEYS = 128  # optional ones in an object, whose work minProperties or maxProperties would cube
+_MOST_KEY_PATTERNS = 32  # in one object
+_MOST_OPTIONAL_KEYS = 2000  # in one object
+_MOST_COUNTED_KEYS = 128  # the same, if minProperties or maxProperties would cube their work
 _MOST_CROSSED = 5_000_000  # a pattern's length times the alternatives that it may be compiled anew for
 _CASELESS = re.compile(r"\(\?\w{0,8}i")
 _CASELESS_WEIGHT = 16  # of a class that ignores case, as each character in it is looked up
-_PARTS = re.compile(r"(?P<set>\\[wWdDpP]|\[)|\\.|(?P<part>\(\??|[?*{])", re.DOTALL)
+_PARTS = re.compile(
+    r"""\[ (?: [ -Z^-~] | \\[^\w] | \\[dsnrt] )+ \]  # a class of ASCII characters, which costs next to nothing
+    | (?P<set> \\[wWpP] | \[ (?: [^\[\]\\] | \\. )* (?: \] | (?P<nested>) ) )
+    | \\.
+    | (?P<sign> [()|?*{] ) (?: (?<= \( ) \? )?""",
+    re.VERBOSE | re.DOTALL,
+)
+_UNCLEAR = re.compile(r"\[\^?\]|\(\?[\w-]{0,8}x")  # a class that begins with "]", or the flag that allows comments
+
+
+def _in_a_row(signs: list[str]) -> int:
+    """Return the most repeats and groups that one way through a regex passes."""
+    row, best = 0, 0
+    around: list[tuple[int, int]] = []
+    for sign in signs:
+        if sign == "(":
+            around.append((row, best))
+            row, best = 0, 0
+        elif sign == "|":
+            row, best = 0, max(row, best)
+        elif sign == ")" and around:
+            inner = max(row, best)
+            row, best = around.pop()
+            row += 1 + inner
+        else:
+            row += 1
+    return max(row, best) + len(around)
+
+
+def _optional_keys(schema: Table) -> int:
+    return len({*schema.get("properties", ())} - {*schema.get("required", ())})
 
 
 class Work:
@@ -39,7 +71,7 @@ class Work:
             raise ValueError(f"it has more than {_LIMITS[kind]} {kind}")
 
     def add_parts(self, count: int) -> None:
-        """Count the repeats and groups of one regex or rule."""
+        """Count the repeats and groups that stand in a row in one regex or rule."""
         self._counts["parts"] += count**2
         if self._counts["parts"] > _MOST_PARTS**2:
             raise ValueError(
@@ -47,10 +79,14 @@ class Work:
             )
 
     def parts_of(self, regex: str) -> int:
-        """Count a regex's character classes, and return the number of its repeats and groups."""
-        found = Counter(match.lastgroup for match in _PARTS.finditer(regex))
-        self.add("character classes", found["set"] * (_CASELESS_WEIGHT if _CASELESS.search(regex) else 1))
-        return found["part"]
+        """Count a regex's classes, and return how many repeats and groups in a row would take as much work."""
+        found = list(_PARTS.finditer(regex))
+        weight = _CASELESS_WEIGHT if _CASELESS.search(regex) else 1
+        self.add("Unicode classes", weight * sum(bool(one["set"]) for one in found))
+        if _UNCLEAR.search(regex) or any(one["nested"] is not None for one in found):  # a "|" may then be plain text
+            return sum(map(regex.count, "(?*{"))
+        signs = [one["sign"] for one in found if one["sign"]]
+        return math.isqrt(sum(sign not in "|)" for sign in signs) * _in_a_row(signs))
 
     def add_regex(self, regex: str) -> None:
         self.add_parts(self.parts_of(regex))
@@ -61,9 +97,10 @@ class Work:
             self.add_regex(pattern)
         if isinstance(step := schema.get("multipleOf"), int | float):
             self.add("values of multipleOf with four digits or more", len(str(step).strip("0.")) > 3)
-        for keyword, most in _MOST_KEYS.items():
-            if len(schema.get(keyword, ())) > most:
-                raise ValueError(f"an object has more than {most} entries in {keyword!r}")
+        if _optional_keys(schema) > _MOST_OPTIONAL_KEYS:
+            raise ValueError(f"an object has more than {_MOST_OPTIONAL_KEYS} optional keys")
+        if len(schema.get("patternProperties", ())) > _MOST_KEY_PATTERNS:
+            raise ValueError(f"an object has more than {_MOST_KEY_PATTERNS} entries in 'patternProperties'")
         self.add("properties", len({*schema.get("properties", ()), *schema.get("required", ())}))
         self.add("patterns for keys", len(schema.get("patternProperties", ())))
         for pattern in schema.get("patternProperties", ()):
@@ -88,7 +125,7 @@ def check_meetings(parts: list[Table]) -> None:
     """Any two parts of a schema may come to describe one value, through allOf or a $ref, and multiply their work."""
     if any(one.keys() & {"minProperties", "maxProperties"} for one in parts):
         for one in (one for one in parts if "additionalProperties" in one):
-            if len({*one.get("properties", ())} - {*one.get("required", ())}) > _MOST_COUNTED_KEYS:
+            if _optional_keys(one) > _MOST_COUNTED_KEYS:
                 raise ValueError(f"it counts keys, and an object has more than {_MOST_COUNTED_KEYS} optional ones")
     if any(map(_combines, parts)):
         ways = sum(("$ref" in one) + sum(len(one.get(key, ())) for key in ("enum", *BRANCHES)) for one in parts)

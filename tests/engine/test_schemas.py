@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import decimal
 import enum
 import ipaddress
 import json
@@ -14,13 +15,14 @@ import jsonschema_rs
 import numpy as np
 import pydantic
 import pytest
+import transformers
 from pydantic import BaseModel, Field, TypeAdapter
 
 from forerun import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from forerun.core.attention.tree import NO_DRAFT
 from forerun.core.loader.tokenizer import Tokenizer
 from forerun.core.logits.grammar import Grammars, GrammarState
-from support import PLAIN, byte_tokenizer, oracle, run
+from support import PLAIN, SMOL, byte_tokenizer, oracle, run
 
 END = 256
 
@@ -95,8 +97,10 @@ TYPES = [
     *(dict[pydantic.constr(pattern="^a"), bool], dict[pydantic.constr(max_length=2), bool]),
     Annotated[dict[pydantic.constr(pattern="^[01]$"), bool], Field(min_length=2)],
     *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, uuid.UUID, pydantic.UUID4, pydantic.UUID7),
-    *(pydantic.HttpUrl, pydantic.AnyHttpUrl, pydantic.AnyUrl, pydantic.Base64Bytes, pydantic.Base64UrlBytes),
+    *(pydantic.HttpUrl, pydantic.AnyUrl, pydantic.Base64Bytes, pydantic.Base64UrlBytes),
     *(pydantic.IPvAnyAddress, pydantic.IPvAnyInterface, ipaddress.IPv4Network, ipaddress.IPv6Network),
+    Annotated[decimal.Decimal, pydantic.WithJsonSchema({"type": "number"})],
+    Annotated[dict[int, bool], Field(json_schema_extra={"propertyNames": {"pattern": "^[0-9]+$"}})],
     *(pydantic.confloat(gt=-0.5, lt=0.25), pydantic.conint(multiple_of=7, gt=0), pydantic.conint(ge=-(2**63))),
 ]
 
@@ -153,6 +157,50 @@ def test_zods_schemas_and_others_are_met_as_a_validator_reads_them(grammars, sch
         assert validator.is_valid(json.loads(text)), text
 
 
+def can_write(grammars, text, **form):
+    matcher = grammars.compile(StructuredOutputsParams(**form)).start
+    return (
+        matcher.consume_tokens([grammars.texts.index(bytes([one])) for one in text.encode()]) and matcher.is_accepting()
+    )
+
+
+HOSTS = ["mail.my-firm.co.uk", "bucket.s3.us-east-1.amazonaws.com", "ec2-1-2-3-4.example.com", "xn--bcher-kva.de"]
+URLS = [*(f"https://{host}/a?b#c" for host in HOSTS), "http://u:p@my_app:65000", "http://[::1]:80/"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        (string(format="hostname"), HOSTS),
+        (string(format="email"), [*(f"a@{host}" for host in HOSTS), "o'brien@x.ie", "jo.featherstonehaugh@x.com"]),
+        (TypeAdapter(pydantic.HttpUrl).json_schema(), URLS),
+        (TypeAdapter(pydantic.AnyUrl).json_schema(), [*URLS, "s3://a/b", "file:///a", "arn:aws:s3:::a", "wss://a"]),
+        ({"oneOf": [{"type": "object", "properties": {"a": {"const": 1}}}, {"type": "array"}]}, [{}]),
+        (TypeAdapter(pydantic.Json[int]).json_schema(), ["1"]),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, [1_800_000_000_000_000_001]),
+        ({"type": "integer", "not": {"const": 1}, "x-guidance": {"lenient": True}}, [2]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_schema_leaves_its_usual_values_open(grammars, schema, values):
+    assert [value for value in values if not can_write(grammars, json.dumps(value), json=schema)] == []
+
+
+def test_nested_repeats_can_be_followed_with_a_real_vocabulary():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    ends, form = [tokenizer.eos_token_id], StructuredOutputsParams(regex=r"(.{1,80}\n?){1,10}")
+    state = GrammarState(Grammars(Tokenizer(tokenizer), len(tokenizer), ends).compile(form), ends)
+    for token in tokenizer.encode("the quick brown fox jumps over the lazy dog and " * 4):
+        [mask] = state.masks(NO_DRAFT)
+        assert not isinstance(mask, str) and mask[token]
+        state.advance(token)
+
+
+def test_a_list_of_no_choices_is_refused_in_plain_words():
+    with pytest.raises(RequestError, match=r"choice has 0 texts; give at least 1 and at most 1024$"):
+        SamplingParams(structured_outputs={"choice": []})
+
+
 def test_a_set_can_still_take_each_of_its_values_in_any_order(grammars):
     written = set(texts(grammars, 150, json=TypeAdapter(pydantic.conset(bool, min_length=1)).json_schema()))
     assert written == {"[true]", "[false]", "[true, false]", "[false, true]"}
@@ -196,6 +244,8 @@ ws   ::= | [ \n]
         ('root ::= fooBar\n  | foo-bar\nfooBar ::= "0"\nfoo-bar ::= "1" # a comment', "[01]"),
         (SUMS, r"[-+()01 \n]+=[-+()01 \n]+\n"),
         ('start: "(" start ")" | DIGIT  // Lark\nDIGIT: /[01]/', r"\(*[01]\)*"),
+        ('root ::= "a" [^]', "(?s)a."),
+        ('start: "0" "1"\nSPACE: " "\n%ignore SPACE', " *0 *1 *"),
         ('start: "x" %json {"type": "string", "format": "uuid4"}', 'x".{14}4.{21}"'),
     ],
 )
@@ -221,6 +271,9 @@ def llm(text_model):
     ("form", "message"),
     [
         *(({"regex": part * 30_000}, "2000 repeats") for part in ("a?", "a*", "(a|)")),
+        *(({"regex": ("a?" * 15 + bar) * 2000}, "2000 repeats") for bar in ("(|)", "[|]?", "[]|]?", "[[a]|]?", r"\|?")),
+        ({"regex": "(?x)" + ("a?" * 15 + "#|\n") * 2000}, "2000 repeats"),
+        ({"regex": "|".join(["a?" * 1900] * 30)}, "2000 repeats"),
         ({"json": string(pattern="a?" * 30_000)}, "2000 repeats"),
         ({"json": {"patternProperties": {"a?" * 30_000: {}}}}, "2000 repeats"),
         ({"json": {"propertyNames": {"pattern": "a?" * 30_000}}}, "2000 repeats"),
@@ -231,15 +284,15 @@ def llm(text_model):
         ({"grammar": "start: %json " + json.dumps(string(pattern="a?" * 30_000))}, "2000 repeats"),
         (chain("A", "# #", 15, '"a"?'), "2000 repeats"),
         *((chain(name, "#", 8000), "1500 rules") for name in "aA"),
-        ({"regex": r"\w" * 30_000}, "4096 character classes"),
-        ({"json": {"properties": keys(5000)}}, "1000 entries in 'properties'"),
+        ({"regex": r"\w" * 30_000}, "4096 Unicode classes"),
+        ({"json": {"properties": keys(5000)}}, "2000 optional keys"),
         ({"json": {"patternProperties": keys(2000)}}, "32 entries"),
         (
             {"json": {"allOf": [{"properties": keys(900), "additionalProperties": False}, {"minProperties": 1}]}},
             "128 optional",
         ),
         ({"json": {"type": "integer", "multipleOf": 999_999_937}}, "too much work"),
-        ({"regex": "(?i)" + r"[\x00-\x{10FFFF}]" * 1000}, "4096 character classes"),
+        ({"regex": "(?i)" + r"[\x00-\x{10FFFF}]" * 1000}, "4096 Unicode classes"),
         ({"json": {"anyOf": [{"multipleOf": 100_001 + n} for n in range(1000)]}}, "16 values of multipleOf"),
         ({"json": {"pattern": "|".join(keys(5000)), "enum": list(keys(5000))}}, "5000 alternatives"),
         (
@@ -255,8 +308,7 @@ def llm(text_model):
         ({"regex": "(?!a)b"}, "cannot look around"),
         ({"regex": "("}, "not valid: unclosed group"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "may overlap"),
-        ({"json": {"type": "object", "if": {}, "then": {}}}, "'if' cannot be enforced"),
-        ({"json": TypeAdapter(pydantic.Json[int]).json_schema()}, "JSON inside a string"),
+        ({"json": {"type": "object", "if": {}, "then": {}}}, '"if", "then" cannot be enforced'),
         ({"json": string(minLength=2, maxLength=1)}, "no text can match"),
         ({"json": {"$ref": "#/$defs/missing"}}, "not in the schema"),
         ({"json": {"properties": 3}}, "wrong type"),
@@ -283,6 +335,9 @@ def test_a_form_that_cannot_be_enforced_or_would_take_too_long_is_refused_in_our
         {"json": {"type": "array", "minItems": 10**8, "maxItems": 10**9}},
         {"json": string(minLength=10**9)},
         {"json": {"enum": list(keys(10_000))}},
+        {"regex": "|".join(f"(word{index}s?)" for index in range(2500))},
+        {"regex": "(?i)" + "|".join(rf"[a-z]\d{index}" for index in range(5000))},
+        {"json": {"type": "object", "properties": keys(2500), "required": list(keys(2500))}},
         chain("a", "#", 1490),
         chain("A", "#", 1490),
         chain("a", "(" * 20 + "#" + ' "b")' * 20, 70),
