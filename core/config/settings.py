@@ -94,7 +94,9 @@ class Settings(BaseSettings):
     warm_up: bool = Field(
         default=True, description="Let proposers learn from the model's own text, which takes a minute once a model."
     )
-    cache_dir: Path | None = Field(default=None, description="Where that text is kept, if not in the user's cache.")
+    cache_dir: Path | None = Field(
+        default=None, description="Where that text and the checks of older heads are kept, if not in the user's cache."
+    )
     observers: dict[str, dict[str, Any]] = Field(
         default_factory=dict, description="The observers to run: each one's name, with its options."
     )

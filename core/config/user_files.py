@@ -1,4 +1,4 @@
-"""Reads text and JSON files as people save them."""
+"""Reads text and JSON files as people save them, and finds their cache."""
 
 import json
 import re
@@ -6,12 +6,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from forerun.core.errors import ConfigError, KeyPath
 
 MOST_DEPTH = 32  # of tables and lists within one another
 TOO_DEEP = f"this is nested over {MOST_DEPTH} deep; flatten it"
 _JSON_TOKEN = re.compile(r'("(?:[^"\\\n]++|\\.)*+"?)(\s*:)?|[{}\[\],]')
 _SPACE = re.compile(r"\s*")
+
+
+def cache_folder(chosen: Path | None) -> Path:
+    """Return the folder that the setting `cache_dir` stands for."""
+    return (chosen or platformdirs.user_cache_path("forerun")).expanduser()
 
 
 def read_text(path: Path, kind: str, most_bytes: int) -> str:

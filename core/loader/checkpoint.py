@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from forerun.core.errors import ModelError, logger
 from forerun.core.loader.files import ADAPTER, Files
 from forerun.core.loader.hub import DownloadError
 from forerun.core.loader.overrides import overridden
-from forerun.core.loader.tensor_files import TensorReaders, unwrapped
+from forerun.core.loader.tensor_files import TensorReaders, stamp_of, unwrapped
 from forerun.core.loader.tokenizer_files import load_tokenizer
 
 _NO_WEIGHTS = "a config has no weights; pass the model, or set load_format='dummy' for random ones"
@@ -146,7 +147,7 @@ class Checkpoint:
                 raise ModelError("load_format='dummy' makes weights of its own; pass the model's config, or drop it")
             if not dummy and self.module is None:
                 raise ModelError(_NO_WEIGHTS)
-        self.overrides = overrides or {}
+        self._overrides = overrides
         self.config = self._source.config
         if overrides:
             self.config = overridden(self.config, self._source.config_json(), overrides)
@@ -173,13 +174,20 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Hash the config and samples from all over the weights, so that even a fine-tune gives another hash."""
-        return self._source.fingerprint() + (repr(self.overrides) if self.overrides else "")
+        return self._source.fingerprint() + (repr(self._overrides) if self._overrides else "")
 
     @property
     def folder(self) -> Path:
         """Where the files of a checkpoint on disk are."""
         assert isinstance(self._source, _OnDisk)
         return self._source.folder
+
+    def stamps(self) -> list[tuple[str, int, int]]:
+        """Return each weight file's path, time of change and size. There are none if the files cannot be found."""
+        if isinstance(self._source, _OnDisk):
+            with suppress(ModelError, OSError):
+                return [(str(path.resolve()), *stamp_of(path)) for path in self._source.weight_files()]
+        return []
 
     def tensors(self, at_once: bool = False) -> TensorReaders:
         """Return a reader for each tensor. Copy what it gives, which may be a mapped file or the user's own weights."""

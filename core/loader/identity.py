@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import os
 import re
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -90,8 +93,9 @@ def _weights_digest(checkpoint: Checkpoint, part_of: Callable[[Tensor], Tensor])
 class Identifier:
     """Identifies a model: exactly, by reading every weight, or quickly, by a sample of each tensor."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary: Callable[[], Mapping[int, str] | None]) -> None:
-        self._name, config = checkpoint.name, checkpoint.text_config
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Callable[[], Mapping[int, str] | None], cache: Path) -> None:
+        self.name, config = checkpoint.name, checkpoint.text_config
+        self._cache = cache
         rope = getattr(config, "rope_parameters", None) or {}
         self._config = {key: getattr(config, key, None) for key in _CONFIG_KEYS}
         self._config |= {key: rope.get(key) for key in _ROPE_KEYS}
@@ -114,6 +118,24 @@ class Identifier:
         """The value of `SAMPLE_KEY` in a head for this model. It vouches for that one weight version only."""
         return _digest([self.sample, weight_version])
 
+    def has_weights(self, weight_version: str) -> bool | None:
+        """Whether the weights are of that version, or None if they can no longer be read.
+
+        This reads every weight, so a match is remembered, as an empty file that is named for the files and the sample.
+        """
+        files = self._checkpoint.stamps() if self._checkpoint else []
+        mark = self._cache / "weights-v1" / _digest([self.sample_for(weight_version), files])
+        if os.path.exists(mark):
+            return True
+        if (identity := self._if_possible()) is None:
+            return None
+        if identity.weight_version != weight_version:
+            return False
+        with suppress(OSError):  # the next start then reads them again
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+        return True
+
     def settle(self) -> None:
         """Take the sample now, as the weights may change later, and stop keeping a model in memory alive."""
         _ = self.sample
@@ -131,11 +153,11 @@ class Identifier:
             return None
         return None if changed else checkpoint
 
-    def if_possible(self) -> ModelIdentity | None:
+    def _if_possible(self) -> ModelIdentity | None:
         if self._known is None and (checkpoint := self._as_loaded()):
             vocabulary = self._vocabulary()
             self._known = ModelIdentity(
-                name=self._name,
+                name=self.name,
                 weight_version=_weights_digest(checkpoint, lambda whole: whole),
                 config_digest=self.config_digest(),
                 tokenizer_digest=_NO_TOKENIZER if vocabulary is None else _digest(sorted(vocabulary.items())),
@@ -144,6 +166,6 @@ class Identifier:
         return self._known
 
     def __call__(self) -> ModelIdentity:
-        if (identity := self.if_possible()) is None:
-            raise ModelError(f"the weights that {self._name!r} was loaded from have since changed; start a new engine")
+        if (identity := self._if_possible()) is None:
+            raise ModelError(f"the weights that {self.name!r} was loaded from have since changed; start a new engine")
         return identity

@@ -44,7 +44,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise ModelError(f"{path} is damaged{pickled}; download it again, or save it again as safetensors") from error
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def stamp_of(path: Path) -> tuple[int, int]:
     return (status := path.stat()).st_mtime_ns, status.st_size
 
 
@@ -52,7 +52,7 @@ def _read_tensor(path: Path, stamp: tuple[int, int], mapped: bool, name: str) ->
     # Opened anew for each tensor: one lasting map would count as a second copy of the model in memory.
     backend: Any = "mmap" if mapped else "pread"
     with _reading(path), safe_open(path, "pt", backend=backend) as file:
-        if _stamp(path) != stamp:  # a training run may publish at any time
+        if stamp_of(path) != stamp:  # a training run may publish at any time
             raise ModelError(f"{path} was replaced while it was being loaded; load it again")
         return file.get_tensor(name)
 
@@ -62,7 +62,7 @@ def _open(path: Path, mapped: bool, at_once: bool) -> TensorReaders:
         with warnings.catch_warnings(action="ignore"):  # torch advises on pickle protocols
             stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return {name: value.detach for name, value in stored.items() if isinstance(value, Tensor)}
-    read = partial(_read_tensor, path, _stamp(path), mapped)
+    read = partial(_read_tensor, path, stamp_of(path), mapped)
     with safe_open(path, "pt", backend="mmap" if at_once else "pread") as file:
         return {name: file.get_tensor(name).detach if at_once else partial(read, name) for name in file.keys()}  # noqa: SIM118
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from forerun.core.errors import ModelError, describe, explain, logger
 from forerun.core.loader.checkpoint import CheckpointInfo
 from forerun.core.loader.files import failing_as
-from forerun.core.loader.identity import HEAD_KEY, SAMPLE_KEY, Identifier, ModelIdentity
 from forerun.core.loader.weights import RandomWeights, WeightReader
 from forerun.core.models.causal_lm import look_up, multiply, normalise
 from forerun.core.models.head_config import HeadConfig
@@ -93,36 +92,6 @@ class HeadLoader(CheckpointInfo):
         used = max(self._target.vocabulary() or [own]) + 1
         if min(size, own) < used or abs(size - own) > _MOST_PADDING:
             self.require_match("vocabulary", size, own)
-
-    def _has_targets_weights(self, identifier: Identifier, trained: ModelIdentity) -> bool | None:
-        """Return None if the head has no sample, and the target's weights can no longer be read."""
-        if SAMPLE_KEY in self.config:
-            return bool(self.config[SAMPLE_KEY] == identifier.sample_for(trained.weight_version))
-        target = identifier.if_possible()
-        return None if target is None else target.weight_version == trained.weight_version
-
-    def _require_target(self, identifier: Identifier, allow_other_weights: bool) -> None:
-        """Refuse a head that forerun trained for another model. A head reads ids, so the tokenizer does not count."""
-        if HEAD_KEY not in self.config:
-            return
-        trained, name = self.parse(ModelIdentity, self.config[HEAD_KEY]), self._target.name
-        resized = identifier.config_digest(
-            vocab_size=self.config.get("transformer_layer_config", self.config).get("vocab_size")
-        )
-        same_config = trained.config_digest in (identifier.config_digest(), resized)
-        if same_config and allow_other_weights:
-            return
-        same_weights = self._has_targets_weights(identifier, trained)
-        if same_weights and not same_config:
-            logger.warning("head %r was trained on these weights with another config, so may draft worse", self.name)
-        elif same_weights is None and same_config:
-            logger.warning("head %r is taken on trust, as the weights of %r can no longer be read", self.name, name)
-        elif not same_weights:
-            way_out = ", or set the option allow_other_weights to use it as it is" if same_config else ""
-            raise self.error(
-                f"was trained on {trained.name!r}, with another {'weight version' if same_config else 'model config'} "
-                f"than {name!r} has; train a head for this model{way_out}"
-            )
 
     def require_match(self, what: str, found: Any, expected: Any) -> None:
         if found != expected:

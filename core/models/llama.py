@@ -86,16 +86,13 @@ def _load_tables(weights: WeightReader, config: Any) -> tuple[Matrix, Matrix]:
 
 
 def _account_for_spares(weights: WeightReader, checkpoint: Checkpoint) -> None:
-    """Leave out tensors that the config has no use for, as transformers does, unless they show it to be wrong."""
-    spare, config = weights.unread(), checkpoint.config
-    if checkpoint.module is not None:  # a module uses what it has, whatever its config says
+    """Leave out tensors that the config has no use for, as transformers does."""
+    spare = weights.unread()
+    if checkpoint.module is None:
+        warn_of_unused(checkpoint.name, spare)
+    else:  # a module uses what it has, whatever its config says
         inside = [name for name in spare if name.startswith(("embed_tokens.", "layers.", "norm.", "lm_head."))]
-        weights.refuse(inside, _WAY_OUT.format(config.model_type))
-        return
-    if "num_hidden_layers" not in checkpoint.overrides:
-        deeper = [name for name in spare if name.startswith(f"layers.{config.num_hidden_layers}.self_attn.")]
-        weights.refuse(deeper, "correct num_hidden_layers, or give it in hf_overrides to run only the first layers")
-    warn_of_unused(checkpoint.name, spare)
+        weights.refuse(inside, _WAY_OUT.format(checkpoint.config.model_type))
 
 
 def _load_layer(weights: WeightReader, config: Any, dim: int, index: int, table: Tensor) -> _Layer:

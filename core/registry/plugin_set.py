@@ -15,6 +15,7 @@ from forerun.core.api.plugin import Plugin, Setup
 from forerun.core.api.proposer import Needs, Proposer
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.config.settings import Settings
+from forerun.core.config.user_files import cache_folder
 from forerun.core.device import hardware
 from forerun.core.errors import ConfigError, describe, key_error, logger, setting_error
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
@@ -99,7 +100,8 @@ def load_target(settings: Settings) -> Target:
         if checkpoint.dummy:
             logger.warning("the weights of %s are random, so its text means nothing", model.name)
         used = hardware.used_bytes(device) - before
-        return Target(checkpoint, model, kernels, used, Identifier(checkpoint, model.vocabulary))
+        identifier = Identifier(checkpoint, model.vocabulary, cache_folder(settings.cache_dir))
+        return Target(checkpoint, model, kernels, used, identifier)
 
 
 def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:

@@ -11,6 +11,7 @@ from forerun.core.loader.hub import HubAccess
 from forerun.core.loader.identity import Identifier
 from forerun.core.loader.tokenizer import Tokenizer
 from forerun.core.models.head_loader import HeadLoader
+from forerun.core.models.head_target import require_target
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.positions import context_limit
 from forerun.core.registry.registry import Registry
@@ -69,7 +70,7 @@ class SetupBackend:
         with self.hub.in_force():
             head = HeadLoader(model, revision, _target=self.target, _kernels=own, _dtype=self.dtype, _dummy=self.dummy)
         if not self.dummy:
-            head._require_target(self.identify, any_weights)
+            require_target(head, self.identify, any_weights)
         return head
 
     def taps_for(self, method: str) -> tuple[int, ...]:

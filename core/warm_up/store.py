@@ -10,11 +10,11 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from forerun.core.api.proposer import Sample
+from forerun.core.config.user_files import cache_folder
 from forerun.core.errors import describe, logger
 
 _VERSION = 1
@@ -31,7 +31,7 @@ class SampleStore:
     """Reads and writes the file of one model's warm-up samples."""
 
     def __init__(self, folder: Path | None, name: str, key: str, vocab_size: int) -> None:
-        self.folder = (folder or platformdirs.user_cache_path("forerun")).expanduser()
+        self.folder = cache_folder(folder)
         stem = re.sub(r"[^\w.-]+", "_", Path(name).name, flags=re.ASCII)[:60]
         digest = hashlib.sha256(f"{key} {vocab_size}".encode()).hexdigest()[:20]
         # The model's name is there only for people: the same model may come under another.

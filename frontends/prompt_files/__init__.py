@@ -7,7 +7,7 @@ from typing import Any
 
 from forerun.core.errors import ConfigError
 from forerun.frontends.prompt_files.formats import entries
-from forerun.frontends.prompt_files.layouts import category_of, id_of, messages_of, rows_of, unread_keys
+from forerun.frontends.prompt_files.layouts import category_of, id_of, read_row, rows_of
 
 _MOST_NAMED = 10  # keys in a note
 
@@ -33,8 +33,9 @@ def read_questions(path: Path) -> list[Question]:
         try:
             for row in rows_of(entry):
                 number += 1
-                unread.update(unread_keys(row))
-                if messages := messages_of(row):
+                messages, left_out = read_row(row)
+                unread |= left_out
+                if messages:
                     questions.append(Question(id_of(row) or str(number), category_of(row), tuple(messages)))
         except ConfigError as error:
             among = f" (prompt {number})" if number > before + 1 else ""  # the entry lists several
@@ -45,7 +46,7 @@ def read_questions(path: Path) -> list[Question]:
         notes.append(f"{empty} conversations hold no turn of a user's, and are left out")
     if unread:
         names = ", ".join(f"{key!r:.40}" for key in sorted(unread)[:_MOST_NAMED])
-        notes.append(f"these keys are not read: {names}; if one is a part of the prompt, name it 'input' or 'context'")
+        notes.append(f"these keys are not read: {names}; if one is a part of the prompt, write it into the prompt")
     for note in notes:
         print(f"note: {source}: {note}", file=sys.stderr)
     return questions

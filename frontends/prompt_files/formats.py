@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import Any, TypeAlias
 
 from forerun.core.config.spelling import fold
@@ -21,8 +22,12 @@ _JSON_LINES = (".jsonl", ".ndjson")
 _DELIMITERS = "\t,;|"
 _NO_DELIMITER = "\0"  # for a single column; no text that was read holds it
 _HEAD_LINES = 20  # in which a table's header is looked for, as a title may stand above it
+_HEAD_SIZE = 100_000  # characters, in which a table without a header is looked for
 _COLUMN_NAME = re.compile(r"[\w#.:()-]*( [\w#.()-]+){0,2}")
 _DATA = re.compile(r"\d+|(\S++ ){3}.*[.?!]")  # a number or a sentence, which names no column
+_PLAIN_NAME = re.compile(r"#?|[^\W\d]\w*([ .-]\w+){0,2}")  # surely a column's, or none
+_ID = re.compile(r"[\w#./-]+")
+_LABEL = re.compile(r"\W*|\w+[.)]|.*:")  # an indent, a list's bullet or number, or a phrase such as "Translate:"
 _QUOTED_CELL = re.compile(r'^"((?:[^"]++|"")*+)"\t*$', re.MULTILINE)
 _ADD_A_HEADER = "add a first row that names the columns, one of them 'prompt', or use JSON Lines"
 
@@ -73,12 +78,17 @@ def _cells(text: str, source: str, delimiter: str, skip: int = 0) -> Iterator[tu
 def _headers(head: list[str], is_table: bool) -> Iterator[tuple[bool, int, str]]:
     """Yield each line that may be a header: whether it has a single name, its index and its delimiter."""
     for index, line in enumerate(head):
-        is_first = not "".join(head[:index]).strip()
+        is_first, below = not "".join(head[:index]).strip(), "".join(head[index + 1 :]).strip("\n")
         for delimiter in [one for one in _DELIMITERS if one in line] or [_NO_DELIMITER]:
             names = [name.strip().strip('"') for name in line.split(delimiter)]
             # In plain text, a prompt may well hold a comma and the word "question".
-            likely = is_table or delimiter == "\t" or (is_first and all(map(_COLUMN_NAME.fullmatch, names)))
-            if likely and any(fold(name) in PROMPT_KEYS for name in names) and not any(map(_DATA.fullmatch, names)):
+            goes_on = delimiter == _NO_DELIMITER or delimiter in below or below.startswith('"')
+            if delimiter == "\t":
+                likely = is_first or goes_on
+            else:
+                likely = is_first and goes_on and all(map(_COLUMN_NAME.fullmatch, names))
+            names_prompts = any(fold(name) in PROMPT_KEYS for name in names) and not any(map(_DATA.fullmatch, names))
+            if names_prompts and (is_table or likely):
                 yield not any(names[1:]), index, delimiter
 
 
@@ -99,13 +109,32 @@ def _from_table(text: str, source: str, skip: int, delimiter: str) -> Iterator[_
             yield partial(int, line), dict(zip(header, cells, strict=False))
 
 
+def _is_grid(text: str, delimiter: str) -> bool:
+    """Whether plain text opens as a table would: in rows of one width, under names or beside a column of ids."""
+    rows = list(islice(filter(any, csv.reader(_lines(text[:_HEAD_SIZE]), delimiter=delimiter)), _HEAD_LINES))
+    width = mode(map(len, rows or [[]]))
+    grid = [row for row in rows if len(row) == width]
+    if len(grid) < 2 or 2 * len(grid) <= len(rows) or all(_LABEL.fullmatch(row[0]) for row in grid):
+        return False
+    if (top := next((row for row in grid if len(row) - row.count("") > 1), None)) is None:  # below any title
+        return False
+    has_names = all(map(_PLAIN_NAME.fullmatch, top))
+    if delimiter != "\t":  # sentences hold these too, so it takes a header that is unlike the other rows
+        return has_names and not all(_PLAIN_NAME.fullmatch(cell) for row in grid for cell in row)
+    return has_names or any(all(map(_ID.fullmatch, column)) for column in zip(*grid, strict=True))
+
+
 def _from_text(text: str, source: str, notes: list[str]) -> Iterator[_Entry]:
     lines = [(number, line.strip()) for number, line in enumerate(_lines(text), 1) if line.strip()]
-    tabbed = [number for number, line in lines if "\t" in line]
-    if 2 * len(tabbed) > len(lines) or any('\t"' in line for _, line in lines):
-        raise ConfigError(f"{source}, line {tabbed[0]}: tabs make this look like a table; {_ADD_A_HEADER}")
+    for delimiter in (one for one in _DELIMITERS if _is_grid(text, one)):
+        problem = f"this looks like a table, cut by {delimiter!r}, and no column is named as prompts are"
+        raise ConfigError(f"{source}, line {lines[0][0]}: {problem}; {_ADD_A_HEADER}")
+    if 2 * sum("\t" in line for _, line in lines) > len(lines):
+        notes.append(f"each line is one prompt, tabs and all; if it is a table, {_ADD_A_HEADER}")
     quoted = _QUOTED_CELL.findall(text)
-    if any('"' in cell or "\n" in cell for cell in quoted):  # only a spreadsheet writes these
+    # A spreadsheet puts quotes around every cell that holds a quote or a line break.
+    if any('"' in cell or "\n" in cell for cell in quoted) and '"' not in _QUOTED_CELL.sub("", text):
+        notes.append("its quotes are read as a spreadsheet's, around cells; to keep them, use JSON Lines")
         lines = [(number, cells[0]) for number, cells in _cells(text, source, _NO_DELIMITER)]
     elif quoted:
         notes.append("the quotes around its lines are kept; to read them as cells, add the first line 'prompt'")

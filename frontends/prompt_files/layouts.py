@@ -24,9 +24,11 @@ Row: TypeAlias = dict[str, Any]  # with folded keys, and no blank value but a co
 
 # Keys that hold a prompt. Where a row has several, they must agree, and the earliest here is read.
 _CONVERSATIONS = ("messages", "conversations", "conversation", "conversation_a", "contents", "turns")
-_TASKS = ("instruction", "prompt", "prompts", "prompt_text", "user_prompt", "question", "questions", "query", "problem")
+_TASKS = ("prompt", "instruction", "prompts", "prompt_text", "user_prompt", "question", "questions", "query", "problem")
 _TASKS_IF_ALONE = ("input", "inputs", "user", "human", "message", "content")
 PROMPT_KEYS = (*_CONVERSATIONS, *_TASKS, *_TASKS_IF_ALONE, "text")
+# A row with just one of these keys is never refused for its others, which may be anything.
+_MAIN = ("messages", "turns", "prompt", "text")
 # Keys that hold the other parts of a prompt.
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction", "instructions")
 _HISTORIES = ("history", "chat_history")
@@ -74,7 +76,8 @@ def rows_of(entry: Any, depth: int = 2) -> Iterator[Row]:
     row = _unwrapped(_row(entry))
     for key in (key for key in _LISTS if depth and isinstance(row.get(key), list)):
         shared = _without(row, key)
-        if shared.keys() & PROMPT_KEYS and key != "instances":  # those are the inputs to an instruction
+        # Self-Instruct's `instances` are the inputs to the instruction beside them.
+        if shared.keys() & PROMPT_KEYS and (key != "instances" or shared.keys() & _MAIN):
             continue
         # UltraChat's `data`, beside an id, is one dialogue.
         if is_conversation(row[key]) or (key == "data" and "id" in row and isinstance(row[key][0], str)):
@@ -100,8 +103,8 @@ def _prompt_keys(row: Row) -> list[str]:
 
 def _choices(row: Row) -> tuple[list[str], str]:
     """Return the keys that hold a question's choices, and the choices as lettered lines."""
-    keys = sorted(filter(_CHOICE.fullmatch, row))
-    labelled = {key[-1].upper(): row[key] for key in keys} if len(keys) > 1 else {}
+    keys = [] if row.keys() & _MAIN else sorted(filter(_CHOICE.fullmatch, row))
+    labelled = {key[-1].upper(): row[key] for key in keys}
     for key in (key for key in _CHOICES if key in row):
         keys, value = [key], unpacked(row[key], key)
         if isinstance(value, dict) and all(isinstance(value.get(part), list) for part in ("label", "text")):
@@ -110,12 +113,13 @@ def _choices(row: Row) -> tuple[list[str], str]:
             value = dict(zip(ascii_uppercase, value, strict=False))
         labelled = value if isinstance(value, dict) else {}
     # A request's `options` and a reply's `choices` are something else.
-    if labelled and all(len(label) == 1 and isinstance(one, str | int | float) for label, one in labelled.items()):
+    plain = all(len(label) == 1 and isinstance(one, str | int | float) for label, one in labelled.items())
+    if plain and len(labelled) > 1:
         return keys, "\n".join(f"{label}. {one}" for label, one in labelled.items())
     return [], ""
 
 
-def unread_keys(row: Row) -> Iterator[str]:
+def _unread_keys(row: Row) -> Iterator[str]:
     """Yield the keys that hold more than a number, and that are neither read nor known to be beside the point."""
     for key in row.keys() - {*_prompt_keys(row), *_SYSTEMS, *_HISTORIES, *_CONTEXTS, *_UNSUPPORTED, *_choices(row)[0]}:
         if isinstance(row[key], str | list | dict) and not _OTHERS.fullmatch(key):
@@ -172,7 +176,7 @@ def _context(value: Any) -> str:
     return "\n".join(parts) if all(isinstance(one, str) for one in parts) else json.dumps(value, ensure_ascii=False)
 
 
-def messages_of(row: Row) -> list[Message]:
+def _messages_of(row: Row) -> list[Message]:
     """Return the row's whole prompt, without the dataset's own answer. Nothing is left of a row of answers alone."""
     for key in (key for key in _UNSUPPORTED if not is_blank(unpacked(row.get(key), key))):
         raise ConfigError(f"{key!r} is not supported, as a prompt here is only text; leave it out")
@@ -187,14 +191,29 @@ def messages_of(row: Row) -> list[Message]:
     added = [choices] if (choices := _choices(row)[1]) else []
     for key in (key for key in (*_HISTORIES, *reversed(_CONTEXTS)) if key in row and key != own):
         if key in _HISTORIES or is_conversation(row[key]):
-            earlier += conversation(unpacked(row[key], key))
-        else:
+            if not isinstance(turns := unpacked(row[key], key), list):
+                raise ConfigError(f"expected a list of turns under {key!r}, not {turns!r:.60}")
+            earlier += conversation(turns)
+        elif key in _TASKS_IF_ALONE or not isinstance(row[key], int | float):  # a `context` may be a length
             added.insert(0, _context(row[key]))
     if own in (*_CONVERSATIONS, "chosen"):  # the other keys may be what the conversation was made from
         earlier = [message for message in earlier if message not in messages]
         added = [text for text in added if not any(text in message["content"] for message in messages)]
+    elif own in _MAIN:  # so may a finished prompt, but it can hold a single word by chance
+        added = [text for text in added if " " not in text or text not in asked[-1]["content"]]
     asked[-1]["content"] = "\n\n".join([asked[-1]["content"], *added])
     messages = earlier + messages
     if re.search("[\ud800-\udfff]", json.dumps(messages, ensure_ascii=False)):
         raise ConfigError("the text holds half of a surrogate pair; write the whole character")
     return messages
+
+
+def read_row(row: Row) -> tuple[list[Message], set[str]]:
+    """Return the row's prompt, and the keys that are left out though they might have been meant as a part of it."""
+    try:
+        return _messages_of(row), set(_unread_keys(row))
+    except ConfigError:
+        if len(row.keys() & _MAIN) != 1:
+            raise
+    kept = {key: one for key, one in row.items() if key in _MAIN or (one and key in ("system", "tools"))}
+    return _messages_of(kept), {key for key in row.keys() - kept if not _OTHERS.fullmatch(key)}

@@ -21,7 +21,8 @@ _SPELLINGS = {
 _ROLES = {spelling: role for role, others in _SPELLINGS.items() for spelling in (role, *others)}
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
-_KEPT_KEYS = ("name", "tool_calls", "tool_call_id", "reasoning_content")  # a chat template may show these
+# A chat template may show these.
+_KEPT_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning", "reasoning_content", "thinking")
 _EXCHANGE_KEYS = _ROLES | {"input": "user", "output": "assistant"}  # of a table that holds a turn and its reply
 MEDIA_KEYS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")

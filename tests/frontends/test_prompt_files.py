@@ -53,6 +53,7 @@ LAYOUTS = {
     "UltraChat": ({"prompt": "why", "prompt_id": "f0", "messages": [Q, A, MORE, A]}, [Q, A, MORE]),
     "UltraChat's first form": ({"id": "0", "data": ["Why?", "So.", "And?", "So."]}, [Q, A, MORE]),
     "WildChat": ({"conversation": [Q | {"language": "English"}, A], "turn": 1}, [Q]),
+    "gpt-oss": ({"messages": [Q, A | {"thinking": "Hm."}, MORE]}, [Q, A | {"thinking": "Hm."}, MORE]),
     "Capybara": ({"conversation": [{"input": "Why?", "output": "So."}, {"input": "And?"}]}, [Q, A, MORE]),
     "UltraFeedback": ({"prompt": "Why?", "chosen": [Q, A], "rejected": [Q, A], "messages": [Q, A]}, [Q]),
     "preferences, as text": ({"system": "Be brief.", "question": "Why?", "chosen": "So.", "rejected": "No."}, [S, Q]),
@@ -118,10 +119,42 @@ def test_a_spreadsheets_export_gives_its_cells(tmp_path, name, delimiter, encodi
         assert read(export(*zip(CELLS))) == expected
 
 
-def test_plain_text_with_quotes_commas_and_a_tab_stays_as_it_is(tmp_path):
-    lines = ['"To be", who said that?', "Given a text, question it", "[1] a\tb", '"Hello"', "prompt"]
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['"To be", who said that?', "Given a text, question it", "[1] a\tb", '"Hello"', "prompt"],
+        ["Fix this:\tdef f(): pass"],
+        ["Translate:\tbonjour", "Translate:\tmerci"],
+        ["1.\tWhy?", "2.\tHow?"],
+        ['Who said:\t"To be"?', "Why?", "How?"],
+        ["Name a cat", "Question\twhat is it", "How?"],
+        ["Question, please", "Why?"],
+        ["Hello, world", "Yes, why not?"],
+        ["Add 1,000 and 5", "Is 2,000 even?"],
+        ["int x;", "x = 1;"],
+        ['"""A docstring"""', '"To be", who said that?'],
+    ],
+    ids=lambda lines: lines[0],
+)
+def test_plain_text_with_quotes_commas_or_tabs_stays_as_it_is(tmp_path, lines):
     (path := tmp_path / "a.txt").write_text("\n".join(lines))
     assert read(path) == [[said("user", line)] for line in lines]
+
+
+ASKED = "Read this. Why?\nA. x\nB. y"
+BESIDE = {"question": "Who?", "instruction": "Why?", "user": "ann", "problem": 12, "conversation": 7, "image": "1.png"}
+BESIDE |= {"context": "Read this.", "choices": ["x", "y"], "options": {"n": 2}, "history": "new", "instances": [1]}
+
+
+@pytest.mark.parametrize("key", ["prompt", "text", "turns", "messages"])
+def test_a_row_with_one_of_the_first_released_keys_keeps_its_prompt_whatever_stands_beside_it(tmp_path, capsys, key):
+    main = {key: {"turns": [ASKED], "messages": [said("user", ASKED)]}.get(key, ASKED), "system": "Be brief."}
+    others = [{name: value} for name, value in BESIDE.items() if (key, name) != ("text", "instruction")]
+    rows = [main | other for other in (*others, {"a": 1, "b": 2}, {"context": 4096}, {"tools": False})]
+    (path := tmp_path / "a.json").write_text(json.dumps(rows))
+    assert read(path) == [[S, said("user", ASKED)]] * len(rows)
+    notes = capsys.readouterr().err
+    assert "'question'" in notes and "'image'" in notes
 
 
 def test_what_is_left_out_is_named(tmp_path, capsys):
@@ -136,7 +169,11 @@ def test_what_is_left_out_is_named(tmp_path, capsys):
     ("name", "text", "cause"),
     [
         ("a.jsonl", {"prompt": "Who?", "messages": [Q]}, "'messages' and 'prompt' hold different prompts"),
-        ("a.jsonl", {"instruction": "Translate.", "text": "Why?"}, "'instruction' and 'text' hold different"),
+        ("a.jsonl", {"instruction": "Sing.", "question": "Why?"}, "'instruction' and 'question' hold different"),
+        ("a.txt", "\n\nid,wording\n1,Why?\n2,How?", "looks like a table, cut by ','"),
+        ("a.txt", '\n\n"act";"wording"\nChef;"Cook; now."\nPoet;Sing.', "looks like a table, cut by ';'"),
+        ("a.txt", '\n\nwording\tid\n"a\nb\nc\nd\ne"\t1', "looks like a table"),
+        ("a.txt", "\n\nwording\tnotes\nWhy?\t\nHow?\t\nWho?\t", "looks like a table"),
         ("a.jsonl", {"user": "ann", "message": "Why?"}, "'user' and 'message' hold different"),
         ("a.jsonl", {"prompt": ["Why?", "And?"]}, "expected text"),
         ("a.jsonl", batch("/v1/chat/completions", messages=[Q], tools=[{"type": "function"}]), "'tools' is not"),

@@ -83,8 +83,9 @@ def test_a_trained_head_serves_its_weights_under_another_tokenizer_config_or_pad
         )
 
 
-def test_starting_with_a_head_hashes_a_small_part_of_the_target(monkeypatch):
-    trained, hashed, sha256 = head("eagle3", 8), [], hashlib.sha256
+def share_hashed(monkeypatch, model, trained):
+    """How much of the target is hashed to start with a head, and to replace it."""
+    hashed, sha256 = [], hashlib.sha256
 
     class Counting:
         def __init__(self, *data):
@@ -95,9 +96,14 @@ def test_starting_with_a_head_hashes_a_small_part_of_the_target(monkeypatch):
             hashed.append(len(data))
             self.digest.update(data)
 
-    monkeypatch.setattr(hashlib, "sha256", Counting)
-    LLM(target(), speculative_config={"model": trained}).replace_head(trained)
-    assert 0 < sum(hashed) < (Path(target()) / "model.safetensors").stat().st_size / 20
+    with monkeypatch.context() as patch:
+        patch.setattr(hashlib, "sha256", Counting)
+        LLM(model, speculative_config={"model": trained}).replace_head(trained)
+    return sum(hashed) / (Path(target()) / "model.safetensors").stat().st_size
+
+
+def test_starting_with_a_head_hashes_a_small_part_of_the_target(monkeypatch):
+    assert 0 < share_hashed(monkeypatch, target(), head("eagle3", 8)) < 0.05
 
 
 def as_first_released(folder, tmp_path):
@@ -106,6 +112,17 @@ def as_first_released(folder, tmp_path):
     del table["forerun_target_sample"]
     config.write_text(json.dumps(table))
     return config.parent
+
+
+def test_a_head_with_no_sample_has_the_target_hashed_only_until_it_is_known_to_match(monkeypatch, tmp_path):
+    old, folder = as_first_released(head("eagle3", 8), tmp_path), shutil.copytree(target(), tmp_path / "model")
+    for model in (folder, in_memory()):
+        assert share_hashed(monkeypatch, model, old) > 0.9
+        assert share_hashed(monkeypatch, model, old) < 0.1
+    model.lm_head.weight.data[1, 0] += 1  # which the sample misses
+    save(folder, model)
+    with pytest.raises(ModelError, match="another weight version"):
+        LLM(folder, speculative_config={"model": old})
 
 
 def test_a_later_head_is_checked_against_the_weights_that_were_loaded(tmp_path, caplog):

@@ -201,7 +201,6 @@ def edit_config(folder, **changes):
 @pytest.mark.parametrize(
     ("family", "damage", "message"),
     [
-        ("llama", lambda f: edit_config(f, num_hidden_layers=1), "unknown tensor 'layers.1"),
         ("llama", lambda f: edit_config(f, intermediate_size=48), r"gate_proj.weight.*\[56, 40\].*\[48, 40\]"),
         ("llama", lambda f: edit_config(f, vocab_size=10**11), "does not fit: it needs .* GB"),
         ("gemma2", lambda f: edit_config(f, vocab_size=10**11), "does not fit: it needs .* GB"),

@@ -114,6 +114,10 @@ def test_what_is_left_out_is_named_and_a_model_in_memory_never_loses_a_part(tmp_
         shallow == baseline(transformers.LlamaForCausalLM.from_pretrained(tmp_path, num_hidden_layers=1), PROMPT, 8)[0]
     )
     assert "stores 'layers.1.input_layernorm.weight' (9 such" in caplog.text and "PEFT adapter" in caplog.text
+    caplog.clear()
+    transformers.LlamaConfig.from_pretrained(tmp_path, num_hidden_layers=1).save_pretrained(tmp_path)
+    assert run(tmp_path, greedy(8)).outputs[0].token_ids == shallow
+    assert "stores 'layers.1.input_layernorm.weight' (9 such" in caplog.text
     model = build()
     model.value_head = torch.nn.Linear(40, 1)
     assert run(model, greedy(8)).outputs[0].token_ids == baseline(model, PROMPT, 8)[0]
