@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,7 @@ from forerun.core.config.settings import Settings, load_settings
 from forerun.core.device import hardware
 from forerun.core.engine.assembly import assemble
 from forerun.core.engine.core import EngineCore
-from forerun.core.errors import ConfigError, ForerunError, RequestError, logger
+from forerun.core.errors import ConfigError, ContextLengthError, ForerunError, RequestError, logger
 from forerun.core.registry.plugin_set import Target
 from forerun.core.scheduler.commit import finish
 from forerun.core.scheduler.input_processor import OnDevice, Prompt
@@ -86,8 +86,14 @@ class Engine:
         on_device: OnDevice | None = None,
     ) -> Request:
         """Tokenize, check and compile, while steps go on. Nothing is queued."""
-        params = self.get_default_sampling_params() if params is None else params
-        return self._core.input_processor.make_request(request_id, prompt, params, seed, on_device or self._locked)
+        inputs, on_device = self._core.input_processor, on_device or self._locked
+        if params is None:
+            params = self.get_default_sampling_params()
+            if "max_tokens" in params.model_fields_set:  # the model's default yields to the context
+                with suppress(ContextLengthError):
+                    return inputs.make_request(request_id, prompt, params, seed, on_device)
+                params.max_tokens = None
+        return inputs.make_request(request_id, prompt, params, seed, on_device)
 
     def _locked(self, call: Callable[[], torch.Tensor]) -> torch.Tensor:
         with self._lock:

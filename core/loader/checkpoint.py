@@ -152,7 +152,9 @@ class Checkpoint:
         if overrides:
             self.config = overridden(self.config, self._source.config_json(), overrides)
         self.text_config = self.config.get_text_config()
-        self.stored_dtype = self.config.dtype if self.module is None else next(model.parameters()).dtype
+        stored = self.config.dtype if self.module is None else next(model.parameters()).dtype
+        # `save_pretrained` leaves the dtype's name in the config of the model that it saves.
+        self.stored_dtype = getattr(torch, stored, None) if isinstance(stored, str) else stored
         if getattr(self.config, "quantization_config", None):
             raise ModelError(f"{self.name!r} is quantised, which is not supported; use a 16- or 32-bit checkpoint")
 

@@ -129,7 +129,7 @@ def _from_text(text: str, source: str, notes: list[str]) -> Iterator[_Entry]:
     for delimiter in (one for one in _DELIMITERS if _is_grid(text, one)):
         problem = f"this looks like a table, cut by {delimiter!r}, and no column is named as prompts are"
         raise ConfigError(f"{source}, line {lines[0][0]}: {problem}; {_ADD_A_HEADER}")
-    if 2 * sum("\t" in line for _, line in lines) > len(lines):
+    if 2 * sum("\t" in line for _, line in lines) > len(lines) or '\t"' in text:
         notes.append(f"each line is one prompt, tabs and all; if it is a table, {_ADD_A_HEADER}")
     quoted = _QUOTED_CELL.findall(text)
     # A spreadsheet puts quotes around every cell that holds a quote or a line break.

@@ -4,12 +4,13 @@ import json
 import shutil
 
 import pytest
+import torch
 import transformers
 
-from forerun import LLM, ConfigError, ModelError, RequestError
+from forerun import LLM, ConfigError, ContextLengthError, ModelError, RequestError
 from forerun.core.config.settings import load_settings
 from forerun.core.registry.plugin_set import load_target
-from support import PLAIN, PROMPT, baseline, build, byte_tokenizer, greedy, run, save, tiny
+from support import PLAIN, PROMPT, baseline, build, byte_tokenizer, greedy, ids, run, save, tiny
 
 HELLO = [{"role": "user", "content": "hi"}]
 TEMPLATE = "{% for m in messages %}\n<é>{{ m.content }}{% endfor %}"
@@ -45,6 +46,22 @@ def write_generation_config(folder, **table):
 def test_sampling_defaults_come_from_the_generation_config(folder, stored, settings, expected):
     write_generation_config(folder, **stored)
     assert loaded(folder, **settings).sampling_defaults == expected
+
+
+def test_a_default_length_yields_to_the_context():
+    model = build()
+    model.generation_config.update(max_new_tokens=6)
+    with LLM(model, max_model_len=12, speculative_config=PLAIN) as llm:
+        results = llm.generate([ids([5] * 2), ids([5] * 9)])
+        assert [len(result.outputs[0].token_ids) for result in results] == [6, 3]
+        with pytest.raises(ContextLengthError, match="shorten the prompt"):
+            llm.generate([ids([5] * 12)])
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2"])
+def test_the_config_of_a_model_that_has_been_saved_gives_random_weights(family, tmp_path):
+    (model := build(family).bfloat16()).save_pretrained(tmp_path)
+    assert loaded(model.config, load_format="dummy").weight_dtype == torch.bfloat16
 
 
 def test_defaults_and_stop_tokens_come_from_a_model_in_memory_or_another_folder(folder, caplog):
