@@ -19,8 +19,12 @@ from forerun.core.logits.spelling import Speller
 from forerun.core.logits.subschemas import Table
 from forerun.core.logits.unique import JsonPlace, Mask, RepeatFinder
 
-# The defaults allow a mask too few items for a grammar of single characters, and too little fuel for nested repeats.
-_LIMITS = LLParserLimits(step_max_items=250_000, step_lexer_fuel=1_000_000, verbose_errors=False)
+_LIMITS = LLParserLimits(
+    max_items_in_row=10_000,  # four for each optional key of an object
+    step_max_items=250_000,  # for a grammar of single characters
+    step_lexer_fuel=1_000_000,  # for repeats within repeats
+    verbose_errors=False,
+)
 _REPLAYED = 64  # tokens that a fresh matcher reads at a time; each mask renews its allowance of work
 # Those limits miss the cubic work of an ambiguous grammar, so masks are also timed, in seconds of CPU.
 _SLOW_MASK = 0.05  # over ten times what llama.cpp's JSON grammar takes with 50,000 tokens
