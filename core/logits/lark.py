@@ -106,8 +106,11 @@ def _checked(grammar: str, texts: Collection[str], closed: bool, work: Work) -> 
 
 def _regex(regex: str, bad_words: Sequence[str]) -> str:
     spelt = f"/{regex_to_lark(regex, '')}/" if regex else '""'
-    if 0 < sum(map(len, bad_words)) <= _MOST_AVOIDED:
-        words = "|".join("".join(f"\\x{{{ord(one):X}}}" for one in word) for word in bad_words)
+    # The regex can dictate only a word that it spells out. Keeping it clear of the others too would multiply its work.
+    literal = regex.replace("\\", "").lower()
+    named = [word for word in bad_words if word.lower() in literal]
+    if 0 < sum(map(len, named)) <= _MOST_AVOIDED:
+        words = "|".join("".join(f"\\x{{{ord(one):X}}}" for one in word) for word in named)
         spelt += f" & ~/(?s:(.*[^{_LETTERS}])?({words})([^{_LETTERS}].*)?)/"
     return spelt
 

@@ -197,6 +197,12 @@ def test_nested_repeats_can_be_followed_with_a_real_vocabulary():
         state.advance(token)
 
 
+def test_a_regex_can_be_used_with_many_bad_words(llm):
+    words = ["".join(letters) for letters in np.random.default_rng(0).choice(list("abcdefghijklmnop"), (160, 6))]
+    params = SamplingParams(max_tokens=4, bad_words=words, structured_outputs={"regex": r"(\w+ ){5,30}\w+\."})
+    assert llm.generate("a", params)[0].outputs[0].finish_reason == "length"
+
+
 def test_a_list_of_no_choices_is_refused_in_plain_words():
     with pytest.raises(RequestError, match=r"choice has 0 texts; give at least 1 and at most 1024$"):
         SamplingParams(structured_outputs={"choice": []})
