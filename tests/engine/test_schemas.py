@@ -187,20 +187,17 @@ def test_a_schema_leaves_its_usual_values_open(grammars, schema, values):
     assert [value for value in values if not can_write(grammars, json.dumps(value), json=schema)] == []
 
 
-def test_nested_repeats_can_be_followed_with_a_real_vocabulary():
+def test_nested_repeats_can_be_followed_with_a_real_vocabulary_and_many_bad_words():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
-    ends, form = [tokenizer.eos_token_id], StructuredOutputsParams(regex=r"(.{1,80}\n?){1,10}")
-    state = GrammarState(Grammars(Tokenizer(tokenizer), len(tokenizer), ends).compile(form), ends)
-    for token in tokenizer.encode("the quick brown fox jumps over the lazy dog and " * 4):
-        [mask] = state.masks(NO_DRAFT)
-        assert not isinstance(mask, str) and mask[token]
-        state.advance(token)
-
-
-def test_a_regex_can_be_used_with_many_bad_words(llm):
-    words = ["".join(letters) for letters in np.random.default_rng(0).choice(list("abcdefghijklmnop"), (160, 6))]
-    params = SamplingParams(max_tokens=4, bad_words=words, structured_outputs={"regex": r"(\w+ ){5,30}\w+\."})
-    assert llm.generate("a", params)[0].outputs[0].finish_reason == "length"
+    ends = [tokenizer.eos_token_id]
+    real = Grammars(Tokenizer(tokenizer), len(tokenizer), ends)
+    words = sorted(one.decode().strip() for one in real.texts if re.fullmatch(b" [a-z]{6}", one))[:160]
+    for regex, bad_words in ((r"(.{1,80}\n?){1,10}", []), (r"(\w+ ){5,50}\w+\.", words)):
+        state = GrammarState(real.compile(StructuredOutputsParams(regex=regex), bad_words), ends)
+        for token in tokenizer.encode("the quick brown fox jumps over the lazy dog and " * 4):
+            [mask] = state.masks(NO_DRAFT)
+            assert not isinstance(mask, str) and mask[token]
+            state.advance(token)
 
 
 def test_a_list_of_no_choices_is_refused_in_plain_words():
