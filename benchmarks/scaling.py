@@ -6,12 +6,12 @@ The model is tiny and random, so that the engine's own work shows. Each figure c
 import argparse
 import multiprocessing
 import random
-import resource
 import time
+import tracemalloc
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
-import psutil
 import torch
 import transformers
 
@@ -35,30 +35,32 @@ USUAL = {
 }
 
 
-def run(engine: forerun.Engine, job: Job, vocab_size: int, seed: int) -> None:
+def steps(engine: forerun.Engine, job: Job, vocab_size: int, seed: int) -> Iterator[int]:
     rng = random.Random(seed)
     params = forerun.SamplingParams(n=job.n, max_tokens=job.reply, seed=seed, ignore_eos=True, logprobs=0, stop="END")
     for number in range(job.requests):
         engine.add_request(str(number), {"prompt_token_ids": rng.choices(range(vocab_size), k=job.prompt)}, params)
     while engine.has_unfinished_requests():
-        engine.step()
+        yield len(engine.step())
 
 
 def measure(job: Job, tokenizer_name: str) -> tuple[float, float, float]:
-    """Processor seconds in all, those outside the model's passes, and the megabytes that the job added at its peak."""
+    """CPU seconds in all, those outside the model's passes, and the peak megabytes of Python's objects and the KV."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=16_384, **sizes)
     engine = forerun.Engine(transformers.LlamaForCausalLM(config), tokenizer=tokenizer, device="cpu", warm_up=False)
-    run(engine, Job(requests=64, prompt=40), len(tokenizer), seed=0)  # to load the kernels and touch the buffers
-    before, memory, start = engine.stats, psutil.Process().memory_info().rss, time.process_time()
-    run(engine, job, len(tokenizer), seed=1)
+    sum(steps(engine, Job(requests=64, prompt=40), len(tokenizer), seed=0))  # to load the kernels
+    before, start = engine.stats, time.process_time()
+    sum(steps(engine, job, len(tokenizer), seed=1))
     seconds = time.process_time() - start
     phases = {name: total - before.phase_seconds[name] for name, total in engine.stats.phase_seconds.items()}
     in_passes = (phases["prefill"] + phases["verify"]) / sum(phases.values())
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - memory
+    tracemalloc.start()  # it is slow, so it gets a run of its own
+    kv_tokens = max(engine.stats.kv_tokens_used for _ in steps(engine, job, len(tokenizer), seed=2))
+    peak = tracemalloc.get_traced_memory()[1] + kv_tokens * before.kv_bytes_per_token
     return seconds, seconds * (1 - in_passes), peak / 1e6
 
 
@@ -67,7 +69,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
 
-    print(f"{'':>22}{'seconds':>22}{'outside the passes':>22}{'added MB':>22}")
+    print(f"{'':>22}{'seconds':>22}{'outside the passes':>22}{'peak MB':>22}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name, usual in USUAL.items():
             size = getattr(usual, name)

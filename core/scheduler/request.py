@@ -47,6 +47,7 @@ class Request:
     cache_salt: str | None = None
     group: object = field(default_factory=object)  # requests with the same one take their turns as if they were one
     cached_tokens: int | None = None  # of its prompt, when it first started
+    passed: int = 0  # completions that have started ahead of it while it waited for pages
     prompt_read: int = 0  # the furthest that any completion has come
     generated: int = 0  # by all of its completions
     queued_ts: float = 0.0

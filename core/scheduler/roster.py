@@ -13,6 +13,7 @@ from forerun.core.scheduler.waiting import WaitingQueue
 from forerun.kernels.interface import BLOCK
 
 WINDOW = 32  # groups that a step considers at each end of the queue
+_MOST_PASSING = 16
 
 
 @dataclass(eq=False)
@@ -75,12 +76,22 @@ class Roster:
         return self.prefix_cache.find(completion) if self.prefix_cache else ()
 
     def _admit_next(self) -> Completion | None:
-        """Start the first in line, passing over those that wait for a shared prompt. One that does not fit stops it."""
+        """Start the first in line, passing over those that wait for a shared prompt."""
         if not (self.waiting and self._free_slots):
             return None
-        for completion in self._line(self._held()):
+        for completion in (line := self._line(self._held())):
             if (admitted := self._admit(completion)) is not None:
-                return completion if admitted else None
+                return completion if admitted else self._admit_past(completion, line)
+        return None
+
+    def _admit_past(self, blocked: Completion, line: Sequence[Completion]) -> Completion | None:
+        """Start one under half as long as a new prompt that does not fit yet. Only a few may, or it could starve."""
+        if blocked.generated or blocked.request.passed >= _MOST_PASSING:
+            return None
+        for completion in line:
+            if 2 * len(completion.tokens) <= len(blocked.tokens) and self._admit(completion):
+                blocked.request.passed += 1
+                return completion
         return None
 
     def _admit(self, completion: Completion) -> bool | None:

@@ -63,6 +63,16 @@ def test_a_stream_of_short_prompts_at_most_doubles_a_long_ones_wait():
     assert first_results(engine, 20)["long"] > 10
 
 
+def test_a_prompt_that_waits_for_pages_lets_a_few_short_ones_by():
+    engine = Engine(roomy(), kv_cache_tokens=512, speculative_config=PLAIN)
+    engine.add_request("running", text(300), greedy(12))
+    engine.add_request("waiting", text(300, 1), greedy(1))
+    for number in range(20):
+        engine.add_request(str(number), text(8, number + 2), greedy(1))
+    first = first_results(engine, 16)
+    assert first["0"] == 1 and sum(first[str(number)] < first["waiting"] for number in range(20)) == 16
+
+
 def test_drafts_of_a_fixed_length_leave_rows_for_a_new_prompt():
     config = {"method": "filler", "num_speculative_tokens": 7}
     engine = Engine(roomy(), max_num_batched_tokens=64, speculative_config=config)
