@@ -144,8 +144,8 @@ class AsyncEngine:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the results so far, up to a finished one. Closing or cancelling it aborts the request."""
-        name, ticket = self._name(request_id), object()
-        self._preparing[ticket] = name
+        name = f"async-{next(self._ids)}" if request_id is None else request_id
+        self._preparing[ticket := object()] = name
         try:
             request = await self._prepare(prompt, sampling_params, name)
         finally:
@@ -154,12 +154,9 @@ class AsyncEngine:
             async for result in results:
                 yield result
 
-    def _name(self, request_id: str | None) -> str:
-        return f"async-{next(self._ids)}" if request_id is None else request_id
-
-    async def _prepare(self, prompt: Prompt, params: SamplingParams | None, request_id: str | None = None) -> Request:
+    async def _prepare(self, prompt: Prompt, params: SamplingParams | None, request_id: str) -> Request:
         """Tokenize, check and compile a request while the others go on. Nothing is queued."""
-        arguments = (self._name(request_id), prompt, params, self._engine._next_seed())
+        arguments = (request_id, prompt, params, self._engine._next_seed())
         # Only the stepping thread may compute with tensors, such as a prompt's embeddings.
         return await self._beside_steps(lambda: self._engine._prepare(*arguments, lambda on: self._submit(on).result()))
 

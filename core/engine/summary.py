@@ -5,14 +5,13 @@ import torch
 from forerun.core.config.settings import Settings
 from forerun.core.engine.core import EngineCore
 from forerun.core.errors import logger
-from forerun.core.loader.checkpoint import weight_dtype
 from forerun.core.registry.plugin_set import PluginSet, Target
 
 
 def log_summary(settings: Settings, target: Target, plugins: PluginSet, core: EngineCore) -> None:
     inputs = core.input_processor
     model, device = target.model, target.kernels.device
-    dtype = str(weight_dtype(settings.dtype, target.checkpoint.stored_dtype)).removeprefix("torch.")
+    dtype = str(model.weight_dtype).removeprefix("torch.")
     place = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device
     logger.info("Model: %s, in %s, on %s with %d threads", model.name, dtype, place, torch.get_num_threads())
     logger.info(

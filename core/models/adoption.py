@@ -126,9 +126,8 @@ def adopt(checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> Any:
 
     for path in with_progress(dict(model.named_modules()), f"Preparing {checkpoint.name}"):
         module = model.get_submodule(path)
-        if hasattr(
-            getattr(module, "config", None), "return_dict"
-        ):  # a model's parts read one another's outputs by name
+        # A model's parts read one another's outputs by name.
+        if hasattr(getattr(module, "config", None), "return_dict"):
             module.config.return_dict = True
         if type(module) in (nn.Linear, Conv1D) and not is_customised(module):
             bias = None if module.bias is None else stored(module.bias)

@@ -13,7 +13,6 @@ from forerun.core.models.loaded import LoadedModel
 
 _FILE = "generation_config.json"
 _OVERRIDE = "override_generation_config"
-_OFF = ("none", "vllm")
 _SAME_NAME = (
     "temperature",
     "top_k",
@@ -64,7 +63,9 @@ class GenerationSettings:
             problems.append("do_sample must be true or false")
         if problems:
             raise setting_error(_OVERRIDE, problems[0])
-        self._in_place_of_own = None if fold(source) == "auto" else {} if fold(source) in _OFF else _from_folder(source)
+        self._in_place_of_own = (
+            None if fold(source) == "auto" else {} if fold(source) == "none" else _from_folder(source)
+        )
 
     def apply(self, checkpoint: Checkpoint, model: LoadedModel) -> None:
         """Give the model its sampling defaults and stop tokens."""

@@ -66,10 +66,10 @@ class Roster:
         if not (self.waiting and self.running):
             return
         held = self._held()
-        [(largest, count)], first = held.most_common(1), self._line(held)[0]
-        if count > self._share > held[first.request.group] and not (
-            self._free_slots and self.blocks.fits(self._cached_pages(first), len(first.tokens))
-        ):
+        [(largest, count)] = held.most_common(1)
+        if count <= self._share or held[(first := self._line(held)[0]).request.group] >= self._share:
+            return
+        if not (self._free_slots and self.blocks.fits(self._cached_pages(first), len(first.tokens))):
             self._preempt(next(one for one in reversed(self.running) if one.request.group is largest))
 
     def _cached_pages(self, completion: Completion) -> Sequence[int]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from typing import Any, get_type_hints
@@ -52,7 +51,7 @@ class _PostRoute(APIRoute):
 
 
 def _arrival(body: ChatBody | CompletionBody, request: Request) -> Arrival:
-    name = getattr(request.state, "request_id", None) or uuid.uuid4().hex
+    name = request.state.request_id
     shown = name if "x-request-id" in request.headers else body.request_id or name
     return Arrival(name, shown, request.state.arrived, request.state.turn)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from forerun.core.errors import FeatureError, describe, explain
 from forerun.core.loader.identity import ModelIdentity
+from forerun.core.loader.tensor_files import stamp_of
 from forerun.training.store.manifest import FEATURES, TAPS, FeatureManifest, NewerSchema
 
 _REMOVE = "remove that batch, or copy it again"
@@ -135,7 +136,7 @@ class Payload:
 
     def _version_now(self) -> tuple[int, int] | None:
         try:
-            return (status := self._path.stat()).st_size, status.st_mtime_ns
+            return stamp_of(self._path)
         except OSError:
             return None
 
