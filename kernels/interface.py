@@ -183,7 +183,12 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """out = x @ weight.T + bias."""
+        """out = x @ weight.T + bias. `out` may be float32 whatever `x` is, and then its sums are not rounded."""
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, gates: Tensor, out: Tensor) -> None:
+        """`linear` into `gates`, then `silu_and_mul`. A back end that fuses the two need not write `gates`."""
+        self.linear(x, matrix, gates)
+        self.silu_and_mul(gates, out)
 
     @abstractmethod
     def add_rms_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:

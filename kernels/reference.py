@@ -99,7 +99,8 @@ class ReferenceKernels(Kernels):
         out.copy_(matrix.data[ids])
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        out.copy_(functional.linear(x, matrix.data.to(x.dtype), matrix.bias))
+        bias = None if matrix.bias is None else matrix.bias.to(out.dtype)
+        out.copy_(functional.linear(x.to(out.dtype), matrix.data.to(out.dtype), bias))
 
     def add_rms_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
         total.copy_(x if delta is None else x + delta)

@@ -55,9 +55,9 @@ class HeadLayer:
     def feed_forward(self, residual: Tensor, attended: Tensor) -> Tensor:
         """Add `attended` to `residual`, then add the MLP's output for the norm of that sum."""
         total, normed = normalise(self._kernels, residual, self._mlp_norm, attended)
-        gates = multiply(self._kernels, normed, self._gate_and_up).flatten(0, -2)
-        activated = gates.new_empty(len(gates), self._down.inputs)
-        self._kernels.silu_and_mul(gates, activated)
+        rows = normed.flatten(0, -2)
+        gates, activated = (rows.new_empty(len(rows), n * self._down.inputs) for n in (2, 1))
+        self._kernels.gated_linear(rows, self._gate_and_up, gates, activated)
         return total + multiply(self._kernels, activated, self._down).view_as(total)
 
     def _store(self, x: Tensor, places: Places, queries: Tensor | None) -> tuple[Placed, KVLayer]:

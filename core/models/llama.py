@@ -145,14 +145,12 @@ class LlamaModel(CausalLM):
             "attended": config.num_attention_heads * dim,
             "gate_up": 2 * config.intermediate_size,
             "activated": config.intermediate_size,
-            "logits": self.vocab_size,
         }
         self._buffers: dict[tuple[str | int, int], Tensor] = {}
 
-    def _buffer(self, name: str | int, count: int, planned: int | None = None) -> Tensor:
+    def _buffer(self, name: str | int, count: int) -> Tensor:
         """Recordings and graphs hold a buffer's address, so a larger pass than was planned for gets a new one."""
-        planned = planned or self._max_rows
-        key = (name, planned if count <= planned else 1 << (count - 1).bit_length())
+        key = (name, self._max_rows if count <= self._max_rows else 1 << (count - 1).bit_length())
         if key not in self._buffers:
             width = self._widths.get(str(name), self.hidden_size)
             self._buffers[key] = zeros((key[1], width), self._kernels.dtype, self._kernels.device)
@@ -173,13 +171,7 @@ class LlamaModel(CausalLM):
             self._replay(inputs.rows, kv, tapped)
         normed = self._buffer("normed", count)
         normed = normed if logit_rows is None else normed.index_select(0, logit_rows)
-        if logits.dtype == normed.dtype:
-            self._kernels.linear(normed, self._head, logits)
-        else:
-            # Allocated inside a graph, this buffer would stay in the graph's pool once for every size of pass.
-            narrow = self._buffer("logits", len(normed), planned=1)
-            self._kernels.linear(normed, self._head, narrow)
-            logits.copy_(narrow)
+        self._kernels.linear(normed, self._head, logits)
         return tapped
 
     def _replay(self, rows: AttentionMetadata, kv: PagedKV, tapped: dict[int, Tensor]) -> None:
@@ -206,8 +198,7 @@ class LlamaModel(CausalLM):
             kernels.paged_attention(queries, pages, rows, layer.scoring, attended_by_head)
             kernels.linear(attended, layer.output, delta)
             kernels.add_rms_norm(entering, delta, layer.mlp_norm, residual, normed)
-            kernels.linear(normed, layer.gate_up, gate_up)
-            kernels.silu_and_mul(gate_up, activated)
+            kernels.gated_linear(normed, layer.gate_up, gate_up, activated)
             kernels.linear(activated, layer.down, delta)
         kernels.add_rms_norm(residual, delta, self._norm, tapped.get(self.num_layers, residual), normed)
 

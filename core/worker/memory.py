@@ -39,9 +39,8 @@ class Demand:
         activations = max(self.rows, padded) * self.hidden_size * self.itemsize * _WIDTHS_PER_ROW
         if device.type != "cuda":
             return (lasting + passing) * self.vocab_size * 4 + activations
-        # Graphs keep passing memory of their own, beside that of the passes that are not captured, and the output layer
-        # keeps 16-bit results for each power of two rows.
-        return (lasting + 2 * passing + 2 * self.logit_rows) * self.vocab_size * 4 + 2 * activations + _CUDA_RESERVE
+        # Graphs keep passing memory of their own, beside that of the passes that are not captured.
+        return (lasting + 2 * passing) * self.vocab_size * 4 + 2 * activations + _CUDA_RESERVE
 
 
 def size_cache(

@@ -37,7 +37,9 @@ class TritonKernels(Kernels):
         torch.index_select(matrix.data, 0, ids, out=out)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if matrix.bias is None:
+        if out.dtype != x.dtype:
+            out.copy_(torch.nn.functional.linear(x.float(), matrix.data.float(), matrix.bias))
+        elif matrix.bias is None:
             torch.mm(x, matrix.data.T, out=out)
         else:
             torch.addmm(matrix.bias, x, matrix.data.T, out=out)
