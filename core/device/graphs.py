@@ -3,8 +3,8 @@
 import gc
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -49,6 +49,39 @@ def _without_collection() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+@dataclass
+class Graph:
+    """A CUDA graph, with what the host must do around each replay, such as telling other ranks to replay theirs."""
+
+    cuda: Any
+    escorts: list[Callable[[], AbstractContextManager[object]]] = field(default_factory=list)
+
+    def replay(self) -> None:
+        with ExitStack() as stack:
+            for escort in self.escorts:
+                stack.enter_context(escort())
+            self.cuda.replay()
+
+
+def being_captured() -> Graph | None:
+    """The graph that this thread is capturing, if any."""
+    return getattr(_thread, "graph", None)
+
+
+@contextmanager
+def capture(pool: Any, stream: Any) -> Iterator[Graph]:
+    """Not torch.cuda.graph, which would stall the step and empty the allocator's caches each time."""
+    graph = Graph(torch.cuda.CUDAGraph())
+    with _capturing, _without_collection(), torch.cuda.stream(stream):
+        graph.cuda.capture_begin(pool=pool, capture_error_mode="thread_local")
+        _thread.graph = graph
+        try:
+            yield graph
+        finally:
+            _thread.graph = None
+            graph.cuda.capture_end()
 
 
 @dataclass
@@ -118,15 +151,9 @@ class CudaGraphRunner:
         if self._pool is None:
             self._pool = torch.cuda.graph_pool_handle()
             self._stream = torch.cuda.Stream(self._device)
-        graph = torch.cuda.CUDAGraph()
         try:
-            # Not torch.cuda.graph, which would stall the step and empty the allocator's caches each time.
-            with _capturing, _without_collection(), torch.cuda.stream(self._stream):
-                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-                try:
-                    bucket.result = call()
-                finally:
-                    graph.capture_end()
+            with capture(self._pool, self._stream) as graph:
+                bucket.result = call()
             bucket.graph = graph
         except Exception as error:
             self._give_up(describe(error))

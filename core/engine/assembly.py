@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -121,6 +122,7 @@ class _Builder:
         model, kernels = self.target.model, self.target.kernels
         plugins = self.plugins
         kv = PagedKV(model.kv_layers, blocks, kernels)
+        copy_accepted_kv = partial(kernels.copy_accepted_kv, kv.pages)
         sampler = Sampler(demand.logit_rows, model.vocab_size, kernels)
         taps = [*(one.needs.taps for one in plugins.proposers), *(one.taps for one in plugins.observers.values())]
         return ModelRunner(
@@ -129,7 +131,7 @@ class _Builder:
             buffers=InputBuffers(demand.rows, demand.nodes if plugins.trees else 0, blocks, kernels),
             kv=kv,
             sampler=sampler,
-            verifier=Verifier(plugins.acceptor_name, plugins.acceptor, kernels, sampler, kv.pages, probs),
+            verifier=Verifier(plugins.acceptor_name, plugins.acceptor, kernels, sampler, copy_accepted_kv, probs),
             scorer=LogprobScorer(kernels, model.tokenizer, self.settings.logprobs_mode),
             taps=tuple(sorted(set[int]().union(*taps))),
             graph_runner=CudaGraphRunner("the model's pass", kernels.device),
@@ -181,6 +183,7 @@ class _Builder:
             observers=Observers(observers),
             counters=counters,
             kv_bytes_per_token=token_bytes,
+            check_ranks=lambda: None,
             cleanup=cleanup.pop_all(),
         )
 

@@ -1,7 +1,7 @@
 """The step loop, which every way into the engine drives."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
@@ -30,6 +30,7 @@ class EngineCore:
     observers: Observers
     counters: SpecDecodeCounters
     kv_bytes_per_token: int
+    check_ranks: Callable[[], None]  # raises if a rank has died, which leaves rubbish in the results of a pass
     cleanup: ExitStack
     phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_PHASES, 0.0))
 
@@ -44,6 +45,7 @@ class EngineCore:
         with self.timed("verify" if all(chunk.decoding for chunk in chunks) else "prefill"):
             outputs = self.runner.execute(chunks, drafts, max(likeliest, self.speculator.likeliest))
         with self.timed("commit"):
+            self.check_ranks()
             commit(outputs, self.counters)
             self.observers.observe(outputs)
         with self.timed("draft"):

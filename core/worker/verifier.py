@@ -1,6 +1,6 @@
 """Asks the acceptor how much of each draft to keep, and checks its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from forerun.core.errors import describe
 from forerun.core.scheduler.counters import Faults
 from forerun.core.worker.input_batch import InputBatch
 from forerun.core.worker.sampler import Sampler, SamplerOutput
-from forerun.kernels.interface import DraftTensors, Kernels, Noise, Pages
+from forerun.kernels.interface import DraftTensors, Kernels, Noise
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Verifier:
     acceptor: Acceptor
     kernels: Kernels
     sampler: Sampler
-    pages: Pages
+    copy_accepted_kv: Callable[[Tensor, Tensor, Tensor], None]  # the kernel, on the pages of every rank
     probs: Tensor  # [slots, nodes, V] the distributions of sampled drafts
 
     def __post_init__(self) -> None:
@@ -148,7 +148,7 @@ class Verifier:
         probs = self.probs if sampled else None
         verdict = run_acceptor(self.acceptor, self.kernels, nodes, probs, logits, picks, table)
         if nodes.parents is not None:  # rejected entries need no undoing: no later row sees them
-            self.kernels.copy_accepted_kv(self.pages, segments, *_in_bounds(verdict, nodes))
+            self.copy_accepted_kv(segments, *_in_bounds(verdict, nodes))
         return verdict
 
     def emitted(self, batch: InputBatch, pending: PendingVerdict | None, picks: SamplerOutput) -> tuple[Tensor, Tensor]:
