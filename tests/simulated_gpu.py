@@ -9,6 +9,7 @@ It shows nothing of speed, of races between threads, or of the compiled code.
 """
 
 import contextlib
+import time
 import types
 from unittest import mock
 
@@ -144,6 +145,29 @@ class _Graph:
         self.fresh, self.pool.last = False, self.tape
 
 
+class _Event:
+    """Has happened only once the host has waited. Its time is what the GPU's `clock` said when it was recorded."""
+
+    gpu = None
+
+    def __init__(self, enable_timing=False):
+        self._timing, self._waits = enable_timing, -1
+
+    def record(self, stream=None):
+        self._waits, self._seconds = self.gpu.waits, self.gpu.clock()
+
+    def synchronize(self):
+        self.gpu._wait()
+
+    def query(self):
+        return self.gpu.waits > self._waits
+
+    def elapsed_time(self, end):
+        if not all(event._timing and event.query() for event in (self, end)):
+            raise RuntimeError("both events must have timing enabled, and must have happened")
+        return (end._seconds - self._seconds) * 1e3
+
+
 @contextlib.contextmanager
 def _capturing(graph, pool):
     graph.capture_begin(pool)
@@ -155,6 +179,7 @@ class SimulatedGPU(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.waits, self._downloads, self._capturing = 0, [], False
+        self.clock = time.perf_counter
 
     def _wait(self, *_):
         if self._capturing:
@@ -221,7 +246,6 @@ class SimulatedGPU(TorchFunctionMode):
                 raise ValueError(f"{executor.fn.__name__} was given a tensor on the host")
 
         class Nothing(contextlib.nullcontext):  # a class, as libraries name these in their annotations
-            record = staticmethod(lambda _: None)
             synchronize = self._wait
 
         cuda = {
@@ -232,9 +256,10 @@ class SimulatedGPU(TorchFunctionMode):
             "get_device_properties": lambda *_: types.SimpleNamespace(multi_processor_count=2, name="simulated"),
             "synchronize": self._wait,
             "CUDAGraph": type("CUDAGraph", (_Graph,), {"gpu": self}),
+            "Event": type("Event", (_Event,), {"gpu": self}),
             "graph": _capturing,
             "graph_pool_handle": lambda: types.SimpleNamespace(last=None),
-            **dict.fromkeys(["device", "stream", "Stream", "Event", "current_stream", "empty_cache"], Nothing),
+            **dict.fromkeys(["device", "stream", "Stream", "current_stream", "empty_cache"], Nothing),
         }
         with mock.patch.multiple(torch.cuda, **cuda), watching_launches(check), self:
             yield self
