@@ -15,7 +15,10 @@ def _patch_once(function):
     if function.__module__ in _patched:
         return None
     _patched.add(function.__module__)
-    return _patch(function)
+    scope = _patch(function)
+    # Triton 3.6 calls `int` on an array of one number, which NumPy 2.4 refuses.
+    scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+    return scope
 
 
 def hasten():
