@@ -15,8 +15,12 @@ if not torch.cuda.is_available():
     if importlib.util.find_spec("triton"):
         importlib.import_module("triton_interpreter").hasten()
 
-from forerun.frontends.cli import main
 from support import build, byte_tokenizer, save
+
+
+def pytest_itemcollected(item):
+    if "gpu" in item.fixturenames:
+        item.extra_keyword_matches.add("takes_gpu")  # benchmarks/gpu.py chooses by it
 
 
 def pytest_collection_finish():
@@ -45,6 +49,8 @@ def text_model(tmp_path_factory):
 
 @pytest.fixture
 def cli(monkeypatch, capsys):
+    from forerun.frontends.cli import main
+
     monkeypatch.setattr(logging.getLogger("forerun"), "handlers", [])  # the command adds one
 
     def call(*arguments):

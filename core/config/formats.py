@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import tomli
 import yaml
 
 from forerun.core.config.user_files import MOST_DEPTH, TOO_DEEP, json_places, parse_json_file
@@ -90,6 +89,8 @@ def _parse_yaml(text: str, source: str) -> Any:
 
 
 def _valid_toml(lines: list[str]) -> dict[str, Any] | None:
+    import tomli
+
     with suppress(ValueError, RecursionError):
         return tomli.loads("\n".join(lines))
     return None
@@ -121,6 +122,8 @@ def _toml_problem(lines: list[str], message: str) -> str:
 
 
 def _parse_toml(text: str, source: str) -> Any:
+    import tomli  # an engine without a config file runs without it
+
     # Parsing a dotted key takes time that grows with the square of its length, so deep ones are refused first.
     if deep := re.search(rf"(?m)^[^#=.\n]*(\.[^#=.,\n]*){{{MOST_DEPTH}}}|(\[\s*){{{MOST_DEPTH + 1}}}", text):
         raise ConfigError(f"{source}, line {text.count(chr(10), 0, deep.start()) + 1}: {TOO_DEEP}")

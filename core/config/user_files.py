@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from forerun.core.errors import ConfigError, KeyPath
 
 MOST_DEPTH = 32  # of tables and lists within one another
@@ -18,6 +16,8 @@ _SPACE = re.compile(r"\s*")
 
 def cache_folder(chosen: Path | None) -> Path:
     """Return the folder that the setting `cache_dir` stands for."""
+    import platformdirs  # an engine that caches nothing runs without it
+
     return (chosen or platformdirs.user_cache_path("forerun")).expanduser()
 
 

@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -92,18 +91,26 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
+    import psutil  # an engine on a GPU runs without it
+
     return min([psutil.virtual_memory().available, *(free for _, free in cgroups.memory_limits())])
 
 
 def total_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[1]
+    import psutil
+
     return min([psutil.virtual_memory().total, *(limit for limit, _ in cgroups.memory_limits())])
 
 
 def used_bytes(device: torch.device) -> int:
     """The memory that this process uses on the device."""
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    import psutil
+
+    return psutil.Process().memory_info().rss
 
 
 def require_memory(needed: int, device: torch.device, what: str, way_out: str, free: int | None = None) -> None:

@@ -93,7 +93,9 @@ def _weights_digest(checkpoint: Checkpoint, part_of: Callable[[Tensor], Tensor])
 class Identifier:
     """Identifies a model: exactly, by reading every weight, or quickly, by a sample of each tensor."""
 
-    def __init__(self, checkpoint: Checkpoint, vocabulary: Callable[[], Mapping[int, str] | None], cache: Path) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, vocabulary: Callable[[], Mapping[int, str] | None], cache: Callable[[], Path]
+    ) -> None:
         self.name, config = checkpoint.name, checkpoint.text_config
         self._cache = cache
         rope = getattr(config, "rope_parameters", None) or {}
@@ -124,7 +126,7 @@ class Identifier:
         This reads every weight, so a match is remembered, as an empty file that is named for the files and the sample.
         """
         files = self._checkpoint.stamps() if self._checkpoint else []
-        mark = self._cache / "weights-v1" / _digest([self.sample_for(weight_version), files])
+        mark = self._cache() / "weights-v1" / _digest([self.sample_for(weight_version), files])
         if os.path.exists(mark):
             return True
         if (identity := self._if_possible()) is None:

@@ -100,7 +100,7 @@ def load_target(settings: Settings) -> Target:
         if checkpoint.dummy:
             logger.warning("the weights of %s are random, so its text means nothing", model.name)
         used = hardware.used_bytes(device) - before
-        identifier = Identifier(checkpoint, model.vocabulary, cache_folder(settings.cache_dir))
+        identifier = Identifier(checkpoint, model.vocabulary, lambda: cache_folder(settings.cache_dir))
         return Target(checkpoint, model, kernels, used, identifier)
 
 

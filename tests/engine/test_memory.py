@@ -3,7 +3,6 @@
 import json
 import weakref
 
-import psutil
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -60,6 +59,7 @@ def test_the_cache_gets_what_the_share_leaves_after_the_verifiers_buffers(gpu):
 
 
 def test_on_a_cpu_the_share_is_of_its_memory():
+    psutil = pytest.importorskip("psutil")
     assert 2**28 < cache_bytes(2**30 / psutil.virtual_memory().total, max_num_seqs=4) < 2**30
 
 

@@ -9,7 +9,6 @@ import pytest
 
 import forerun
 from forerun import LLM, ConfigError, Engine, ModelError, SamplingParams
-from serving import serving
 from support import PLAIN, drain, greedy, ids, read_trace, run
 from training_support import OPTIONS, head, prompts, target, train
 
@@ -111,6 +110,8 @@ def test_one_head_of_a_team_is_replaced_from_another_thread_while_generating():
 
 
 def test_a_server_collects_and_takes_heads_from_its_folder_alone(tmp_path):
+    from serving import serving  # the other tests also run on machines without a client or a server
+
     shutil.copytree(head("eagle3"), tmp_path / "heads/new")
     shutil.copytree(head("dflash"), tmp_path / "heads/wrong")
     (tmp_path / "heads/link").symlink_to(head("eagle3"))
