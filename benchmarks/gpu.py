@@ -1,164 +1,150 @@
-"""Everything that needs a GPU, with no network: the GPU tests, then whole steps and single kernels on random weights.
+"""Everything that needs a GPU, in stages, on random weights. It needs no network, and forerun need not be installed.
 
-Steps are timed beside the floor, which is the weights' bytes over the measured bandwidth, and beside transformers'
-`generate`. Prints Markdown, and exits non-zero if a test fails.
+Each stage has a process of its own and a time limit, so that a fault or a hang costs only that stage. The JSON file is
+rewritten after each figure. Prints Markdown, and exits non-zero if anything failed. A missed aim is no failure.
 """
 
 import argparse
-import gc
+import importlib
 import importlib.util
 import json
-import statistics
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+import tomllib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
+from gpu_results import Results, Stage
 
-import forerun
-from forerun.kernels.reference import ReferenceKernels
-from forerun.kernels.triton import TritonKernels
-from kernel_calls import MODELS, all_calls
-
-GPU = torch.device("cuda", 0)
-TESTS = ["tests/kernels/test_kernels.py", "tests/engine/test_gpu_engine.py", "tests/models/test_heads.py"]
-CHOSEN = "triton or test_gpu_engine or captured"
-WARM_UP = 4  # a step is compiled, rehearsed, captured and then replayed
-AIMS = {"a plain step over the floor": 1.35, "a 5-row step over a plain one": 1.1}  # at batch 1
-CALLS_IN_A_GRAPH = 10
-
-
-def run_tests() -> bool:
-    # Compiling for each random shape takes most of the time, so it is spread over the cores.
-    spread = ["-n", "auto", "--maxprocesses", "12"] if importlib.util.find_spec("xdist") else []
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *spread, *TESTS, "-k", CHOSEN]
-    return subprocess.run(command, cwd=Path(__file__).parents[1]).returncode == 0
+ROOT = Path(__file__).resolve().parents[1]
+NEEDED = ("torch", "triton", "transformers", "pydantic", "pydantic_settings", "pluggy")
+# Each stage's module, which has a function of the stage's name, and its summary. They run in this order.
+STAGES = {
+    "aims": ("gpu_speed", "at batch 1: the memory floor, steps of 1 and 17 rows, EAGLE3 and DFlash"),
+    "bits": ("gpu_bits", "whether drafts, chunks or a batch change a token or a logprob"),
+    "batches": ("gpu_speed", "the same methods as in aims, at batches of 8 and 32"),
+    "drafters": ("gpu_speed", "the default drafter, and EAGLE3's trees"),
+    "prompts": ("gpu_speed", "the time to the first token, and a step after a long prompt"),
+    "transformers": ("gpu_baselines", "transformers' generate"),
+    "kernels": ("gpu_baselines", "each kernel beside its PyTorch reference"),
+    "startup": ("gpu_speed", "starting an engine with the default settings"),
+    "tests": ("gpu_tests", "the tests that use a GPU; skipped without pytest"),
+    "profile": ("gpu_profile", "only if named: where a step's time goes, on the device and on the host"),
+}
 
 
-def seconds(call: Callable[[], object], repeats: int) -> float:
-    """The median time of a call, with the device idle before and after."""
-    times = []
-    for _ in range(repeats):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def setting(text: str) -> tuple[str, Any]:
+    key, value = text.split("=", 1)
+    with suppress(ValueError):
+        return key, json.loads(value)
+    return key, value
 
 
-def bandwidth(size: int) -> float:
-    """Bytes per second: the better of reading alone and copying."""
-    data = torch.ones(2, size // 8, device=GPU)
-    return size / min(seconds(data.sum, 9), seconds(lambda: data[0].copy_(data[1]), 9))
-
-
-def forerun_steps(config: Any, rows: int, args: argparse.Namespace) -> dict[int, float]:
-    """The time of a whole step, host included, for each batch size. Every draft is verified and none is accepted."""
-    drafts = {"method": "filler", "num_speculative_tokens": rows - 1} if rows > 1 else {"method": "none"}
-    most, room, times = max(args.batches), (WARM_UP + args.steps + 2) * rows + max(args.batches), {}
-    with forerun.Engine(
-        config,
-        load_format="dummy",
-        device=str(GPU),
-        speculative_config=drafts,
-        max_num_seqs=most,
-        max_num_batched_tokens=most * (args.context + rows),
-        max_model_len=args.context + room,
-    ) as engine:
-        params = forerun.SamplingParams(temperature=0, max_tokens=room, ignore_eos=True)
-        for batch in args.batches:
-            for request in range(batch):
-                prompt = torch.randint(config.vocab_size, (args.context,)).tolist()
-                engine.add_request(str(request), {"prompt_token_ids": prompt}, params)
-            for _ in range(1 + WARM_UP):
-                results = engine.step()
-            assert len(results) == batch and not any(result.finished for result in results), results[0].error
-            times[batch] = seconds(engine.step, args.steps)
-            for request in range(batch):
-                engine.abort(str(request))
-    return times
-
-
-def transformers_steps(config: Any, args: argparse.Namespace) -> tuple[dict[int, float], int]:
-    """The time for each token after the first, by batch size; and the bytes of weights that a step must read."""
-    with GPU:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=config.dtype).eval()
-    unread = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
-
-    def generate(batch: int, count: int) -> float:
-        ids = torch.randint(config.vocab_size, (batch, args.context), device=GPU)
-        options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False, "pad_token_id": 0}
-        return seconds(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **options), 3)
-
-    times = {batch: (generate(batch, 1 + args.steps) - generate(batch, 1)) / args.steps for batch in args.batches}
-    return times, sum(weight.nbytes for weight in model.parameters()) - unread
-
-
-def report_steps(config: Any, args: argparse.Namespace) -> None:
-    theirs, weight_bytes = transformers_steps(config, args)
-    gc.collect()
-    speed = bandwidth(min(weight_bytes, 8 << 30))
-    floor, ours = weight_bytes / speed, {rows: forerun_steps(config, rows, args) for rows in args.rows}
-    print(f"\nThe floor is {floor * 1e3:.2f} ms: {weight_bytes / 1e9:.2f} GB of weights at {speed / 1e9:.0f} GB/s.\n")
-    print("| batch | rows for each | ms per step | times the floor | times a plain step | transformers, ms per token |")
-    print("|---" * 6 + "|")
-    for batch in args.batches:
-        for rows, times in ours.items():
-            ratios = f"{times[batch] / floor:.2f} | {times[batch] / ours[1][batch]:.2f}"
-            print(f"| {batch} | {rows} | {times[batch] * 1e3:.2f} | {ratios} | {theirs[batch] * 1e3:.2f} |")
-    if 1 in args.batches and 5 in args.rows:
-        for (what, aim), ratio in zip(AIMS.items(), (ours[1][1] / floor, ours[5][1] / ours[1][1]), strict=True):
-            print(f"\nAt batch 1, {what} is {ratio:.2f}: the aim of {aim} is {'met' if ratio <= aim else 'MISSED'}.")
-
-
-def replayed(call: Callable[[], object], repeats: int) -> float:
-    """The time of one call inside a graph, as the engine runs it."""
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=torch.cuda.graph_pool_handle()):
-        for _ in range(min(repeats, CALLS_IN_A_GRAPH)):
-            call()
-    return seconds(graph.replay, repeats) / min(repeats, CALLS_IN_A_GRAPH)
-
-
-def report_kernels(model: dict[str, Any], dtype: torch.dtype, args: argparse.Namespace) -> None:
-    print("\n| kernel | Triton in a graph, µs | PyTorch reference, µs |\n|---|---|---|")
-    both = (
-        all_calls(kind(GPU, dtype), model, args.context, max(args.batches))
-        for kind in (TritonKernels, ReferenceKernels)
+def parse(arguments: list[str]) -> argparse.Namespace:
+    listing = "stages:\n" + "\n".join(f"  {name:14}{summary}" for name, (_, summary) in STAGES.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    for (name, ours), (_, reference) in zip(*both, strict=True):
-        print(f"| {name} | {replayed(ours, args.steps) * 1e6:.1f} | {seconds(reference, 5) * 1e6:.0f} |", flush=True)
-
-
-def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, default="Qwen3-8B", help="whose shape to take")
-    parser.add_argument("--override", type=json.loads, default={}, help="JSON that changes its config")
-    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 5, 17], help="for each request; 1 is always timed")
-    parser.add_argument("--context", type=int, default=512, help="tokens in each prompt")
-    parser.add_argument("--steps", type=int, default=32, help="timed for each figure")
-    parser.add_argument("--no-tests", action="store_true")
+    add = parser.add_argument
+    add("--stages", nargs="+", choices=STAGES, metavar="STAGE", help="those to run, in this order")
+    add("--output", type=Path, default=Path("gpu-results.json"), help="the JSON file (default: %(default)s)")
+    add("--set", type=setting, nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="engine settings")
+    add("--rehearse", action="store_true", help="use a tiny model on a simulated GPU; the times mean nothing")
+    add("--timeout", type=float, default=450, help="seconds that a stage may take (default: %(default)s)")
+    add("--model", choices=["Qwen3-8B", "SmolLM2-360M"], default="Qwen3-8B", help="whose shape to take")
+    add("--override", type=json.loads, default={}, help="JSON that changes its config")
+    add("--dtype", choices=["bfloat16", "float16"], help="default: bfloat16, and in a rehearsal float16")
+    add("--batches", type=int, nargs="+", help="to time, besides 1 (default: 8 32)")
+    add("--rows", type=int, nargs="+", default=[], help="other lengths of a chain to time, the committed row included")
+    add("--context", type=int, help="tokens in each prompt (default: 512)")
+    add("--steps", type=int, help="in each timed block (default: 12)")
+    add("--no-tests", action="store_true", help="leave out that stage")
+    add("--as-stage", help=argparse.SUPPRESS)
     args = parser.parse_args(arguments)
-    if not torch.cuda.device_count():
-        parser.error("PyTorch finds no CUDA device")
-    args.rows, model = sorted({1, *args.rows}), MODELS[args.model] | args.override
-    passed = args.no_tests or run_tests()
+    usual = [name for name in STAGES if name != "profile"]
+    args.stages = [name for name in dict.fromkeys(args.stages or usual) if not (args.no_tests and name == "tests")]
+    return args
 
-    config = transformers.AutoConfig.for_model(**model, dtype=args.dtype, bos_token_id=None, eos_token_id=None)
-    print(f"{torch.cuda.get_device_properties(GPU).name}, torch {torch.__version__}: ", end="")
-    print(f"{args.model}'s shape in {args.dtype}, after {args.context} tokens of context.")
-    report_steps(config, args)
-    report_kernels(model, config.dtype, args)
-    return 0 if passed else 1
+
+def environment(folder: Path, rehearse: bool) -> dict[str, str]:
+    """Lead Python to this checkout, and to its plugins through the metadata that installing it would have written."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (metadata := folder / f"forerun-{project['version']}.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: forerun\nVersion: {project['version']}\n")
+    entries = [f"{name} = {module}\n" for name, module in project["entry-points"]["forerun"].items()]
+    (metadata / "entry_points.txt").write_text("".join(["[forerun]\n", *entries]))
+    path = [folder, ROOT / "src", *[ROOT / "tests"] * rehearse, *filter(None, [os.environ.get("PYTHONPATH")])]
+    ours = {"PYTHONPATH": os.pathsep.join(map(str, path)), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    return os.environ | ours | ({"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if rehearse else {})
+
+
+def run_stage(name: str, args: argparse.Namespace) -> None:
+    """The life of a stage's process. It imports while the stage before it runs, and leaves the GPU alone until told."""
+    with ExitStack() as stack:
+        try:
+            function = getattr(importlib.import_module(STAGES[name][0]), name)
+        finally:
+            if not sys.stdin.readline():
+                sys.exit()
+        stage = Stage(Results.read(args.output), name)
+        with stage.attempt("the stage"):
+            if name != "tests":
+                stack.enter_context(importlib.import_module("gpu_rig").on_the_gpu(stage, args.rehearse))
+            function(stage, args)
+
+
+@contextmanager
+def started(name: str, arguments: list[str], env: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-X", "faulthandler", __file__, *arguments, "--as-stage", name]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=sys.stderr, process_group=0) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
+
+
+def supervise(process: subprocess.Popen[bytes], name: str, args: argparse.Namespace) -> None:
+    Results.read(args.output).begin(name)
+    start, problem = time.monotonic(), None
+    try:
+        process.communicate(b"\n", args.timeout)
+        problem = process.returncode and f"its process ended with the status {process.returncode}"
+    except subprocess.TimeoutExpired:
+        problem = f"it was stopped after {args.timeout:g} seconds"
+        process.send_signal(signal.SIGABRT)  # faulthandler prints where it hung
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+    Results.read(args.output).end(name, time.monotonic() - start, problem)
+
+
+def main(arguments: list[str]) -> int:
+    args = parse(arguments)
+    if args.as_stage:
+        run_stage(args.as_stage, args)
+        return 0
+    if missing := [name.replace("_", "-") for name in NEEDED if not importlib.util.find_spec(name)]:
+        sys.exit(f"This needs {' and '.join(missing)}; bring the wheels along, and install them with pip --no-index.")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the stages' processes are stopped too
+    Results(args.output, {"arguments": arguments, "rehearsal": args.rehearse, "stages": {}}).write()
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as everything:
+        env, waiting = environment(Path(folder), args.rehearse), {}
+        for index, name in enumerate(args.stages):
+            for soon in (one for one in args.stages[index : index + 2] if one not in waiting):
+                own = everything.enter_context(ExitStack())
+                waiting[soon] = own, own.enter_context(started(soon, arguments, env))
+            with waiting[name][0]:
+                supervise(waiting[name][1], name, args)
+    results = Results.read(args.output)
+    print(results.summary())
+    return int(results.failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

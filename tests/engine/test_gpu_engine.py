@@ -1,9 +1,7 @@
 """The engine on CUDA: on the GPU if there is one, and otherwise on a simulated one under Triton's interpreter."""
 
 import contextlib
-import json
 import math
-import re
 import sys
 from collections import defaultdict
 
@@ -261,15 +259,3 @@ def test_triton_on_a_cpu_is_refused_without_the_interpreter(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ConfigError, match="TRITON_INTERPRET=1"):
         Engine(small(), device="cpu", kernels="triton")
-
-
-@on_a_cpu
-def test_the_script_for_a_gpu_machine_runs(gpu, capsys):
-    import gpu as script
-
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 16, "vocab_size": 50}
-    shape = json.dumps(sizes | {"num_attention_heads": 1, "num_key_value_heads": 1})
-    flags = "--no-tests --dtype float16 --batches 2 --rows 3 --context 4 --steps 1 --override"
-    assert script.main([*flags.split(), shape]) == 0
-    printed = capsys.readouterr().out
-    assert re.findall(r"^\| 2 \| (\d) \|", printed, re.MULTILINE) == ["1", "3"] and "| block ratio test |" in printed

@@ -1,0 +1,128 @@
+"""The stages that time the engine."""
+
+import math
+import time
+from argparse import Namespace
+from functools import partial
+from typing import Any
+
+import torch
+
+import forerun
+from forerun.core.device.graphs import cold_runs
+from gpu_methods import DEFAULT, PLAIN, eagle3, fixed_methods
+from gpu_results import Stage
+from gpu_rig import GPU, Rig, device_seconds, wall_seconds
+from kernel_calls import SIZES
+
+
+def weight_bytes(shape: dict[str, Any]) -> int:
+    """The 16-bit matrices that a step must read. Of the embeddings it reads only a few rows."""
+    hidden, inner, layers, heads, kv_heads = (shape[name] for name in SIZES)
+    layer = 2 * (heads + kv_heads) * shape["head_dim"] + 3 * inner
+    return 2 * hidden * (layers * layer + shape["vocab_size"])
+
+
+def bandwidths(size: int) -> dict[str, float]:
+    """The best bytes per second of three ways to stream `size` bytes through the device."""
+    data = torch.ones(2, size // 8, device=GPU)
+    matrix = data.view(torch.bfloat16).view(-1, 4096)
+    calls = {
+        "sum": data.sum,
+        "copy": partial(data[0].copy_, data[1]),
+        "matmul": partial(torch.nn.functional.linear, matrix[:1], matrix),
+    }
+    return {name: size / min(device_seconds(call, 7)) for name, call in calls.items()}
+
+
+def _floor(rig: Rig) -> dict[str, Any]:
+    speeds, size = bandwidths(rig.sizes.streamed), weight_bytes(rig.shape)
+    best, each = max(speeds.values()), {name: speed / 1e9 for name, speed in speeds.items()}
+    return {"ms per step": size / best * 1e3, "GB": size / 1e9, "GB/s": best / 1e9, "GB/s, by way": each}
+
+
+def _against(plain: dict[str, Any] | None, figure: dict[str, Any]) -> dict[str, Any]:
+    if plain is None:
+        return figure
+    cost, gain = (figure[key] / plain[key] for key in ("ms per step", "tokens per second"))
+    return figure | {"times a plain step": cost, "speed-up": gain}
+
+
+def aims(stage: Stage, args: Namespace) -> None:
+    rig = Rig(args)
+    with stage.attempt("memory floor"):
+        stage.record("memory floor", _floor(rig))
+    for name, method in fixed_methods(rig.shape, args.rows).items():
+        with stage.attempt(name), rig.engine(method) as engine:
+            figure = _against(stage.figures.get("plain"), rig.decode(engine, 1))
+            if floor := stage.figures.get("memory floor"):
+                figure["times the floor"] = figure["ms per step"] / floor["ms per step"]
+            stage.record(name, figure)
+
+
+def batches(stage: Stage, args: Namespace) -> None:
+    rig = Rig(args)
+    for name, method in fixed_methods(rig.shape, args.rows).items():
+        with stage.attempt(name), rig.engine(method, rig.batches[-1]) as engine:
+            for batch in rig.sizes.batches:
+                plain = stage.figures.get(f"plain, batch {batch}")
+                stage.record(f"{name}, batch {batch}", _against(plain, rig.decode(engine, batch)))
+
+
+def drafters(stage: Stage, args: Namespace) -> None:
+    """Random weights may loop when greedy, which flatters the default drafter, and give it nothing when sampled.
+
+    Synthetic acceptance cannot judge a tree, so of EAGLE3's trees only the step's time means anything.
+    """
+    rig = Rig(args)
+    trees = eagle3(rig.shape, 16, tree_top_k=4, tree_depth=4)
+    runs = {"plain": (PLAIN, (0, 1)), "default drafter": (DEFAULT, (1, 0)), "EAGLE3, tree of 16": (trees, (0,))}
+    for name, (method, temperatures) in runs.items():
+        with stage.attempt(name), rig.engine(method, rig.batches[-1]) as engine:
+            for batch in rig.batches:
+                for temperature in temperatures:
+                    if method is DEFAULT:
+                        rig.fill(engine, batch, temperature=temperature)
+                        rig.step(engine, rig.sizes.learning)
+                    load = f"{'sampled' if temperature else 'greedy'}, batch {batch}"
+                    figure = rig.decode(engine, batch, temperature=temperature)
+                    stage.record(f"{name}, {load}", _against(stage.figures.get(f"plain, {load}"), figure))
+
+
+def _generate(rig: Rig, engine: forerun.Engine, length: int, tokens: int) -> None:
+    engine.add_request("one", rig.prompt(length), forerun.SamplingParams(temperature=0, max_tokens=tokens))
+    while rig.step(engine, 1):
+        pass
+
+
+def _first_token(rig: Rig, engine: forerun.Engine, length: int) -> dict[str, float]:
+    """Each prompt is fresh, so none is found in the prefix cache."""
+    read = partial(_generate, rig, engine, length, 1)
+    wall_seconds(read, math.ceil(rig.sizes.settled * 0.75))  # it compiles, and captures what it can
+    seconds = wall_seconds(read, rig.sizes.blocks)
+    return {"ms to the first token": seconds * 1e3, "tokens per second": length / seconds}
+
+
+def prompts(stage: Stage, args: Namespace) -> None:
+    rig = Rig(args)
+    longest = min(rig.sizes.long_context, rig.config.max_position_embeddings - rig.sizes.room)
+    with rig.engine(context=longest) as engine:
+        for length in rig.sizes.prompts:
+            with stage.attempt(label := f"prompt of {length}"):
+                stage.record(label, _first_token(rig, engine, length))
+        stage.record(f"plain, context of {longest}", rig.decode(engine, 1, longest))
+
+
+def startup(stage: Stage, args: Namespace) -> None:
+    """Triton's cache is as warm as earlier stages have left it, and making random weights is quicker than reading."""
+    rig = Rig(args)
+    small = {"max_num_seqs": 2, "max_model_len": 128} if args.rehearse else {}
+    start = time.perf_counter()
+    with forerun.Engine(**small | rig.settings) as engine:
+        torch.cuda.synchronize()
+        stage.record("starting", {"seconds": time.perf_counter() - start})
+        reply = partial(_generate, rig, engine, rig.sizes.context, rig.sizes.compared)
+        for turn in ("first", "second", "third"):
+            cold = cold_runs()
+            figure = {"seconds": wall_seconds(reply, 1), "captures while timed": cold_runs() - cold}
+            stage.record(f"{turn} reply of {rig.sizes.compared} tokens", figure)
