@@ -1,7 +1,8 @@
 """A stand-in for CUDA on a CPU, strict where CUDA is strict, so that the GPU path's mistakes show without a GPU.
 
 - Tensors on the "GPU" are marked CPU tensors. Mixing them with unmarked ones fails, as does giving Triton those.
-- A non-blocking download holds rubbish until the host waits, and every wait is counted.
+- A non-blocking download holds rubbish until the host waits, for everything or for an event recorded after it. Every
+  wait is counted.
 - A graph records operations and replays them on the same memory, without Python. Capture refuses host reads, host data
   and shapes that depend on values. A replay spoils what the pool's previous graph left.
 
@@ -155,9 +156,10 @@ class _Event:
 
     def record(self, stream=None):
         self._waits, self._seconds = self.gpu.waits, self.gpu.clock()
+        self._downloads = self.gpu._downloads.copy()
 
     def synchronize(self):
-        self.gpu._wait()
+        self.gpu._wait(downloads=self._downloads)
 
     def query(self):
         return self.gpu.waits > self._waits
@@ -181,13 +183,15 @@ class SimulatedGPU(TorchFunctionMode):
         self.waits, self._downloads, self._capturing = 0, [], False
         self.clock = time.perf_counter
 
-    def _wait(self, *_):
+    def _wait(self, *_, downloads=None):
         if self._capturing:
             raise RuntimeError("the host cannot wait for the device during a capture")
         self.waits += 1
         with unwatched():
-            while self._downloads:
-                Tensor.copy_(*self._downloads.pop())
+            for download in self._downloads if downloads is None else downloads:
+                if download:
+                    Tensor.copy_(download.pop(0), download.pop())
+        self._downloads = [download for download in self._downloads if download]
 
     def _cross(self, source, to_gpu, non_blocking):
         if self._capturing:
@@ -204,7 +208,7 @@ class SimulatedGPU(TorchFunctionMode):
         self._cross(source, to_gpu, non_blocking)
         result = place(source.to(*args, **kwargs | {"copy": True}), to_gpu)
         if non_blocking and not to_gpu:
-            self._downloads.append((result, result.clone()))
+            self._downloads.append([result, result.clone()])
             spoil(result)
         return result
 

@@ -1,5 +1,6 @@
-"""Moves values between the host and the device. Only `wait` waits for the device."""
+"""Moves values between the host and the device. Only `wait` and `mark`'s result wait for the device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,14 @@ def download(source: Tensor) -> Tensor:
     return source.to("cpu", non_blocking=True)
 
 
+def mark(device: torch.device) -> Callable[[], None]:
+    """Return a function that waits for the work queued so far, and not for any that is queued later."""
+    if device.type != "cuda":
+        return lambda: None
+    done = torch.cuda.Event()
+    done.record(torch.cuda.current_stream(device))
+    return done.synchronize
+
+
 def wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        done = torch.cuda.Event()
-        done.record(torch.cuda.current_stream(device))
-        done.synchronize()
+    mark(device)()

@@ -21,6 +21,7 @@ from forerun.core.device import hardware
 from forerun.core.device.graphs import CudaGraphRunner
 from forerun.core.engine.core import EngineCore
 from forerun.core.engine.observing import Observers
+from forerun.core.engine.overlap import Overlap
 from forerun.core.engine.replacing import HeadReplacer
 from forerun.core.engine.summary import log_summary
 from forerun.core.engine.trace import Trace
@@ -34,6 +35,7 @@ from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.input_processor import InputProcessor
 from forerun.core.scheduler.prefix_cache import PrefixCache
 from forerun.core.scheduler.scheduler import SCORED_ROWS, DraftPolicy, Scheduler
+from forerun.core.spec_decode.ahead_drafter import AheadDrafter
 from forerun.core.spec_decode.budget import STEP_NODES, Budget
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler
@@ -65,6 +67,10 @@ class _Builder:
     def _graphs(self) -> bool:
         return self.target.kernels.capturable and not self.settings.enforce_eager
 
+    @property
+    def _overlaps(self) -> bool:
+        return self._graphs and self.target.kernels.device.type == "cuda"
+
     def _demand(self) -> tuple[Demand, int]:
         """Return the sizes of the largest step, and `DraftPolicy.seeded_nodes`."""
         model = self.target.model
@@ -90,7 +96,7 @@ class _Builder:
             reach = loaded.method.reach(loaded.needs.max_context, context)
             on_device = None
             if isinstance(loaded.proposer, TensorProposer):
-                on_device = DeviceDrafter(
+                on_device = (AheadDrafter if self._overlaps else DeviceDrafter)(
                     name=loaded.name,
                     proposer=loaded.proposer,
                     sampler=sampler,
@@ -118,20 +124,25 @@ class _Builder:
         budget = Budget([one.max_nodes for one in runners], knee) if runners and not self.plugins.fixed_nodes else None
         return Speculator(runners, budget, self.plugins.chains)
 
-    def _model_runner(self, demand: Demand, blocks: BlockTable, probs: Tensor) -> ModelRunner:
+    def _model_runner(
+        self, demand: Demand, blocks: BlockTable, probs: Tensor, only: ProposerRunner | None
+    ) -> ModelRunner:
         model, kernels = self.target.model, self.target.kernels
         plugins = self.plugins
         kv = PagedKV(model.kv_layers, blocks, kernels)
         copy_accepted_kv = partial(kernels.copy_accepted_kv, kv.pages)
         sampler = Sampler(demand.logit_rows, model.vocab_size, kernels)
         taps = [*(one.needs.taps for one in plugins.proposers), *(one.taps for one in plugins.observers.values())]
+        ahead = bool(only and isinstance(only.on_device, AheadDrafter))
         return ModelRunner(
             model=model.causal_lm,
             kernels=kernels,
             buffers=InputBuffers(demand.rows, demand.nodes if plugins.trees else 0, blocks, kernels),
             kv=kv,
             sampler=sampler,
-            verifier=Verifier(plugins.acceptor_name, plugins.acceptor, kernels, sampler, copy_accepted_kv, probs),
+            verifier=Verifier(
+                plugins.acceptor_name, plugins.acceptor, kernels, sampler, copy_accepted_kv, probs, ahead
+            ),
             scorer=LogprobScorer(kernels, model.tokenizer, self.settings.logprobs_mode),
             taps=tuple(sorted(set[int]().union(*taps))),
             graph_runner=CudaGraphRunner("the model's pass", kernels.device),
@@ -174,11 +185,14 @@ class _Builder:
         )
         chosen = device.type != "cpu" or "max_num_batched_tokens" in settings.model_fields_set
         mixed = demand.rows if chosen else _MIXED_PROMPT_ROWS
+        scheduler = Scheduler(blocks, demand.requests, prefix_cache, speculator.release, demand.rows, mixed, policy)
+        runner = self._model_runner(demand, blocks, sampler.probs, speculator.only)
         return EngineCore(
             input_processor=inputs,
-            scheduler=Scheduler(blocks, demand.requests, prefix_cache, speculator.release, demand.rows, mixed, policy),
+            scheduler=scheduler,
             speculator=speculator,
-            runner=self._model_runner(demand, blocks, sampler.probs),
+            runner=runner,
+            overlap=Overlap(scheduler, speculator, runner, self._overlaps, observed=not caching),
             head_replacer=HeadReplacer(heads, self.setup, speculator, blocks) if heads else None,
             observers=Observers(observers),
             counters=counters,

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from forerun.core.engine.observing import Observers
+from forerun.core.engine.overlap import Overlap
 from forerun.core.engine.replacing import HeadReplacer
 from forerun.core.scheduler.chunk_output import ChunkOutput
 from forerun.core.scheduler.commit import commit
@@ -26,6 +27,7 @@ class EngineCore:
     scheduler: Scheduler
     speculator: Speculator
     runner: ModelRunner
+    overlap: Overlap
     head_replacer: HeadReplacer | None  # only with a head, as its `Setup` would keep a model from memory alive
     observers: Observers
     counters: SpecDecodeCounters
@@ -37,13 +39,16 @@ class EngineCore:
     def step(self, likeliest: int = 0) -> list[ChunkOutput]:
         """Run one pass. For each sampled row, the outputs hold at least its `likeliest` best tokens."""
         with self.timed("schedule"):
+            queued = self.overlap.take_pass()
             chunks = self.scheduler.schedule(self.speculator.plan(self.scheduler.running))
         if not chunks:
             return []
         with self.timed("draft"):
             drafts = self.speculator.propose(chunks)
         with self.timed("verify" if all(chunk.decoding for chunk in chunks) else "prefill"):
-            outputs = self.runner.execute(chunks, drafts, max(likeliest, self.speculator.likeliest))
+            pending = self.runner.launch(chunks, drafts, max(likeliest, self.speculator.likeliest), queued)
+            self.overlap.queue_next(pending)
+            outputs = self.runner.collect(pending)
         with self.timed("commit"):
             self.check_ranks()
             commit(outputs, self.counters)

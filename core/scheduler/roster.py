@@ -30,6 +30,7 @@ class Roster:
         self.running: list[Completion] = []  # oldest first
         self.counters = TokenCounters()
         self.preemptions = 0
+        self.is_full = False  # the last schedule started no one, and no completion has come or gone since
         self._share = max(self.slots // 4, 1)  # the slots that a group may keep while another waits
         self._free_slots = list(reversed(range(self.slots)))
         self._awaited: set[Completion] = set()  # in the step being planned, others wait for their pages
@@ -37,8 +38,10 @@ class Roster:
     def add(self, request: Request) -> None:
         request.queued_ts = time.monotonic()
         self.waiting.add(request)
+        self.is_full = False
 
     def remove(self, completion: Completion) -> None:
+        self.is_full = False
         if completion.slot == NO_SLOT:
             self.waiting.remove(completion)
             return

@@ -1,9 +1,10 @@
 """Decides what each step runs. It alone hands out rows, and sets how long a draft may be."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from forerun.core.attention.kv_cache import pages_for
 from forerun.core.scheduler.request import NO_SLOT, Completion
 from forerun.core.scheduler.roster import WINDOW, Roster
 from forerun.kernels.interface import BLOCK
@@ -47,6 +48,7 @@ class Scheduler(Roster):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.admitting = True  # if not, those that wait stay where they are
         self._rows = self._scored_rows = 0  # left in the step being planned
         self._prompts: dict[Completion, Chunk] = {}  # that step's prompt chunks
 
@@ -57,7 +59,9 @@ class Scheduler(Roster):
         prompts get what drafts leave, but at least a quarter, rounded down.
         """
         self._rows, self._scored_rows = self.max_rows, SCORED_ROWS
-        self._make_room()
+        if self.admitting:
+            self.is_full = True
+            self._make_room()
         preempted = self.preemptions
         # A preemption shortens `running` from its end, which this loop has yet to reach.
         chunks = [chunk for one in self.running if one.decoding and (chunk := self._decode(one))]
@@ -65,7 +69,8 @@ class Scheduler(Roster):
         wanted = sum(self._wanted_draft(one.completion, self.policy.nodes) for one in optional) if nodes is None else 0
         kept = max(min(wanted, self._rows - self._rows // 4), self._rows - self.mixed_prompt_rows if chunks else 0)
         self._rows -= kept
-        self._read_prompts(admitting=self.preemptions == preempted)
+        self._read_prompts(self.admitting and self.preemptions == preempted)
+        self.is_full &= not self._prompts
         self._rows += kept
         for chunk in optional if nodes != 0 else ():
             self._widen(chunk, min(nodes or self.policy.nodes, self.policy.nodes))
@@ -76,6 +81,22 @@ class Scheduler(Roster):
         chunks += [self._prompts.pop(one) for one in self.running if one in self._prompts]
         self._awaited.clear()
         return chunks
+
+    def reserve_ahead(self, entries: Mapping[Completion, int]) -> bool:
+        """Reserve pages for work that is queued before its step, if all of them are free. It preempts no one."""
+        blocks = self.blocks
+        missing = (pages_for(count) - len(blocks.owned(one.slot)) for one, count in entries.items())
+        if sum(max(pages, 0) for pages in missing) > blocks.free:
+            return False
+        for completion, count in entries.items():
+            blocks.reserve(completion.slot, count)
+        return True
+
+    def draft_end(self, completion: Completion) -> int:
+        """Return the length that a completion's tokens and its draft may reach together."""
+        request, policy = completion.request, self.policy
+        cache = self.blocks.pages * BLOCK - policy.lookahead
+        return min(request.prompt_length + request.max_tokens - 1, policy.max_context, cache)
 
     def finish_step(self, chunks: Sequence[Chunk]) -> None:
         """Count the step's tokens, offer the newly filled pages to the prefix cache, and free what has finished."""
@@ -102,12 +123,8 @@ class Scheduler(Roster):
 
     def _wanted_draft(self, completion: Completion, nodes: int) -> int:
         """Return the size of the draft that the completion would get if it ran alone."""
-        policy = self.policy
-        length = len(completion.tokens)
-        output_left = completion.request.max_tokens - completion.generated - 1
-        cache_left = self.blocks.pages * BLOCK - length - policy.lookahead
-        nodes = min(nodes, output_left, policy.max_context - length, cache_left, self.max_rows - 1)
-        followed = completion.request.params.speculation and completion.proposers_lost < policy.proposers
+        nodes = min(nodes, self.draft_end(completion) - len(completion.tokens), self.max_rows - 1)
+        followed = completion.request.params.speculation and completion.proposers_lost < self.policy.proposers
         return max(nodes, 0) if followed else 0
 
     def _entries(self, completion: Completion, nodes: int) -> int:

@@ -24,7 +24,7 @@ from forerun.kernels.interface import SIZE, DraftTensors
 
 _Piece = tuple[Segment, Tensor | None]  # some of one request's rows, with their hidden states
 # The drafts, whether they were sampled, their faults as `untrusted.vet` gives them, and their confidence.
-_Drafted = tuple[DraftTensors, bool, Tensor, Tensor | None]
+Drafted = tuple[DraftTensors, bool, Tensor, Tensor | None]
 
 
 @dataclass
@@ -141,7 +141,7 @@ class DeviceDrafter:
 
     def propose(
         self, completions: Sequence[Completion], limits: Sequence[int], promising: Callable[[list[list[float]]], bool]
-    ) -> _Drafted:
+    ) -> Drafted:
         """Read the unread rows and draft. `promising` says whether chains of these confidences merit another node."""
         self._promising = None if self.kernels.capturable else promising
         static = self.graphs and self.proposer.capturable
@@ -171,7 +171,7 @@ class DeviceDrafter:
 
     def _draft(
         self, segments: Tensor, ids: Tensor, ahead: Tensor, keys: Tensor, *sampling: Tensor, width: int
-    ) -> _Drafted:
+    ) -> Drafted:
         slots, last_tokens, limits, last, room = keys.unbind()
 
         def place(start: int, count: int, parents: Tensor | None) -> Places:

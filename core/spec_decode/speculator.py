@@ -42,6 +42,11 @@ class Speculator:
         self._cold_runs = 0  # before the step
         self._drafting_began = self._drafting_ended = 0.0
 
+    @property
+    def only(self) -> ProposerRunner | None:
+        """The proposer whose drafts go straight to the pass, if there is such a one."""
+        return self._only
+
     def plan(self, running: Sequence[Completion]) -> int | None:
         """Return the nodes to make room for in each draft, or None for all that the policy allows."""
         if not self._budget:

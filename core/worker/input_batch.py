@@ -37,7 +37,8 @@ class InputBatch:
         padded = padded_rows(self.starts[-1], limits.logit_rows) if limits else 0
         self.sampled_rows = padded or self.logit_starts[-1]
         self.segments, self.ids, self.embedded = lay_out(self._segments(), requests, padded)
-        self.nodes = fit(drafts.nodes, requests, limits.nodes if limits else max(1, *self.sizes)) if drafts else None
+        self.width = limits.nodes if limits else max(1, *self.sizes)
+        self.nodes = fit(drafts.nodes, requests, self.width) if drafts else None
 
     def _segments(self) -> list[Segment]:
         segments = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.nn import functional
 from forerun.core.api.acceptor import Acceptor, Verdict, Verification
 from forerun.core.api.proposer import Draft
 from forerun.core.api.untrusted import require_integers
-from forerun.core.attention.draft_batch import on_device
+from forerun.core.attention.draft_batch import fit, on_device
 from forerun.core.attention.tree import Tree
 from forerun.core.device.graphs import CudaGraphRunner
 from forerun.core.device.transfer import download, integers, upload
@@ -31,12 +31,21 @@ class AcceptResult:
     error: str | None = None
 
 
+class Accepted(NamedTuple):
+    """What each of B verdicts emits, on the device and within bounds. A row's last entry repeats to its end."""
+
+    counts: Tensor  # [B]
+    tokens: Tensor  # [B, N + 1] the accepted nodes', then the target's own
+    rows: Tensor  # [B, N + 1] the row of the draft that chose each
+
+
 @dataclass(frozen=True)
 class PendingVerdict:
     """The acceptor's verdict on the device with its copies on their way to the host, or the error that it raised."""
 
     verdict: Verdict | Exception
     copies: Sequence[Tensor | None] = ()
+    accepted: Accepted | None = None  # if the next drafts can start from it
 
 
 def _in_bounds(verdict: Verdict, nodes: DraftTensors) -> tuple[Tensor, Tensor]:
@@ -46,6 +55,16 @@ def _in_bounds(verdict: Verdict, nodes: DraftTensors) -> tuple[Tensor, Tensor]:
     path = torch.arange(width, device=nodes.tokens.device).expand(count, -1) if verdict.path is None else verdict.path
     path = functional.pad(path, (0, width - path.shape[1])).minimum(nodes.lengths[:, None] - 1).clamp(min=0)
     return path.contiguous(), verdict.lengths.minimum(nodes.lengths).clamp(min=0)
+
+
+def _accepted(verdict: Verdict, nodes: DraftTensors, first_picks: Tensor, vocab_size: int) -> Accepted:
+    assert nodes.tokens is not None
+    path, lengths = _in_bounds(verdict, nodes)
+    last = torch.where(nodes.lengths > 0, verdict.next_tokens.clamp(0, vocab_size - 1), first_picks)
+    turns = torch.arange(path.shape[1] + 1, device=path.device).minimum(lengths[:, None])
+    rows = functional.pad(path + 1, (1, 0)).gather(1, turns)
+    drafted = functional.pad(nodes.tokens.gather(1, path), (0, 1))
+    return Accepted(lengths + 1, torch.where(turns < lengths[:, None], drafted, last[:, None]), rows)
 
 
 def _checked_verdict(verdict: Any, count: int, device: torch.device) -> Verdict:
@@ -112,6 +131,7 @@ class Verifier:
     sampler: Sampler
     copy_accepted_kv: Callable[[Tensor, Tensor, Tensor], None]  # the kernel, on the pages of every rank
     probs: Tensor  # [slots, nodes, V] the distributions of sampled drafts
+    drafts_ahead: bool  # the next drafts may be queued before the host has read the verdict
 
     def __post_init__(self) -> None:
         self.faults = Faults()
@@ -132,24 +152,25 @@ class Verifier:
         tables = (batch.segments, nodes.lengths, nodes.tokens, nodes.parents)
         inputs = (table, picks.tokens, *(None if x is None else x[:count] for x in tables))
         try:
-            verdict = self._graph_runner.run(
-                self._accept, static, *inputs, sampled=batch.drafts.sampled, processed=picks.processed
-            )
+            constants = {"sampled": batch.drafts.sampled, "processed": picks.processed}
+            verdict, accepted = self._graph_runner.run(self._accept, static, *inputs, **constants)
         except Exception as error:
             return PendingVerdict(error)
         parts = (verdict.lengths, verdict.next_tokens, verdict.path)
-        return PendingVerdict(verdict, [None if x is None else download(x) for x in parts])
+        return PendingVerdict(
+            verdict, [None if x is None else download(x) for x in parts], accepted if static else None
+        )
 
     def _accept(
         self, table: Tensor, picks: Tensor, segments: Tensor, *draft: Any, sampled: bool, processed: bool
-    ) -> Verdict:
+    ) -> tuple[Verdict, Accepted | None]:
         nodes = DraftTensors(*draft)
         logits = self.sampler.logits(processed)[: len(picks)]
         probs = self.probs if sampled else None
         verdict = run_acceptor(self.acceptor, self.kernels, nodes, probs, logits, picks, table)
         if nodes.parents is not None:  # rejected entries need no undoing: no later row sees them
             self.copy_accepted_kv(segments, *_in_bounds(verdict, nodes))
-        return verdict
+        return verdict, _accepted(verdict, nodes, picks[table[0]], logits.shape[1]) if self.drafts_ahead else None
 
     def emitted(self, batch: InputBatch, pending: PendingVerdict | None, picks: SamplerOutput) -> tuple[Tensor, Tensor]:
         """Return each completion's emitted tokens, from its first row of logits on, and the row that chose each."""
@@ -159,17 +180,13 @@ class Verifier:
         if pending is None or batch.nodes is None or not isinstance(pending.verdict, Verdict):
             return tokens, rows
         verified, count = len(pending.verdict.lengths), batch.drafted  # with and without padding
-        nodes = on_device(batch.nodes, device)
-        assert nodes.tokens is not None
-        padded = DraftTensors(nodes.lengths[:verified], nodes.tokens[:verified])
-        path, lengths = (x[:count] for x in _in_bounds(pending.verdict, padded))
-        starts = upload(integers(batch.logit_starts[:count]), device)
-        last = pending.verdict.next_tokens[:count].clamp(0, self.sampler.raw.shape[1] - 1)
-        last = torch.where(nodes.lengths[:count] > 0, last, tokens[starts])
-        said = functional.pad(nodes.tokens[:count].gather(1, path), (0, 1)).scatter(1, lengths[:, None], last[:, None])
-        turns = torch.arange(said.shape[1], device=device).minimum(lengths[:, None])
-        tokens[starts[:, None] + turns] = said.gather(1, turns)
-        rows[starts[:, None] + turns] = starts[:, None] + functional.pad(path + 1, (1, 0)).gather(1, turns)
+        starts = upload(integers(batch.logit_starts[:count] + [0] * (verified - count)), device)
+        if (accepted := pending.accepted) is None:
+            nodes = on_device(fit(batch.nodes, verified, batch.width), device)
+            accepted = _accepted(pending.verdict, nodes, tokens[starts], self.sampler.raw.shape[1])
+        starts, (counts, said, sources) = starts[:count, None], (part[:count] for part in accepted)
+        turns = starts + torch.arange(said.shape[1], device=device).minimum(counts[:, None] - 1)
+        tokens[turns], rows[turns] = said, starts + sources
         return tokens, rows
 
     def collect(self, pending: PendingVerdict, drafts: Sequence[Tree]) -> list[AcceptResult | None]:
