@@ -134,6 +134,7 @@ class EngineStats:
     kv_tokens_total: int
     kv_bytes_per_token: int
     # Summed over all steps: schedule, draft, prefill (passes that held a prompt), verify (all others) and commit.
+    # They are the host's seconds, so a GPU's work counts in the phase that waits for it.
     phase_seconds: dict[str, float]
     prompt_tokens: int = 0  # read or found in the prefix cache, once for each request
     generation_tokens: int = 0

@@ -19,6 +19,7 @@ from forerun.core.config.settings import Settings
 from forerun.core.config.spelling import fold
 from forerun.core.device import hardware
 from forerun.core.device.graphs import CudaGraphRunner
+from forerun.core.device.stopwatch import Stopwatch
 from forerun.core.engine.core import EngineCore
 from forerun.core.engine.observing import Observers
 from forerun.core.engine.overlap import Overlap
@@ -37,6 +38,7 @@ from forerun.core.scheduler.prefix_cache import PrefixCache
 from forerun.core.scheduler.scheduler import SCORED_ROWS, DraftPolicy, Scheduler
 from forerun.core.spec_decode.ahead_drafter import AheadDrafter
 from forerun.core.spec_decode.budget import STEP_NODES, Budget
+from forerun.core.spec_decode.costs import PRICINGS
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler
 from forerun.core.spec_decode.proposer_runner import ProposerRunner
@@ -50,7 +52,6 @@ from forerun.core.worker.verifier import Verifier
 _SEEDED_NODES = 4  # in the drafts of a request that must replay, when the budget otherwise sets itself
 _KEPT_BYTES = 256 << 20  # on a CPU, cached prefixes take no fresh memory beyond this, unless the cache has been sized
 _MIXED_PROMPT_ROWS = 128  # a CPU reads no faster in larger chunks, and every stream waits for each chunk
-_KNEES = {"cpu": 7.0, "cuda": 100.0}  # where `PassCost` starts from
 
 
 @dataclass(frozen=True)
@@ -120,9 +121,10 @@ class _Builder:
                 warns_at_limit=reach < context and not loaded.method.max_model_len,  # the user has not asked for it
             )
             runners.append(runner)
-        knee = _KNEES[self.target.kernels.device.type]
-        budget = Budget([one.max_nodes for one in runners], knee) if runners and not self.plugins.fixed_nodes else None
-        return Speculator(runners, budget, self.plugins.chains)
+        device, widths = self.target.kernels.device, [one.max_nodes for one in runners]
+        pricing = PRICINGS[device.type, self._graphs and self.target.model.capturable]
+        budget = Budget(widths, pricing) if runners and not self.plugins.fixed_nodes else None
+        return Speculator(runners, budget, self.plugins.chains, Stopwatch(device))
 
     def _model_runner(
         self, demand: Demand, blocks: BlockTable, probs: Tensor, only: ProposerRunner | None

@@ -9,16 +9,17 @@ from itertools import accumulate
 
 import numpy as np
 
-from forerun.core.spec_decode.costs import Array, DraftCost, PassCost
+from forerun.core.spec_decode.costs import Array, DraftCost, PassCost, Pricing
 
 STEP_NODES = 256  # the most in one step, for which memory is set aside
 _TRIAL_SHARE = 0.005  # of the time, for trying drafts that the plan leaves out
 _TRIAL_NODES = 2
+_NARROW = 4  # a narrow trial drafts one in so many of the planned nodes
+_EARLY_DRAFTS, _EARLY_GAP, _LATER_GAP = 48, 5, 64  # the drafts from one such trial to the next, at first and later
 _PLAUSIBLE = 0.6  # of the best size's speed: slower sizes are not probed
-_PROBE_CHANCE = 0.1  # nodes that are less likely are not probed
 _PROBE_SHARE = 0.008  # of the time, for verifying other sizes than the best, when drafts double the speed
 _PLAN_STEPS = 16  # between plans, while the load stays the same
-_LEAST_PRICE = 0.03  # tokens for a row, however free it seems: so small a cost is lost in the clock's noise
+_LEAST_PROBE = 0.03  # of a step: what a probe is charged, however free it seems
 _VERIFYING = 0.02  # of a plain step: what it costs to have any draft at all
 _UNTIMED = 0.015  # of a step: the most that it costs, beyond a proposer's calls, to record and grade its drafts
 _BINS = 16  # of a node's chance
@@ -31,14 +32,15 @@ _LENIENCE = 0.7  # a proposer's own confidence is not calibrated, so its floors 
 class ProposerStats:
     """One proposer's recent record: what each node of its drafts was worth, what they cost, and its planned width."""
 
-    def __init__(self, most: int) -> None:
-        self.cost = DraftCost()
+    def __init__(self, most: int, pricing: Pricing) -> None:
+        self.cost = DraftCost(pricing)
         self.width = 0  # nodes for each request
-        self.floors: tuple[float, ...] = ()
+        self._floors: tuple[float, ...] = ()
         self.on_trial = False  # this step drafts more than the plan: for one request if that is 0, or else for all
         self.on_streak = False  # the last trial beat the odds
         self.surplus = 0.0  # seconds that it saves each request in a step
-        self._most = most
+        self._most, self._pricing = most, pricing
+        self._wide_drafts = 0  # so far, of those that could have been narrowed
         self._surprised = False  # a trial has just beaten the odds
         self._credit = self._trial_cost = self._saving = 0.0  # seconds: for trials, of one, and to read before one
         self._expected = self._hits = 0.0
@@ -81,7 +83,7 @@ class ProposerStats:
 
     def affords_trial(self, unread: int) -> bool:
         """If a trial is due and its credit covers reading `unread` tokens, charge for them and return True."""
-        reading = max(unread, 0) * self.cost.per_row_read
+        reading = self.cost.reading_seconds(unread)
         if not self.on_trial or (reading and self._credit < self._trial_cost + reading):
             self._saving = reading if self.on_trial else self._saving
             return False
@@ -114,7 +116,14 @@ class ProposerStats:
         runs = ends - ends[:-1, None]
         least = np.where(runs > 0, (prices[ends] - prices[ends[:-1], None]) / np.maximum(runs, 1), np.inf).min(1)
         shorter, longer = self.cost.seconds(requests, np.array([0.0, 1]), np.array([0.0, requests]))
-        self.floors = tuple((_LENIENCE * least + (longer - shorter) * rate / requests).tolist())
+        self._floors = tuple((_LENIENCE * least + (longer - shorter) * rate / requests).tolist())
+
+    @property
+    def floors(self) -> tuple[float, ...]:
+        """As in `Proposal`. A trial lowers them, or a bucket that once seemed dear would never be reached again."""
+        if self._pricing.explores and self.on_trial and self.width:
+            return tuple(min(floor, self._pricing.probe_chance) for floor in self._floors)
+        return self._floors
 
     @property
     def drafts_to_spare(self) -> bool:
@@ -131,16 +140,22 @@ class ProposerStats:
         urged = not self.width and (self._surprised or in_doubt)
         self.on_trial = self.width < self._most and (self._credit >= self._trial_cost or urged)
         self._surprised = False
+        if self._pricing.explores and self.width >= _NARROW and not self.on_trial:
+            # Drafts of one size cannot tell the cost of a call from that of its nodes.
+            self._wide_drafts += 1
+            if not self._wide_drafts % (_EARLY_GAP if self._wide_drafts < _EARLY_DRAFTS else _LATER_GAP):
+                return self.width // _NARROW
         return self.trial_width if self.on_trial else self.width
 
 
 class Budget:
     """Sets each proposer's width before a step, and then the number of nodes that the step verifies."""
 
-    def __init__(self, most: Sequence[int], knee: float) -> None:
-        """`most` has each proposer's largest draft, and `knee` is as for `PassCost`."""
-        self.stats = [ProposerStats(nodes) for nodes in most]
-        self._passes = PassCost(knee)
+    def __init__(self, most: Sequence[int], pricing: Pricing) -> None:
+        """`most` has each proposer's largest draft."""
+        self.pricing = pricing
+        self.stats = [ProposerStats(nodes, pricing) for nodes in most]
+        self._passes = PassCost(pricing)
         self._most = max(most)
         self._requests = self._age = 0  # the requests that the plan is for, and the steps so far
         self._plain_seconds = self._rate = 1.0  # the time of a step without drafts, and tokens per second
@@ -149,7 +164,7 @@ class Budget:
         self._reply, self._replies = float(_HORIZON), 0  # the mean length of recent replies, and their number
         self._have_read: set[int] = set()
         self._unspent = 0.0  # seconds of decoding that trials have not yet had their share of
-        self._probe_credit = -_LEAST_PRICE  # in steps; none is given in advance, which a short run would feel
+        self._probe_credit = -_LEAST_PROBE  # in steps; none is given in advance, which a short run would feel
         self._probed: set[int] = set()
 
     def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
@@ -167,7 +182,7 @@ class Budget:
         return [one.begin_step(allowance, doubt) for one, doubt in zip(self.stats, in_doubt, strict=True)]
 
     def forget(self, proposer: int, most: int) -> None:
-        self.stats[proposer] = ProposerStats(most)
+        self.stats[proposer] = ProposerStats(most, self.pricing)
         self._requests = 0  # which calls for a new plan
 
     def _row_seconds(self, rows: int, extra: int) -> list[float]:
@@ -175,22 +190,24 @@ class Budget:
         # A lone request gains much from finding cheap rows. A large batch gains little, so there doubt counts against.
         added = self._passes.curve(rows, min(extra, STEP_NODES), optimism=1 / self._requests - 0.5)[1]
         added[1:] += _VERIFYING * self._plain_seconds * (1 - 1 / self._requests)  # alone, the curve holds it
-        least = np.arange(len(added)) * (_LEAST_PRICE * self._plain_seconds / self._requests)
+        least = np.arange(len(added)) * (self.pricing.least_price * self._plain_seconds / self._requests)
         return (np.maximum.accumulate(added - least) + least).tolist()
 
     def worth_reading(self, proposer: int, rows: int, written: int, most: int) -> bool:
         """Whether a proposer's drafts for the rest of a reply should make up for the rows that it must first read."""
         # A reply that has outlasted the usual length is likely to go on for as long again.
         left = min(most - written, max(self._reply - written, written), _HORIZON)
-        return rows * self.stats[proposer].cost.per_row_read <= self.stats[proposer].surplus * left / self._tokens
+        stats = self.stats[proposer]
+        return stats.cost.reading_seconds(rows) <= stats.surplus * left / self._tokens
 
     def is_quick(self, proposer: int, rows: int) -> bool:
         """Whether a proposer reads so many rows within the time of a step."""
-        return rows * self.stats[proposer].cost.per_row_read <= self._plain_seconds
+        return self.stats[proposer].cost.reading_seconds(rows) <= self._plain_seconds
 
     def record_reading(self, proposer: int, rows: int, seconds: float) -> None:
         # A first reading that takes longer than the target's own has compiled something.
-        if proposer in self._have_read or seconds <= self._passes.curve(rows, 0)[0]:
+        # With graphs, the target's own is not known.
+        if proposer in self._have_read or (not self.pricing.graphs and seconds <= self._passes.curve(rows, 0)[0]):
             self.stats[proposer].cost.record_reading(rows, seconds)
         self._have_read.add(proposer)
 
@@ -207,7 +224,7 @@ class Budget:
         speeds = [gain / (self._plain_seconds + drafting_seconds + added[n]) for n, gain in enumerate(tokens)]
         count = speeds.index(max(speeds))
         if self._probe_credit > 0 and rows == self._requests and any(one.drafts_to_spare for one in self.stats):
-            likely = sum(reach > _PROBE_CHANCE for reach in reaches)
+            likely = sum(reach > self.pricing.probe_chance for reach in reaches)
             count = self._probe(speeds[: max(count, likely) + 1], count)
         return count, (tokens[count] - self._requests) / self._rate - added[count]
 
@@ -222,7 +239,7 @@ class Budget:
         gaps = abs(np.subtract.outer(fresh, list(self._probed))).min(1)
         size = best + 1 if best + 1 in fresh else fresh[int(gaps.argmax())]
         self._probed.add(size)
-        self._probe_credit -= max(1 - speeds[size] / speeds[best], _LEAST_PRICE)
+        self._probe_credit -= max(1 - speeds[size] / speeds[best], _LEAST_PROBE)
         return size
 
     def record(self, rows: int, requests: int, tokens: int | None, seconds: float, drafting_seconds: float) -> None:

@@ -9,10 +9,14 @@ in every step cost several times what they do together.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from forerun.core.device.graphs import padded_rows
 
 Array: TypeAlias = NDArray[np.float64]
 
@@ -23,10 +27,52 @@ _DISPROOF = math.log(2.5)  # a pass that is so much quicker than expected dispro
 _TICK = 1e-7  # seconds; a coarse clock may show none
 _SETTLING = 3  # a proposer's first calls also compile code and touch memory
 
-# A pass takes about level * hypot(1, rows / knee): the weights' traffic, until arithmetic overtakes it. Tiles and graph
-# buckets add steps to that curve, which are learnt as a factor at each of these row counts.
+# A pass takes about level * hypot(1, rows / knee): the weights' traffic, until arithmetic overtakes it. Tiles add steps
+# to that curve, which are learnt as a factor at each of these row counts. In a graph, the rows are those of the bucket.
+# Beside a GPU, the host's work for each real row adds a share of the level.
 _KNOTS = np.log([*range(1, 17), 18, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192, 256, 512, 4096])
-_LEVEL, _KNEE, _STEPS = 0, 1, slice(2, None)
+_LEVEL, _KNEE, _STEPS, _HOST = 0, 1, slice(2, -1), -1
+
+
+@dataclass(frozen=True)
+class Pricing:
+    """What is assumed of a kind of device before anything has been timed."""
+
+    knee: float  # a first guess at the rows from which arithmetic bounds a pass
+    steps: float  # how far tiles may bend the curve. This and the next two are deviations of the log time.
+    noise: float  # of one pass
+    drift: float  # of the machine's speed, from one pass to the next
+    least_price: float  # tokens for a row, however free it seems: a smaller cost is lost in the clock's noise
+    probe_chance: float  # nodes that are less likely are not probed
+    host_share: float = 0  # a first guess at the host's work for a row, in passes, if it is apart from the device's
+    least_reading: int = 0  # rows; a proposer reads fewer no sooner, as launching its kernels takes the time
+    explores: bool = False  # trials also draft fewer nodes than planned, and nodes that seem too dear
+    graphs: bool = False  # decode passes are padded to buckets, and replayed
+
+
+_CPU = Pricing(knee=7, steps=0.15, noise=0.06, drift=0.025, least_price=0.03, probe_chance=0.1)
+_GPU = Pricing(
+    knee=200,
+    steps=0.05,
+    noise=0.03,
+    drift=0.01,
+    least_price=0.002,
+    probe_chance=0.01,
+    host_share=0.002,
+    least_reading=256,
+    explores=True,
+)
+PRICINGS = {  # by the device's type, and whether passes are captured
+    ("cpu", False): _CPU,
+    ("cpu", True): _CPU,
+    ("cuda", False): _GPU,
+    ("cuda", True): replace(_GPU, graphs=True),
+}
+
+
+@cache
+def _bucket(rows: float) -> int:
+    return padded_rows(int(rows), 2 * int(rows))
 
 
 class _Filter:
@@ -47,13 +93,13 @@ class _Filter:
 class PassCost:
     """The time of a step, less its drafting, by its number of rows."""
 
-    def __init__(self, knee: float) -> None:
-        """`knee` is a first guess at the rows from which arithmetic bounds a pass."""
-        self._first_guess = np.zeros(2 + len(_KNOTS))
-        self._first_guess[_KNEE] = math.log(knee)
-        self._prior = np.eye(2 + len(_KNOTS))
+    def __init__(self, pricing: Pricing) -> None:
+        self._pricing = pricing
+        self._first_guess = np.zeros(3 + len(_KNOTS))
+        self._first_guess[_KNEE] = math.log(pricing.knee)
+        self._prior = np.eye(3 + len(_KNOTS))
         self._prior[_KNEE, _KNEE] = 0.7**2
-        self._prior[_STEPS, _STEPS] = 0.15**2 * np.exp(-abs(_KNOTS[:, None] - _KNOTS) / 2)
+        self._prior[_STEPS, _STEPS] = pricing.steps**2 * np.exp(-abs(_KNOTS[:, None] - _KNOTS) / 2)
         self._filter = _Filter(self._first_guess.copy(), self._prior)
         self._requests = self._knot = 0  # of the last pass that was priced
         self._slow: dict[int, float] = {}  # by knot: the seconds of its last pass, if that was far slower than expected
@@ -63,18 +109,24 @@ class PassCost:
         """Return the estimated log time for each number of rows, and its gradient in the filter's state."""
         mean = self._filter.mean
         each = np.arange(len(rows))
+        host = rows * (self._pricing.host_share * math.exp(mean[_HOST]))
+        if self._pricing.graphs:
+            rows = np.array([*map(_bucket, rows.tolist())], float)
         place = np.interp(np.log(rows), _KNOTS, np.arange(len(_KNOTS)))
         below = np.minimum(place.astype(int), len(_KNOTS) - 2)
         gradient = np.zeros((len(rows), len(mean)))
         gradient[:, _LEVEL] = 1
         gradient[each, below + 2], gradient[each, below + 3] = below + 1 - place, place - below
         bend = 1 + (rows / math.exp(mean[_KNEE])) ** 2
-        value = gradient @ mean + np.log(bend) / 2
-        gradient[:, _KNEE] = 1 / bend - 1
+        value = gradient @ mean + np.log(whole := np.sqrt(bend) + host)
+        gradient[:, _HOST] = host / whole
+        gradient[:, _KNEE] = (1 / bend - 1) * (1 - host / whole)
         return value, gradient
 
     def record(self, rows: int, requests: int, seconds: float, with_prompt: bool) -> None:
-        self._waiting.append((rows, requests, max(seconds, _TICK), with_prompt))
+        # A pass with a prompt is not replayed, so it says little of those that are.
+        if not (with_prompt and self._pricing.graphs):
+            self._waiting.append((rows, requests, max(seconds, _TICK), with_prompt))
 
     def _learn(self) -> None:
         waiting, self._waiting = self._waiting, []
@@ -93,7 +145,7 @@ class PassCost:
     def _price(self, gradient: Array, surprise: float, requests: int, seconds: float, with_prompt: bool) -> None:
         """Correct the curve by one pass, whose log time was `surprise` above the estimate."""
         knot = int(gradient[_STEPS].argmax())
-        noise = 0.3 if with_prompt else 0.06
+        noise = 0.3 if with_prompt else self._pricing.noise
         earlier = self._slow.pop(knot, None)
         if surprise > _OUTLIER * noise:  # it may be a stall, so it takes two in a row, and the quicker one counts
             self._slow[knot] = seconds
@@ -109,7 +161,7 @@ class PassCost:
                     beyond = slice(place, None) if knot > self._knot else slice(place)
                     covariance[_STEPS, _STEPS][beyond, beyond] += surprise**2 / 2
         # Other requests bring other contexts, which shift the level and say little about the shape.
-        covariance[_LEVEL, _LEVEL] += (0.025 if requests == self._requests else 0.15) ** 2
+        covariance[_LEVEL, _LEVEL] += (self._pricing.drift if requests == self._requests else 0.15) ** 2
         self._filter.correct(gradient, surprise, noise)
         self._requests = requests
         self._knot = knot
@@ -137,11 +189,12 @@ class PassCost:
 class DraftCost:
     """Models a proposer's time as a constant plus costs for each request, each level of depth and each node."""
 
-    def __init__(self) -> None:
+    def __init__(self, pricing: Pricing) -> None:
+        self._least_reading = pricing.least_reading
         self._filter = _Filter(np.full(4, math.inf), np.eye(4))
         self._calls = 0
         self._waiting: list[tuple[int, int, int, float]] = []
-        self.per_row_read = 0.0  # when it catches up with a prompt
+        self._per_row_read = 0.0  # when it catches up with a prompt
 
     def record(self, sizes: Sequence[int], seconds: float) -> None:
         self._waiting.append((len(sizes), max(sizes), sum(sizes), max(seconds, _TICK)))
@@ -156,8 +209,11 @@ class DraftCost:
         self._filter.correct(parts / parts.sum(), math.log(seconds / parts.sum()), 0.25)
 
     def record_reading(self, rows: int, seconds: float) -> None:
-        old, new = self.per_row_read, seconds / rows
-        self.per_row_read = min(new, 1.3 * old) if old else new  # noise only ever adds time
+        old, new = self._per_row_read, seconds / max(rows, self._least_reading)
+        self._per_row_read = min(new, 1.3 * old) if old else new  # noise only ever adds time
+
+    def reading_seconds(self, rows: int) -> float:
+        return max(rows, self._least_reading) * self._per_row_read if rows > 0 else 0.0
 
     def seconds(self, requests: int, longest: Array, nodes: Array) -> Array:
         """Return the estimated time of a call, or 0 until a few calls have been timed."""

@@ -4,13 +4,13 @@ Drafts are asked for after the scheduler has set their limits and are verified i
 change to its request.
 """
 
-import time
 from collections.abc import Sequence
 from functools import partial
 
 from forerun.core.attention.draft_batch import DraftBatch, as_nodes
 from forerun.core.attention.tree import NO_DRAFT, Tree
 from forerun.core.device.graphs import cold_runs
+from forerun.core.device.stopwatch import Stopwatch
 from forerun.core.scheduler.chunk_output import ChunkOutput
 from forerun.core.scheduler.request import Completion
 from forerun.core.scheduler.scheduler import Chunk
@@ -21,10 +21,19 @@ from forerun.core.spec_decode.proposer_runner import DraftRequest, ProposerRunne
 _LONG_READING = 24  # rows for each request: more than any one pass commits
 
 
+def _leaves_reading_queued(runner: ProposerRunner, request: DraftRequest) -> bool:
+    """Whether reading may outlast its lap. A short one that a draft follows does not, as the host waits for drafts."""
+    return len(request.readers) > len(request.asked) or any(
+        runner.unread(completion) > _LONG_READING for completion in request.readers
+    )
+
+
 class Speculator:
     """Drives all of an engine's proposers, of which there may be none."""
 
-    def __init__(self, runners: Sequence[ProposerRunner], budget: Budget | None, chains: bool) -> None:
+    def __init__(
+        self, runners: Sequence[ProposerRunner], budget: Budget | None, chains: bool, watch: Stopwatch
+    ) -> None:
         """Without a budget, every draft is as long as its limit allows. With `chains`, none branches."""
         self.runners = runners
         self.likeliest = max((one.proposer.needs.likeliest for one in runners), default=0)  # to report in this step
@@ -40,7 +49,11 @@ class Speculator:
         self._saved = 0.0  # seconds that the step's drafts are expected to save
         self._sampled = False  # the step's drafts were drawn with noise of their own
         self._cold_runs = 0  # before the step
-        self._drafting_began = self._drafting_ended = 0.0
+        # The step's laps are priced after its pass, when the device is sure to have finished them.
+        self._watch = watch
+        self._readings: list[tuple[int, int, int]] = []  # the proposer, rows and lap of each long one
+        self._calls: dict[int, tuple[DraftRequest, int]] = {}  # by proposer, with their laps
+        self._merging: int | None = None  # its lap, unless drafting compiled or captured something
 
     @property
     def only(self) -> ProposerRunner | None:
@@ -60,45 +73,38 @@ class Speculator:
         return min(sum(self._widths), STEP_NODES // requests)
 
     def propose(self, chunks: Sequence[Chunk]) -> DraftBatch | None:
-        self._drafting_began = time.perf_counter()
-        drafts = self._propose(chunks)
-        self._drafting_ended = time.perf_counter()
-        return drafts
-
-    def _propose(self, chunks: Sequence[Chunk]) -> DraftBatch | None:
         if self._only:
             request = self._request_for(0, chunks)
             self._only.catch_up(request.readers)
             return self._only.propose(request)
-        self._offers = {}
+        self._offers, self._readings, self._calls, self._merging = {}, [], {}, None
         self._saved = 0.0
-        spent = {}
+        requests = [self._request_for(number, chunks) for number in range(len(self.runners))]
+        watch = self._watch
+        watch.start(queues=bool(self._budget) and any(map(_leaves_reading_queued, self.runners, requests)))
         sampled: DraftBatch | None = None
-        for number, runner in enumerate(self.runners):
-            request = self._request_for(number, chunks)
+        for number, (runner, request) in enumerate(zip(self.runners, requests, strict=True)):
             request.branching = not self._chains
-            start = time.perf_counter()
-            if (rows := runner.catch_up(request.readers)) > _LONG_READING * len(request.readers) and self._budget:
-                self._budget.record_reading(number, rows, time.perf_counter() - start)
-                start = time.perf_counter()
+            if (rows := runner.catch_up(request.readers)) > _LONG_READING * len(request.readers):
+                self._readings.append((number, rows, watch.lap()))
             trees, drafts = runner.propose_and_read(request)
             for index, tree in trees.items():
                 self._offers.setdefault(index, {})[number] = tree
             if drafts and drafts.sampled and not runner.sampler.shares_noise:
                 sampled = drafts
+            lap = watch.lap()
             if trees:
-                spent[number] = (request, time.perf_counter() - start)
+                self._calls[number] = (request, lap)
         self._sampled = bool(sampled)
         if not self._offers:
             return None
-        start = time.perf_counter()
-        trees = self._choose(chunks, sum(seconds for _, seconds in spent.values()))
+        trees = self._choose(chunks, sum(watch.seconds(lap) for _, lap in self._calls.values()))
         # Sampled drafts keep their places, which are those of their distributions.
         kept = list(sampled.chunks) if sampled else [index for index, tree in trees.items() if tree]
         chosen = [trees[index] for index in kept]
         drafts = DraftBatch(kept, [*map(len, chosen)], as_nodes(chosen), bool(sampled), chosen) if any(chosen) else None
-        if self._budget and cold_runs() == self._cold_runs:
-            self._account(self._budget, spent, (time.perf_counter() - start) / len(spent))
+        lap = watch.lap()
+        self._merging = lap if cold_runs() == self._cold_runs else None
         return drafts
 
     def _request_for(self, number: int, chunks: Sequence[Chunk]) -> DraftRequest:
@@ -171,8 +177,14 @@ class Speculator:
             for index, nodes in chosen.items()
         }
 
-    def _account(self, budget: Budget, spent: dict[int, tuple[DraftRequest, float]], merging_seconds: float) -> None:
+    def _account(self, budget: Budget) -> None:
         """Tell the budget what each proposer cost and offered. A node is credited to the cheapest that had it."""
+        for number, rows, lap in self._readings:
+            budget.record_reading(number, rows, self._watch.seconds(lap))
+        if self._merging is None:
+            return
+        spent = {number: (request, self._watch.seconds(lap)) for number, (request, lap) in self._calls.items()}
+        merging_seconds = self._watch.seconds(self._merging) / len(spent)
         for number, (request, seconds) in spent.items():
             self._seconds[number] += (seconds / len(request.asked) - self._seconds[number]) / 16
         for number, (request, seconds) in spent.items():
@@ -193,7 +205,9 @@ class Speculator:
 
     def update(self, outputs: Sequence[ChunkOutput], drafts: DraftBatch | None) -> None:
         """Keep what the proposers need of a committed pass, and learn from its tokens and its time."""
-        seconds = time.perf_counter() - self._drafting_ended
+        if self._budget:
+            drafting, seconds = self._watch.split()
+            self._account(self._budget)
         if self._only:
             self._only.report_faults(drafts, dict(enumerate(output.chunk.completion for output in outputs)))
         for index, output in enumerate(outputs):
@@ -203,12 +217,16 @@ class Speculator:
                 self._grade(candidates, self._offers.get(index, {}), output)
         for runner in self.runners:
             runner.record(outputs)
-        if self._budget and cold_runs() == self._cold_runs:
+        if self._budget and cold_runs() == self._cold_runs and not self._may_have_run_ahead(outputs):
             rows = sum(output.chunk.count + len(output.draft) for output in outputs)
             decoding = all(output.chunk.decoding for output in outputs)
             tokens = sum(len(output.tokens) for output in outputs) if decoding else None
-            drafting = self._drafting_ended - self._drafting_began if self._offers else 0
-            self._budget.record(rows, len(outputs), tokens, seconds, drafting)
+            self._budget.record(rows, len(outputs), tokens, seconds, drafting if self._offers else 0)
+
+    def _may_have_run_ahead(self, outputs: Sequence[ChunkOutput]) -> bool:
+        """A pass that no proposer follows can be queued in the step before, and then seems to take next to no time."""
+        followed = (runner.follows(output.chunk.completion) for runner in self.runners for output in outputs)
+        return bool(self._budget and self._budget.pricing.graphs) and not any(followed)
 
     def _grade(self, candidates: Candidates, offers: dict[int, Tree], output: ChunkOutput) -> None:
         sampled = self._sampled and not output.chunk.completion.request.params.greedy
