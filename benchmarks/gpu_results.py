@@ -19,6 +19,7 @@ AIMS = {
     "DFlash's speed-up at 4 tokens per pass": ("aims", "DFlash, 15 drafted", "speed-up", "at least", 3),
     "Tokens that differ from plain decoding's": ("bits", "in all", "differing tokens", "at most", 0),
     "Logprobs that differ from plain decoding's": ("bits", "in all", "differing logprobs", "at most", 0),
+    "A batch-invariant plain step over cuBLAS's": ("invariance", "plain, batch 1", "times cuBLAS", "at most", 1.1),
     "Tests that fail": ("tests", "in all", "failed", "at most", 0),
 }
 

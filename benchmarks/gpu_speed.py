@@ -1,8 +1,10 @@
 """The stages that time the engine."""
 
+import gc
 import math
 import time
 from argparse import Namespace
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch
 
 import forerun
 from forerun.core.device.graphs import cold_runs
-from gpu_methods import DEFAULT, PLAIN, eagle3, fixed_methods
+from gpu_methods import DEFAULT, PLAIN, chain, eagle3, fixed_methods
 from gpu_results import Stage
 from gpu_rig import GPU, Rig, device_seconds, wall_seconds
 from kernel_calls import SIZES
@@ -111,6 +113,31 @@ def prompts(stage: Stage, args: Namespace) -> None:
             with stage.attempt(label := f"prompt of {length}"):
                 stage.record(label, _first_token(rig, engine, length))
         stage.record(f"plain, context of {longest}", rig.decode(engine, 1, longest))
+
+
+def _steps_and_prompts(rig: Rig) -> Iterator[tuple[str, float]]:
+    """The milliseconds of each load, from as few engines as can run them."""
+    largest = rig.batches[-1]
+    context = max(rig.sizes.context, rig.sizes.prompts[-1] // largest)  # so that the longest prompt fits the cache
+    with rig.engine(PLAIN, largest, context) as engine:
+        for length in rig.sizes.prompts[1:]:
+            yield f"prompt of {length}", _first_token(rig, engine, length)["ms to the first token"]
+        for batch in rig.batches:
+            yield f"plain, batch {batch}", rig.decode(engine, batch)["ms per step"]
+    with rig.engine(chain(16)) as engine:
+        yield "chain of 16", rig.decode(engine, 1)["ms per step"]
+
+
+def invariance(stage: Stage, args: Namespace) -> None:
+    """The setting is read when a target is loaded, so there are two targets, one after the other."""
+    for invariant, column in ((False, "ms with cuBLAS"), (True, "ms with Triton")):
+        with stage.attempt(f"batch_invariant={invariant}"):
+            for load, milliseconds in _steps_and_prompts(Rig(args, batch_invariant=invariant)):
+                figure = stage.figures.get(load, {}) | {column: milliseconds}
+                if invariant and "ms with cuBLAS" in figure:
+                    figure["times cuBLAS"] = milliseconds / figure["ms with cuBLAS"]
+                stage.record(load, figure)
+        gc.collect()  # the first target's weights
 
 
 def startup(stage: Stage, args: Namespace) -> None:
