@@ -135,7 +135,7 @@ class Rig:
     ) -> Iterator[forerun.Engine]:
         """An engine with room for `batch` requests. A proposer's fault fails it, as its figures would mislead."""
         tokens = batch * ((context or self.sizes.context) + self.sizes.room + 64)
-        own = {"speculative_config": method, "max_num_seqs": batch, "kv_cache_tokens": tokens}
+        own = {"speculative_config": method, "max_num_seqs": batch, "kv_cache_tokens": tokens, "warm_up": False}
         try:
             with engine_on(self.target, load_settings(None, own | self.settings | settings), [Plugins()]) as engine:
                 yield engine

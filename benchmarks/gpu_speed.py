@@ -143,9 +143,9 @@ def invariance(stage: Stage, args: Namespace) -> None:
 def startup(stage: Stage, args: Namespace) -> None:
     """Triton's cache is as warm as earlier stages have left it, and making random weights is quicker than reading."""
     rig = Rig(args)
-    small = {"max_num_seqs": 2, "max_model_len": 128} if args.rehearse else {}
+    small = {"max_num_seqs": 1, "max_model_len": 128, "max_num_batched_tokens": 2} if args.rehearse else {}
     start = time.perf_counter()
-    with forerun.Engine(**small | rig.settings) as engine:
+    with forerun.Engine(**rig.settings | small) as engine:
         torch.cuda.synchronize()
         stage.record("starting", {"seconds": time.perf_counter() - start})
         reply = partial(_generate, rig, engine, rig.sizes.context, rig.sizes.compared)

@@ -3,6 +3,7 @@ import importlib.util
 import logging
 import os
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -64,9 +65,10 @@ def cli(monkeypatch, capsys):
 
 
 @pytest.fixture
-def gpu():
-    """The real GPU if there is one, which gives None; otherwise a simulated one."""
+def gpu(monkeypatch, on_the_cpu_and_with_no_other_settings_from_the_environment):
+    """The real GPU if there is one, which gives None; otherwise a simulated one. Graphs are captured as they recur."""
     pytest.importorskip("triton")
+    monkeypatch.setenv("FORERUN_WARM_UP", "false")
     if torch.cuda.is_available():
         yield None
         return
@@ -74,3 +76,23 @@ def gpu():
 
     with SimulatedGPU().installed() as simulated:
         yield simulated
+
+
+@pytest.fixture
+def regions(monkeypatch, on_the_cpu_and_with_no_other_settings_from_the_environment):
+    """Counts the runs of each region. The CPU's kernels claim to be capturable, so they take a GPU's path, quickly."""
+    from forerun.core.device.graphs import CudaGraphRunner
+    from forerun.core.engine.assembly import _Builder
+    from forerun.kernels.cpu import CpuKernels
+
+    counts, run = Counter(), CudaGraphRunner.run
+
+    def counting(runner, function, *inputs, **constants):
+        counts[function.__name__] += 1
+        return run(runner, function, *inputs, **constants)
+
+    monkeypatch.setattr(CudaGraphRunner, "run", counting)
+    monkeypatch.setattr(CpuKernels, "capturable", True)
+    monkeypatch.setattr(_Builder, "_overlaps", _Builder._graphs)
+    monkeypatch.setenv("FORERUN_WARM_UP", "false")
+    return counts

@@ -92,7 +92,9 @@ class Settings(BaseSettings):
         default=True, description="Let proposers draft for one request from the text of others."
     )
     warm_up: bool = Field(
-        default=True, description="Let proposers learn from the model's own text, which takes a minute once a model."
+        default=True,
+        description="Let proposers learn from the model's own text, which takes a minute once a model. On a GPU, also "
+        "capture the usual CUDA graphs at start-up.",
     )
     cache_dir: Path | None = Field(
         default=None, description="Where that text and the checks of older heads are kept, if not in the user's cache."

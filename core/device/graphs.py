@@ -26,6 +26,11 @@ def cold_runs() -> int:
     return getattr(_thread, "cold_runs", 0)
 
 
+def captures() -> int:
+    """Count the graphs that a `CudaGraphRunner` has captured on this thread."""
+    return getattr(_thread, "captures", 0)
+
+
 def power_of_two(count: int, most: int) -> int:
     """The bucket for whatever costs next to nothing to pad, such as the number of requests."""
     return min(1 << (count - 1).bit_length(), most)
@@ -155,5 +160,6 @@ class CudaGraphRunner:
             with capture(self._pool, self._stream) as graph:
                 bucket.result = call()
             bucket.graph = graph
+            _thread.captures = captures() + 1
         except Exception as error:
             self._give_up(describe(error))

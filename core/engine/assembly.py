@@ -20,6 +20,7 @@ from forerun.core.config.spelling import fold
 from forerun.core.device import hardware
 from forerun.core.device.graphs import CudaGraphRunner
 from forerun.core.device.stopwatch import Stopwatch
+from forerun.core.engine.capturing import capture_usual_steps
 from forerun.core.engine.core import EngineCore
 from forerun.core.engine.observing import Observers
 from forerun.core.engine.overlap import Overlap
@@ -72,6 +73,10 @@ class _Builder:
     def _overlaps(self) -> bool:
         return self._graphs and self.target.kernels.device.type == "cuda"
 
+    def _step_nodes(self, nodes: int, seeded: int) -> int:
+        slots = self.settings.max_num_seqs
+        return slots * nodes if self.plugins.fixed_nodes else min(slots * nodes, STEP_NODES + slots * seeded)
+
     def _demand(self) -> tuple[Demand, int]:
         """Return the sizes of the largest step, and `DraftPolicy.seeded_nodes`."""
         model = self.target.model
@@ -83,8 +88,7 @@ class _Builder:
         sampled = any(one.needs.probs for one in self.plugins.proposers)
         replays = acceptor.follows_picks or (acceptor.follows_unsampled and not sampled)
         seeded = 0 if replays else nodes if fixed else min(nodes, _SEEDED_NODES)
-        step_nodes = slots * nodes if fixed else min(slots * nodes, STEP_NODES + slots * seeded)
-        logit_rows = min(rows, slots + step_nodes + SCORED_ROWS)
+        logit_rows = min(rows, slots + self._step_nodes(nodes, seeded) + SCORED_ROWS)
         itemsize = self.target.kernels.dtype.itemsize
         return Demand(rows, logit_rows, slots, nodes, sampled, model.hidden_size, model.vocab_size, itemsize), seeded
 
@@ -203,6 +207,11 @@ class _Builder:
             cleanup=cleanup.pop_all(),
         )
 
+    def capture(self, core: EngineCore) -> None:
+        if self._overlaps:
+            demand, seeded = self._demand()
+            capture_usual_steps(core, demand, self._step_nodes(demand.nodes, seeded), self.plugins.trees)
+
     def write_warm_up(self, requests: int, length: int) -> list[Sample]:
         """Write on a core of its own, so that the engine's counts, trace, observers and memory show none of it."""
         changes = {"max_num_seqs": requests, "kv_cache_tokens": requests * length, "enforce_eager": True, "trace": None}
@@ -228,4 +237,8 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
             warm_up.teach(learners, target, settings.cache_dir, builder.write_warm_up)
         core = builder.build(cleanup)
         log_summary(settings, target, plugins, core)
+        if settings.warm_up:
+            cleanup.push(core.cleanup)  # in case it fails
+            builder.capture(core)
+            cleanup.pop_all()
         return core

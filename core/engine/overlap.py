@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from forerun.core.api.proposer import Proposer
 from forerun.core.scheduler.scheduler import Scheduler
 from forerun.core.spec_decode.ahead_drafter import AheadDrafter
-from forerun.core.spec_decode.proposer_runner import ProposerRunner
 from forerun.core.spec_decode.speculator import Speculator
 from forerun.core.worker.model_runner import ModelRunner, PendingStep
 from forerun.core.worker.queued_pass import QueuedPass
@@ -26,6 +25,14 @@ class Overlap:
     observed: bool  # an observer reads each pass's hidden states, which the next pass would overwrite
     _pass: QueuedPass | None = None
 
+    @property
+    def drafter(self) -> AheadDrafter | None:
+        """The only drafter, if its drafts cannot depend on anything that the host shows the proposer first."""
+        drafter = self.speculator.only and self.speculator.only.on_device
+        if not (isinstance(drafter, AheadDrafter) and drafter.proposer.capturable):
+            return None
+        return drafter if type(drafter.proposer).observe is Proposer.observe else None
+
     def take_pass(self) -> QueuedPass | None:
         """Hand over the queued pass, unless all of its requests have ended. Newcomers then wait for the next step."""
         queued, self._pass = self._pass if self.scheduler.running else None, None
@@ -35,8 +42,7 @@ class Overlap:
     def queue_next(self, step: PendingStep) -> None:
         if not self.enabled:
             return
-        only = self.speculator.only
-        if drafter := only and _ahead_drafter(only):
+        if drafter := self.drafter:
             drafter.discard_queued()
         # After a prompt, the next step has another request to draft for, or more of the prompt to read.
         if not step.batch.static or len(step.batch.chunks) < len(self.scheduler.running):
@@ -70,11 +76,3 @@ class Overlap:
             return  # the next step may start a prompt
         if going and scheduler.reserve_ahead({one: len(one.tokens) + 1 for one in going.values()}):
             self._pass = self.runner.queue_pass(step, going)
-
-
-def _ahead_drafter(runner: ProposerRunner) -> AheadDrafter | None:
-    """Return the runner's drafter if its drafts cannot depend on anything that the host shows the proposer first."""
-    drafter = runner.on_device
-    if not (isinstance(drafter, AheadDrafter) and drafter.proposer.capturable):
-        return None
-    return drafter if type(drafter.proposer).observe is Proposer.observe else None

@@ -64,6 +64,12 @@ class AheadDrafter(DeviceDrafter):
             self._queued = self._graph_runner.run(self._draft_ahead, True, *inputs)
             self._assumed = assumed
 
+    def queue_padding(self, requests: int) -> None:
+        """Run one bucket's graph for no request at all."""
+        table, rows = integers([[0] * requests] * 5), integers([[0] * (self.demand.nodes + 1)] * requests)
+        sampling = sampling_tables((), requests) if self.proposer.needs.probs else ()
+        self._graph_runner.run(self._draft_ahead, True, table, table[0], rows, rows, *sampling)
+
     def _draft_ahead(self, table: Tensor, counts: Tensor, tokens: Tensor, rows: Tensor, *sampling: Tensor) -> Drafted:
         """Derive on the device what `propose` lays out on the host. Each request gets as many rows as it could need."""
         slots, starts, firsts, room, first_rows = table.unbind()

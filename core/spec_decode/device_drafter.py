@@ -22,6 +22,9 @@ from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
 from forerun.core.worker.memory import Demand
 from forerun.kernels.interface import SIZE, DraftTensors
 
+_FREE_ROWS = 64  # so many rows take a GPU hardly longer than one
+_NO_ROWS = Segment(0, 0, ())
+_Row = tuple[int, ...]
 _Piece = tuple[Segment, Tensor | None]  # some of one request's rows, with their hidden states
 # The drafts, whether they were sampled, their faults as `untrusted.vet` gives them, and their confidence.
 Drafted = tuple[DraftTensors, bool, Tensor, Tensor | None]
@@ -108,9 +111,11 @@ class DeviceDrafter:
             if span.round is None or len(unread.tokens) > self.demand.nodes + 1 or unread.start < unread.embedded:
                 behind.append(unread)
         for pieces in self._passes(behind):
-            table, ids, embedded = self._stage(pieces)
-            segments, ids = upload(table, self.kernels.device), upload(ids, self.kernels.device)
-            self.proposer.read(self._reading(segments, ids, ids[:0], embedded))
+            self._read(*self._stage(pieces))
+
+    def _read(self, table: Tensor, ids: Tensor, embedded: Embedded) -> None:
+        segments, ids = upload(table, self.kernels.device), upload(ids, self.kernels.device)
+        self.proposer.read(self._reading(segments, ids, ids[:0], embedded))
 
     def _passes(self, behind: Sequence[_Unread]) -> Iterator[list[_Piece]]:
         pieces, room = [], self.demand.rows
@@ -147,8 +152,7 @@ class DeviceDrafter:
         static = self.graphs and self.proposer.capturable
         unread = [self._unread[one.slot] for one in completions]
         requests = power_of_two(len(unread), self.demand.requests) if static else len(unread)
-        # The rows differ with every verdict, so a coarse bucket saves many graphs.
-        rows = power_of_two(max(sum(len(one.tokens) for one in unread), 8), self._capacity) if static else 0
+        rows = self.rows_for(sum(len(one.tokens) for one in unread), requests) if static else 0
         segments, ids, _ = self._stage([one.take(len(one.tokens)) for one in unread], requests, rows)
         ahead, keys = [], []  # for each request: the segment that its draft starts from, and what `_draft` unbinds
         last = -1
@@ -156,10 +160,7 @@ class DeviceDrafter:
             last += len(one.tokens)
             ahead.append((row, 1, one.slot, one.start + len(one.tokens), 0, one.first))
             keys.append((one.slot, completion.tokens[-1], limit, last, limit + self.proposer.needs.lookahead))
-        ahead += [(row, 1, 0, 0, 0, 0) for row in range(len(ahead), requests)]
-        keys += [(self.demand.requests, 0, 0, 0, 0)] * (requests - len(keys))
-        sampling = sampling_tables(completions, requests) if self.proposer.needs.probs else ()
-        inputs = (segments, ids, integers(ahead), integers(list(zip(*keys, strict=True))), *sampling)
+        inputs = (segments, ids, *self._tables(completions, ahead, keys, requests))
         width = self.demand.nodes if static and self.fixed_width else max(limits)
         try:
             result = self._graph_runner.run(self._draft, static, *inputs, width=width)
@@ -168,6 +169,30 @@ class DeviceDrafter:
         for one in unread:
             one.drafted = True
         return result
+
+    def rows_for(self, unread: int, requests: int) -> int:
+        """The bucket for a draft's unread rows. They differ with every verdict, so a coarse one saves many graphs."""
+        return power_of_two(max(unread, min(requests * (self.demand.nodes + 1), _FREE_ROWS)), self._capacity)
+
+    def _tables(
+        self, completions: Sequence[Completion], ahead: Sequence[_Row], keys: Sequence[_Row], requests: int
+    ) -> tuple[Tensor, ...]:
+        """Pad the tables that `_draft` takes after the ids."""
+        ahead = [*ahead, *((row, 1, 0, 0, 0, 0) for row in range(len(ahead), requests))]
+        keys = [*keys, *[(self.demand.requests, 0, 0, 0, 0)] * (requests - len(keys))]
+        sampling = sampling_tables(completions, requests) if self.proposer.needs.probs else ()
+        return integers(ahead), integers(list(zip(*keys, strict=True))), *sampling
+
+    def read_padding(self, rows: int) -> None:
+        """Compile what reading so many rows of a prompt needs."""
+        self._read(*lay_out([_NO_ROWS], 1, rows))
+
+    def draft_padding(self, requests: int, rows: int, width: int) -> Drafted:
+        """Run one bucket's graph for no request at all."""
+        segments, ids, _ = lay_out([_NO_ROWS], requests, rows)
+        return self._graph_runner.run(
+            self._draft, True, segments, ids, *self._tables((), (), (), requests), width=width
+        )
 
     def _draft(
         self, segments: Tensor, ids: Tensor, ahead: Tensor, keys: Tensor, *sampling: Tensor, width: int

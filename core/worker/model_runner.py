@@ -84,10 +84,7 @@ class ModelRunner:
         raw = self.sampler.raw
         tapped: dict[int, Tensor] = {}
         if (positions := queued.claim(batch, raw) if queued else None) is None:
-            wanted = None if batch.decoding else integers(batch.logit_rows())
-            draft = (batch.nodes.lengths, batch.nodes.tokens, batch.nodes.parents) if batch.nodes else ()
-            inputs = (batch.segments, batch.ids, wanted, *draft)
-            positions, tapped = self.graph_runner.run(self._pass, batch.static, *inputs, embedded=batch.embedded)
+            positions, tapped = self.forward(batch)
 
         step = PendingStep(batch, tapped, raw, self.scorer.score_prompts(batch, raw))
         if batch.sampling:
@@ -97,6 +94,13 @@ class ModelRunner:
             self._sample(step, positions[: batch.sampled_rows])
         step.wait = mark(self.kernels.device)
         return step
+
+    def forward(self, batch: InputBatch) -> tuple[Tensor, dict[int, Tensor]]:
+        """Queue the model's pass alone, and return what `_pass` does."""
+        wanted = None if batch.decoding else integers(batch.logit_rows())
+        draft = (batch.nodes.lengths, batch.nodes.tokens, batch.nodes.parents) if batch.nodes else ()
+        inputs = (batch.segments, batch.ids, wanted, *draft)
+        return self.graph_runner.run(self._pass, batch.static, *inputs, embedded=batch.embedded)
 
     def queue_pass(self, step: PendingStep, going: Mapping[int, Completion]) -> QueuedPass:
         """Queue the pass that follows a step without drafts, for the completions of some of its rows."""

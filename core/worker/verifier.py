@@ -47,6 +47,10 @@ class PendingVerdict:
     copies: Sequence[Tensor | None] = ()
     accepted: Accepted | None = None  # if the next drafts can start from it
 
+    def forget_traceback(self) -> None:
+        if isinstance(self.verdict, Exception):
+            self.verdict.__traceback__ = None  # its frames hold this object, and with it the whole engine
+
 
 def _in_bounds(verdict: Verdict, nodes: DraftTensors) -> tuple[Tensor, Tensor]:
     """Clamp each path [B, N] and its length to its draft, because the device uses them before the host checks them."""
@@ -193,7 +197,7 @@ class Verifier:
         """Read the verdict once the device is done. An empty draft gets None, and the target's pick stands."""
         if isinstance(pending.verdict, Exception):
             results = [self._fault(pending.verdict) if draft else None for draft in drafts]
-            pending.verdict.__traceback__ = None  # its frames hold `pending`, and with it the whole engine
+            pending.forget_traceback()
             return results
         lengths, tokens, paths = ([] if x is None else x.tolist() for x in pending.copies)
         return [

@@ -1,74 +1,14 @@
 """Work that a step queues for the next one changes no result, and steady steps use it."""
 
 import random
-from collections import Counter
 
 import pytest
 import torch
 import transformers
+from tiny_drafters import METHODS, Wandering, drafting
 
-import forerun
 from forerun import Engine, SamplingParams
-from forerun.core.device.graphs import CudaGraphRunner
-from forerun.core.engine.assembly import _Builder
-from forerun.kernels.cpu import CpuKernels
-from oracles import specforge_eagle3, zlab_dflash
 from support import PLAIN, Branching, build, drain, greedy, ids, plugin, read_trace, tiny
-
-SAMPLED = {"draft_sample_method": "probabilistic"}
-SYNTHETIC = {"acceptance": "synthetic", "synthetic_acceptance_rates": [0.8, 0.6, 0.3]}
-
-
-class Wandering(forerun.Acceptor):
-    """Accepts the path to a node that the target's pick selects, so that a random head's trees are walked."""
-
-    trees = capturable = True
-
-    def accept(self, verification):
-        draft, node = verification.draft, verification.picks[:, :1] % verification.draft.lengths[:, None].clamp(min=1)
-        climbed = []
-        for _ in range(width := draft.tokens.shape[1]):
-            climbed.append(node.where(node >= 0, width))
-            node = draft.parents.gather(1, node.clamp(min=0)).where(node >= 0, -1)
-        path = torch.cat(climbed, 1).sort().values
-        return forerun.Verdict((path < width).sum(1), verification.picks[:, 1], path.clamp(max=width - 1))
-
-
-def drafting(method, folder):
-    if method == "plain":
-        return PLAIN
-    if method.startswith("eagle3"):
-        specforge_eagle3(folder, tiny("qwen3"), (0, 1, 2), max_position_embeddings=44)
-        config = {"model": folder, "layer_ids": [0, 1, 2]}
-    elif method.startswith("dflash"):
-        zlab_dflash(folder, tiny("qwen3"), (1, 2), dflash_config={"target_layer_ids": [0, 1]}, num_target_layers=2)
-        config = {"model": folder}
-    else:
-        config = {"model": build("qwen3", max_position_embeddings=128 if "trees" in method else 44)}
-        config["model"].model.layers[0].mlp.down_proj.weight.data *= 0.7
-    options = {
-        "model, sampled": SAMPLED | {"rejection_sample_method": "block"},
-        "model, trees": {"method": "branching"},
-        "eagle3": SAMPLED | {"rejection_sample_method": "standard"},
-        "eagle3, trees": {"tree_top_k": 2, "acceptance": "wandering", "num_speculative_tokens": 5},
-        "dflash": SYNTHETIC,
-    }
-    return config | {"num_speculative_tokens": 3} | options.get(method, {})
-
-
-@pytest.fixture
-def regions(monkeypatch):
-    """Counts the runs of each region. The CPU's kernels claim to be capturable, so they take a GPU's path, quickly."""
-    counts, run = Counter(), CudaGraphRunner.run
-
-    def counting(runner, function, *inputs, **constants):
-        counts[function.__name__] += 1
-        return run(runner, function, *inputs, **constants)
-
-    monkeypatch.setattr(CudaGraphRunner, "run", counting)
-    monkeypatch.setattr(CpuKernels, "capturable", True)
-    monkeypatch.setattr(_Builder, "_overlaps", _Builder._graphs)
-    return counts
 
 
 def traffic(engine, seed, name):
@@ -105,9 +45,6 @@ def outcomes(config, trace, seeds, **settings):
     assert stats.speculation.proposer_faults == stats.kv_tokens_used == 0 < stats.prefix_cache_hits
     drafts = sorted(str(line) for line in read_trace(trace) if line["request"] in results)
     return results, drafts, stats
-
-
-METHODS = ["plain", "model", "model, sampled", "model, trees", "eagle3", "eagle3, trees", "dflash"]
 
 
 @pytest.mark.parametrize("method", METHODS)
