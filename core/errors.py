@@ -42,7 +42,7 @@ class FeatureError(ForerunError):
 
 
 class EngineDeadError(RuntimeError):
-    """An `AsyncEngine` has failed in a way that no request caused, or has been closed."""
+    """An engine has failed in a way that no request caused, as when a rank dies, or an `AsyncEngine` is closed."""
 
 
 def key_error(message: str, *key: str | int) -> ConfigError:

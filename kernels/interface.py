@@ -170,6 +170,10 @@ class Kernels(ABC):
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Copy `weight` [outputs, inputs] to the device, keeping its dtype."""
 
+    def first_outputs(self, matrix: Matrix, count: int) -> Matrix:
+        """View the first outputs of a matrix that has no bias."""
+        return Matrix(matrix.data[:count], None, count, matrix.inputs)
+
     @abstractmethod
     def prepare(self, rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> None:
         """Fill in `rows` from their segments. Each segment's nodes begin with its draft's node `skip`.

@@ -18,7 +18,9 @@ class DrafterOptions(BaseModel):
         description="int8 rounds its weights to 8 bits, on a CPU. auto does so for a 16-bit draft model, unless "
         "num_speculative_tokens is given.",
     )
-    draft_tensor_parallel_size: Literal[1] | None = Field(default=None, description="It runs on one device.")
+    draft_tensor_parallel_size: PositiveInt | None = Field(
+        default=None, description="Accepted for vLLM's sake, with no effect: a drafter is whole on rank 0."
+    )
 
     @property
     def sampled(self) -> bool:

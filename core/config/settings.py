@@ -66,6 +66,9 @@ class Settings(BaseSettings):
     )
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field(default="auto", description="The kernel back end.")
+    tensor_parallel_size: Whole = Field(
+        default=1, ge=1, description="The ranks that the model is split over: one for each GPU, or processes on a CPU."
+    )
     max_model_len: Size | None = Field(
         default=None,
         ge=2,

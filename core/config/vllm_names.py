@@ -62,8 +62,10 @@ HARMLESS = {
         safetensors_load_strategy= safetensors_prefetch_num_threads= safetensors_prefetch_block_size=
         ignore_patterns=... use_tqdm_on_load release_weight_page_cache pt_load_map_location= shuffle_safetensors_files
         max_parallel_loading_workers=""",
-    "it matters only between several processes, and an engine is one": """
-        distributed_executor_backend= master_addr= master_port= distributed_timeout_seconds=
+    "an engine starts its own ranks, or uses those of torchrun, which is then given the address": """
+        distributed_executor_backend= master_addr= master_port=""",
+    "it tunes how vLLM's processes work together, and forerun's ranks have no such choice": """
+        distributed_timeout_seconds=
         cpu_distributed_timeout_seconds= disable_custom_all_reduce dcp_comm_backend= dcp_q_replicate
         dcp_kv_cache_interleave_size= cp_kv_cache_interleave_size= data_parallel_address= data_parallel_rpc_port=
         data_parallel_backend= data_parallel_coordinator_startup_timeout_seconds= data_parallel_supervisor_port=
@@ -109,14 +111,14 @@ HARMLESS = {
 
 # Each group is under the reason why it is refused, with the way out if there is one besides dropping it.
 REFUSED = {
-    "a model runs on one device": """
-        tensor_parallel_size=1 pipeline_parallel_size=1 decode_context_parallel_size=1
-        prefill_context_parallel_size=1 nnodes=1 node_rank=0 headless""",
+    "a model is split only with tensor_parallel_size": """
+        pipeline_parallel_size=1 decode_context_parallel_size=1 prefill_context_parallel_size=1""",
+    "several machines are joined by starting the same command under torchrun on each": "nnodes=1 node_rank=0 headless",
     "replicas run under Ray Serve, with ray_replicas": """
         data_parallel_size=1 data_parallel_size_local=1 data_parallel_rank=0 data_parallel_start_rank=0
         data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb enable_elastic_ep
         enable_fault_tolerance""",
-    "a GPU is chosen with device, as cuda:N": "device_ids=",
+    "GPUs are chosen with device, as cuda:N, or with CUDA_VISIBLE_DEVICES": "device_ids=",
     "weights are not quantised": "quantization= quantization_config=",
     "the KV cache has the precision of the model's activations": "kv_cache_dtype=auto",
     "weights and the KV cache stay on the model's device": """

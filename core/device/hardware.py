@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -111,6 +112,16 @@ def used_bytes(device: torch.device) -> int:
     import psutil
 
     return psutil.Process().memory_info().rss
+
+
+@dataclass
+class Holding:
+    """One device's memory, and what an engine takes of it, in bytes."""
+
+    total: int
+    free: int
+    used: int
+    per_token: int  # in the KV caches
 
 
 def require_memory(needed: int, device: torch.device, what: str, way_out: str, free: int | None = None) -> None:

@@ -19,6 +19,7 @@ from forerun.core.config.settings import Settings
 from forerun.core.config.spelling import fold
 from forerun.core.device import hardware
 from forerun.core.device.graphs import CudaGraphRunner
+from forerun.core.device.hardware import Holding
 from forerun.core.device.stopwatch import Stopwatch
 from forerun.core.engine.capturing import capture_usual_steps
 from forerun.core.engine.core import EngineCore
@@ -30,6 +31,7 @@ from forerun.core.engine.trace import Trace
 from forerun.core.engine.warm_up_writer import write_samples
 from forerun.core.loader.hub import HubAccess
 from forerun.core.logits.compiler import RuleCompiler
+from forerun.core.parallel.follower import follow_if_launched
 from forerun.core.registry.plugin_set import PluginSet, Target, close_plugin, load_target, make_setup, start_plugins
 from forerun.core.registry.registry import Registry
 from forerun.core.registry.selection import select, select_observer
@@ -67,7 +69,19 @@ class _Builder:
 
     @property
     def _graphs(self) -> bool:
-        return self.target.kernels.capturable and not self.settings.enforce_eager
+        split = self.target.split
+        capturable = self.target.kernels.capturable and (split is None or split.ranks.capturable)
+        return capturable and not self.settings.enforce_eager
+
+    def _holdings(self) -> list[Holding]:
+        """Describe the memory of each device that the engine is on."""
+        model, kernels = self.target.model, self.target.kernels
+        layers = [one.needs.kv_layers for one in self.plugins.proposers]
+        drafting = sum(bytes_per_token(one, kernels) for one in layers)
+        if split := self.target.split:
+            return split.holdings(self.used, drafting, layers.count(model.kv_layers))
+        total, free = hardware.total_bytes(kernels.device), hardware.free_bytes(kernels.device)
+        return [Holding(total, free, self.used, bytes_per_token(model.kv_layers, kernels) + drafting)]
 
     @property
     def _overlaps(self) -> bool:
@@ -135,8 +149,11 @@ class _Builder:
     ) -> ModelRunner:
         model, kernels = self.target.model, self.target.kernels
         plugins = self.plugins
-        kv = PagedKV(model.kv_layers, blocks, kernels)
-        copy_accepted_kv = partial(kernels.copy_accepted_kv, kv.pages)
+        if split := self.target.split:
+            kv, copy_accepted_kv = split.open_cache(blocks)
+        else:
+            kv = PagedKV(model.kv_layers, blocks, kernels)
+            copy_accepted_kv = partial(kernels.copy_accepted_kv, kv.pages)
         sampler = Sampler(demand.logit_rows, model.vocab_size, kernels)
         taps = [*(one.needs.taps for one in plugins.proposers), *(one.taps for one in plugins.observers.values())]
         ahead = bool(only and isinstance(only.on_device, AheadDrafter))
@@ -161,10 +178,10 @@ class _Builder:
         model, kernels = self.target.model, self.target.kernels
         proposers, acceptor = self.plugins.proposers, self.plugins.acceptor
         demand, seeded = self._demand()
-        layers = (model.kv_layers, *(one.needs.kv_layers for one in proposers))
-        token_bytes = sum(bytes_per_token(kv, kernels) for kv in layers)
+        holdings = self._holdings()
+        token_bytes = sum(holding.per_token for holding in holdings)
         lookahead = max((one.needs.lookahead for one in proposers), default=0)
-        tokens, context = size_cache(settings, device, self.used, demand, model.max_context, lookahead, token_bytes)
+        tokens, context = size_cache(settings, device, holdings, demand, model.max_context, lookahead)
         sized = settings.kv_cache_tokens or settings.kv_cache_memory_bytes or settings.gpu_memory_utilization
         keep = None if sized or device.type != "cpu" else pages_for(_KEPT_BYTES // token_bytes)
         blocks = BlockTable(pages_for(tokens), demand.requests, context + lookahead, device, keep)
@@ -203,7 +220,7 @@ class _Builder:
             observers=Observers(observers),
             counters=counters,
             kv_bytes_per_token=token_bytes,
-            check_ranks=lambda: None,
+            check_ranks=self.target.split.ranks.check if self.target.split else lambda: None,
             cleanup=cleanup.pop_all(),
         )
 
@@ -221,6 +238,7 @@ class _Builder:
 
 
 def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target | None = None) -> EngineCore:
+    follow_if_launched(settings)  # before the drafter is looked for, which only rank 0 needs to have
     # Whatever can be refused without the model is refused first.
     registry = Registry(extra_plugins)
     with HubAccess.of(settings).in_force():
@@ -228,6 +246,8 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
     watchers = [select_observer(registry, name, given) for name, given in settings.observers.items()]
     target = loaded or load_target(settings)
     with hardware.current(device := target.kernels.device), ExitStack() as cleanup:
+        if target.split and not loaded:  # the ranks of a shared target end when it is dropped
+            cleanup.callback(target.split.ranks.close)
         before = hardware.used_bytes(device) - target.used
         setup = make_setup(settings, target, registry)
         plugins = start_plugins(setup, target, selection, watchers, cleanup)

@@ -17,6 +17,7 @@ from forerun.core.config.settings import Settings
 from forerun.core.engine.engine import Engine, engine_on
 from forerun.core.errors import EngineDeadError, describe, logger
 from forerun.core.models.loaded import LoadedModel
+from forerun.core.parallel.split_model import SplitModel
 from forerun.core.scheduler.input_processor import Prompt
 from forerun.core.scheduler.request import Request
 from forerun.core.scheduler.snapshot import Snapshot
@@ -71,6 +72,7 @@ class AsyncEngine:
         try:
             self._engine = engine = builders.pop()()  # not kept, as it holds a model that was passed in memory
             self.tokenizer, self.max_model_len = engine.tokenizer, engine.max_model_len
+            self._wake_if_a_rank_dies()
         except BaseException as error:
             started.set_exception(error)
             return
@@ -79,10 +81,17 @@ class AsyncEngine:
         try:
             while self._do_jobs(wait=not engine.has_unfinished_requests()):
                 self._post(engine._step())
+        except EngineDeadError as error:
+            logger.error("the engine has died: %s", reason := str(error))
         except BaseException as error:
             logger.exception("the engine has died")
             reason = f"the engine has died ({describe(error)}); restart it"
         self._end(reason)
+
+    def _wake_if_a_rank_dies(self) -> None:
+        """Even an idle engine then takes a step, and so fails its health check."""
+        if isinstance(model := self._model.causal_lm, SplitModel):
+            model.ranks.peers.on_failure.append(partial(self._jobs.put, (lambda: None, Future())))
 
     def _post(self, snapshots: Iterable[Snapshot]) -> None:
         for snapshot in snapshots:

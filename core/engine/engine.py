@@ -120,6 +120,7 @@ class Engine:
 
     def _step(self) -> list[Snapshot]:
         with self._between_steps(), _own_torch_state(), hardware.current(self._core.runner.kernels.device):
+            self._core.check_ranks()
             outputs = self._core.step()
             requests = dict.fromkeys(output.chunk.completion.request for output in outputs if output.chunk.samples)
             snapshots = []

@@ -14,6 +14,9 @@ def log_summary(settings: Settings, target: Target, plugins: PluginSet, core: En
     dtype = str(model.weight_dtype).removeprefix("torch.")
     place = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device
     logger.info("Model: %s, in %s, on %s with %d threads", model.name, dtype, place, torch.get_num_threads())
+    if target.split:
+        ranks = target.split.ranks
+        logger.info("Tensor parallelism: %d ranks, over %s", ranks.size, "NCCL" if ranks.capturable else "gloo")
     logger.info(
         "Context: %d tokens; KV cache: %d tokens (%.2f GB); at most %d completions at once; prefix caching: %s",
         inputs.max_model_len,

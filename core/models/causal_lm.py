@@ -45,7 +45,7 @@ def is_customised(module: torch.nn.Module) -> bool:
     return not all(str(getattr(part, "__module__", "")).startswith(("torch.", "transformers.")) for part in parts)
 
 
-def _as_rows(kernels: Kernels, x: Tensor, width: int) -> Tensor:
+def as_rows(kernels: Kernels, x: Tensor, width: int) -> Tensor:
     if x.shape[-1] != width:
         raise ValueError(f"expected rows of width {width}, not {x.shape[-1]}")
     return x.to(kernels.device, kernels.dtype).reshape(-1, width).contiguous()
@@ -60,16 +60,16 @@ def look_up(kernels: Kernels, matrix: Matrix, ids: Tensor) -> Tensor:
 
 def normalise(kernels: Kernels, x: Tensor, norm: Norm, delta: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`kernels.add_rms_norm` on any layout of `x`, into new tensors: the sum, and its norm."""
-    rows = _as_rows(kernels, x, len(norm.weight))
+    rows = as_rows(kernels, x, len(norm.weight))
     total, out = torch.empty_like(rows), torch.empty_like(rows)
-    delta = None if delta is None else _as_rows(kernels, delta.expand_as(x), x.shape[-1])
+    delta = None if delta is None else as_rows(kernels, delta.expand_as(x), x.shape[-1])
     kernels.add_rms_norm(rows, delta, norm, total, out)
     return total.view(x.shape), out.view(x.shape)
 
 
 def multiply(kernels: Kernels, x: Tensor, matrix: Matrix) -> Tensor:
     """`kernels.linear` on any layout of `x`, into a new tensor."""
-    rows = _as_rows(kernels, x, matrix.inputs)
+    rows = as_rows(kernels, x, matrix.inputs)
     out = rows.new_empty(len(rows), matrix.outputs)
     kernels.linear(rows, matrix, out)
     return out.view(*x.shape[:-1], matrix.outputs)

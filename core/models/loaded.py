@@ -37,7 +37,7 @@ def in_range(kernels: Kernels, indices: Tensor, count: int) -> Tensor:
 def _load_causal_lm(checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> CausalLM:
     if llama.is_supported(checkpoint):
         with failing_as(f"cannot load model {checkpoint.name!r}"):
-            return llama.LlamaModel(checkpoint, dtype, kernels, max_context, max_rows)
+            return llama.load(checkpoint, dtype, kernels, max_context, max_rows)
     from forerun.core.models.transformers_model import TransformersModel  # it takes seconds to import
 
     return TransformersModel(checkpoint, dtype, kernels, max_context)
@@ -54,8 +54,9 @@ class LoadedModel:
         kernels: Kernels,
         max_context: int,
         max_rows: int,
+        causal_lm: CausalLM | None = None,  # if it is loaded already
     ) -> None:
-        self.causal_lm = causal_lm = _load_causal_lm(checkpoint, dtype, kernels, max_context, max_rows)
+        self.causal_lm = causal_lm = causal_lm or _load_causal_lm(checkpoint, dtype, kernels, max_context, max_rows)
         self.name = checkpoint.name
         self.tokenizer = tokenizer
         self.max_context, self.max_rows = max_context, max_rows

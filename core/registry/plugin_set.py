@@ -24,6 +24,8 @@ from forerun.core.loader.identity import Identifier
 from forerun.core.loader.tokenizer_choice import choose_tokenizer
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.positions import context_limit
+from forerun.core.parallel.follower import follow_if_launched
+from forerun.core.parallel.split_model import SplitModel, started_ranks
 from forerun.core.registry.generation_config import GenerationSettings
 from forerun.core.registry.registry import Choice, Registry
 from forerun.core.registry.selection import Method, Selection
@@ -40,6 +42,11 @@ class Target:
     kernels: Kernels
     used: int  # bytes of the device's memory that loading it took
     identify: Identifier
+
+    @property
+    def split(self) -> SplitModel | None:
+        """The model, if it is on several ranks."""
+        return self.model.causal_lm if isinstance(self.model.causal_lm, SplitModel) else None
 
 
 @dataclass(frozen=True)
@@ -79,10 +86,12 @@ class PluginSet:
 
 
 def load_target(settings: Settings) -> Target:
-    device = hardware.choose_device(settings.device, settings.kernels)
+    """On a rank above 0 that a launcher has started, this serves rank 0 and then exits."""
+    launch = follow_if_launched(settings)
+    device = launch.device(settings) if launch else hardware.choose_device(settings.device, settings.kernels)
     kernels_name = hardware.choose_kernels(settings.kernels, device)
     hardware.fit_threads()
-    with hardware.current(device), torch.no_grad(), HubAccess.of(settings).in_force():
+    with hardware.current(device), torch.no_grad(), HubAccess.of(settings).in_force(), ExitStack() as loading:
         before = hardware.used_bytes(device)
         checkpoint = Checkpoint(
             settings.model, settings.revision, settings.load_format == "dummy", settings.hf_overrides
@@ -92,10 +101,14 @@ def load_target(settings: Settings) -> Target:
         if context > limit:
             raise setting_error("max_model_len", f"{checkpoint.name!r} allows at most {limit} ({reason}); lower it")
         generation = GenerationSettings(settings)
+        ranks = loading.enter_context(started_ranks(settings.tensor_parallel_size, checkpoint, device, launch))
         tokenizer = choose_tokenizer(checkpoint, settings)
-        kernels = hardware.make_kernels(kernels_name, device, weight_dtype(settings.dtype, checkpoint.stored_dtype))
+        recipe: dict[str, Any] = {"name": kernels_name}  # every rank makes the same kernels
+        recipe["weight_dtype"] = weight_dtype(settings.dtype, checkpoint.stored_dtype)
+        kernels = hardware.make_kernels(device=device, **recipe)
         max_rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * context)
-        model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows)
+        split = SplitModel(ranks, checkpoint, settings.dtype, kernels, recipe, context, max_rows) if ranks else None
+        model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows, split)
         generation.apply(checkpoint, model)
         if checkpoint.dummy:
             logger.warning("the weights of %s are random, so its text means nothing", model.name)

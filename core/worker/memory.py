@@ -1,5 +1,6 @@
 """Shares the device's memory between a step's working space and the KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from forerun.core.attention.kv_cache import pages_for
 from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
+from forerun.core.device.hardware import Holding
 from forerun.core.errors import ModelError, logger, setting_error
 from forerun.kernels.interface import BLOCK
 
@@ -44,14 +46,24 @@ class Demand:
 
 
 def size_cache(
-    settings: Settings, device: torch.device, used: int, demand: Demand, context: int, slack: int, token_bytes: int
+    settings: Settings, device: torch.device, holdings: Sequence[Holding], demand: Demand, context: int, slack: int
 ) -> tuple[int, int]:
-    """Return the cache's size in tokens, and the context that fits it. `used` is the bytes that the models took."""
+    """Return the cache's size in tokens, and the context that fits it: what the tightest device affords."""
+    sizes = []
+    for holding in sorted(holdings, key=lambda one: one.free / one.per_token):  # so that one warning is enough
+        tokens, context = _size_on(settings, device, holding, demand, context, slack)
+        sizes.append(tokens)
+    return min(sizes), context
+
+
+def _size_on(
+    settings: Settings, device: torch.device, holding: Holding, demand: Demand, context: int, slack: int
+) -> tuple[int, int]:
     share = settings.gpu_memory_utilization or (_GPU_SHARE if device.type == "cuda" else None)
-    room = hardware.free_bytes(device)
+    room, used, token_bytes = holding.free, holding.used, holding.per_token
     way_out = "" if share is None else ", or raise gpu_memory_utilization"
     if share is not None:
-        allowed = min(int(share * hardware.total_bytes(device)), used + room)
+        allowed = min(int(share * holding.total), used + room)
         working = demand.working_bytes(device)
         room = allowed - used - working
         if room < token_bytes * BLOCK:

@@ -71,7 +71,7 @@ def main() -> None:
     try:
         make_app([word for word in sys.argv[1:] if word in COMMANDS][:1])(prog_name="forerun")
     except Exception as error:  # naming ForerunError here would import it on every exit, even from --help
-        if not isinstance(error, forerun.ForerunError | OSError):
+        if not isinstance(error, forerun.ForerunError | forerun.EngineDeadError | OSError):
             raise
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

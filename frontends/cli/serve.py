@@ -34,6 +34,10 @@ def serve(
             raise ConfigError("two models are named, one with --model and one without; drop either")
         flags["model"] = model_tag
     settings, options, unused = load_server(config, with_shortcuts(flags) | given(flags, ServerOptions))
+    if settings.tensor_parallel_size > 1 and not options.ray_replicas:
+        from forerun.core.parallel.follower import follow_if_launched
+
+        follow_if_launched(settings)  # only rank 0 takes the port
     with logging_to_stderr(options):
         if unused := [*unused, *context.meta[UNUSED]]:
             log.info("These arguments of vLLM's have no effect here: %s", ", ".join(dict.fromkeys(unused)))

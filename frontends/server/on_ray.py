@@ -96,6 +96,7 @@ def _refuse_misfits(settings: Settings, options: ServerOptions) -> None:
         "heads_dir": options.heads_dir and "a new head would reach only one replica; drop it",
         "trace": settings.trace and options.ray_replicas != 1 and "several replicas cannot write one; drop it",
         "device": settings.device not in ("auto", "cpu", "cuda") and "Ray chooses the GPU; give auto, cpu or cuda",
+        "tensor_parallel_size": settings.tensor_parallel_size > 1 and "each replica has one device; set it to 1",
         "port": not options.port and "Ray cannot choose one; give one other than 0",
         "uds": options.uds and "Ray listens only on a port; drop it",
         "ssl_certfile": options.ssl_certfile and "Ray's proxy is shared; drop it, and put a TLS proxy in front",

@@ -62,6 +62,10 @@ class CpuKernels(ReferenceKernels):
         self._launch(linear.pack(weight, data))
         return linear.as_matrix(weight, None if bias is None else bias.cpu(), scales, data)
 
+    def first_outputs(self, matrix: Matrix, count: int) -> Matrix:
+        panels = linear.packed_shape(count, matrix.inputs)[0]
+        return Matrix(matrix.data[:panels], None, count, matrix.inputs, matrix.scales)
+
     prepare = _launching(placing.prepare)
     lookup = _launching(linear.lookup)
     linear = _launching(linear.linear)

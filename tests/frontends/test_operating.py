@@ -251,6 +251,7 @@ def test_an_unexpected_error_is_a_500_whose_id_leads_to_the_log(app_with, caplog
         ("{tls} --ssl-ca-certs {key}", "holds no PEM certificate"),
         ("{tls} --ssl-ciphers NONSENSE", "names no cipher"),
         ("{tls} --ray-replicas 1", "TLS proxy"),
+        ("-tp 2 --ray-replicas 1", "each replica has one device"),
         ("--port {busy}", r"\(Address already in use\); choose another"),
         ("--port {busy} --ray-replicas 1", "already in use"),
         ("--ray-address auto", "without --ray-replicas"),

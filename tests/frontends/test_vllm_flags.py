@@ -72,7 +72,7 @@ def test_the_manuals_table_is_true():
     for title, groups in {"These are accepted, and have no effect": HARMLESS, "These are refused": REFUSED}.items():
         listed = {reason.lower(): names(cell) for reason, cell in rows[title]}
         assert listed == {reason.lower(): set(re.sub(r"=\S*", "", text).split()) for reason, text in groups.items()}
-    assert not OURS & ARGUMENTS.keys() and set(SHORT.values()) <= ARGUMENTS.keys()
+    assert not OURS & ARGUMENTS.keys() and set(SHORT.values()) <= {*ARGUMENTS, *OURS}
     for page, model in {"settings": Settings, "operating": ServerOptions}.items():
         words = re.findall(r"\w+", (ROOT / f"docs/{page}.md").read_text().replace("--", "").replace("-", "_"))
         assert not model.model_fields.keys() - words
@@ -88,6 +88,9 @@ def test_the_manuals_table_is_true():
         ("--max-model-len AUTO", "max_model_len", None),
         ("--max-num-batched-tokens 1M", "max_num_batched_tokens", 2**20),
         ("--kv-cache-memory-bytes 2g", "kv_cache_memory_bytes", 2 * 10**9),
+        ("-tp 2 --distributed-executor-backend mp --disable-custom-all-reduce -pp 1", "tensor_parallel_size", 2),
+        ("-tp=4", "tensor_parallel_size", 4),
+        ("--tensor_parallel_size 8", "tensor_parallel_size", 8),
         ("--dtype half", "dtype", "float16"),
         ("--load-format safetensors", "load_format", "auto"),
         ("--generation-config vllm", "generation_config", "none"),
@@ -116,7 +119,9 @@ def test_a_flag_in_vllms_form_has_vllms_meaning(line, name, value):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("-tp 2", "'tensor_parallel_size'.*one device; set it to 1"),
+        ("-tp 0", "'tensor_parallel_size'"),
+        ("-pp 2", "'pipeline_parallel_size'.*only with tensor_parallel_size; set it to 1"),
+        ("-tp 2 --nnodes 2", "'nnodes'.*torchrun"),
         ("-q awq", "'quantization'"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("--max-model-len 1.5K", "'max_model_len'"),
