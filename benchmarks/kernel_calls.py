@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forerun.core.attention.buffers import InputBuffers, Segment
 from forerun.core.attention.kv_cache import BlockTable, PagedKV, pages_for
-from forerun.kernels.interface import DraftTensors, Kernels, KVShape, Noise, Norm, Rotary, Scoring
+from forerun.kernels.interface import DraftTensors, Kernels, KVShape, Matrix, Noise, Norm, Rotary, Scoring
 
 Calls = Iterator[tuple[str, Callable[[], object]]]
 
@@ -26,6 +26,33 @@ CHAIN, TREE = 4, 16
 def _draft(requests: int, width: int, device: torch.device, tree: bool) -> DraftTensors:
     order = torch.arange(width, device=device).repeat(requests, 1)
     return DraftTensors(order.new_full((requests,), width), order, order // 2 - 1 if tree else None)
+
+
+def matrices(model: dict[str, Any]) -> dict[str, tuple[int, int]]:
+    """The outputs and the inputs of each of a model's matrices."""
+    hidden, inner, _, heads, kv_heads = (model[name] for name in SIZES)
+    return {
+        "queries, keys and values": ((heads + 2 * kv_heads) * model["head_dim"], hidden),
+        "attention's output": (hidden, heads * model["head_dim"]),
+        "gate and up": (2 * inner, hidden),
+        "down": (hidden, inner),
+        "logits": (model["vocab_size"], hidden),
+    }
+
+
+def product_call(kernels: Kernels, name: str, rows: int, matrix: Matrix) -> Callable[[], None]:
+    """The product with one of `matrices`, made as a model makes it."""
+    x = torch.randn(rows, matrix.inputs, dtype=kernels.dtype, device=kernels.device)
+    out = x.new_empty(rows, matrix.outputs, dtype=torch.float32 if name == "logits" else x.dtype)
+    if name == "gate and up":
+        return partial(kernels.gated_linear, x, matrix, out, x.new_empty(rows, matrix.outputs // 2))
+    return partial(kernels.linear, x, matrix, out)
+
+
+def product_calls(kernels: Kernels, model: dict[str, Any]) -> Calls:
+    for name, shape in matrices(model).items():
+        matrix = kernels.pack(torch.randn(shape, dtype=kernels.dtype, device=kernels.device))
+        yield f"{name}, 5 rows", product_call(kernels, name, 1 + CHAIN, matrix)
 
 
 def layer_calls(kernels: Kernels, model: dict[str, Any], context: int, crowd: int) -> Calls:
@@ -50,6 +77,7 @@ def layer_calls(kernels: Kernels, model: dict[str, Any], context: int, crowd: in
         "one token": ([Segment(0, context, [0])], plain),
         f"{crowd} chains": ([Segment(slot, context, [0], CHAIN) for slot in range(crowd)], plain),
         "a prompt": ([Segment(0, 0, [0] * context)], plain),
+        f"{crowd} trees": (trees, plain),
         f"{crowd} trees with a window, a cap and sinks": (trees, Scoring(dim**-0.5, context // 2, 50.0, random(heads))),
     }
     for name, (segments, scoring) in passes.items():
@@ -76,6 +104,7 @@ def sampling_calls(kernels: Kernels, model: dict[str, Any]) -> Calls:
     yield "copy, top-k and top-p, 5 rows", lambda: kernels.filter_logits(cut.copy_(logits), *cuts)
     yield "Gumbel pick, 5 rows", partial(kernels.sample, logits, rows < 0, noise)
     yield "logprob and rank, 5 rows", partial(kernels.score, logits, rows)
+    yield "the 4 likeliest tokens, 5 rows", partial(kernels.top, logits, 4)
     chain, tree = _draft(1, CHAIN, kernels.device, tree=False), _draft(1, TREE, kernels.device, tree=True)
     yield "greedy acceptance, a chain", partial(kernels.verify_tree, chain, rows[None])
     yield "greedy acceptance, a tree", partial(kernels.verify_tree, tree, rows.new_zeros(1, 1 + TREE))
@@ -86,5 +115,6 @@ def sampling_calls(kernels: Kernels, model: dict[str, Any]) -> Calls:
 
 
 def all_calls(kernels: Kernels, model: dict[str, Any], context: int, crowd: int) -> Calls:
+    yield from product_calls(kernels, model)
     yield from layer_calls(kernels, model, context, crowd)
     yield from sampling_calls(kernels, model)

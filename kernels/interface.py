@@ -75,6 +75,7 @@ class AttentionMetadata:
     ends: Tensor  # [T] what `seen` would be if the row saw its whole segment
     tree: Tensor  # [T, W] bool, contiguous; W is 0 where no tree can occur
     block_table: Tensor  # [slots + 1, pages per request], contiguous
+    branching: bool = True  # if not, `tree` holds nothing, so a kernel need not read it
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,8 @@
 """Compiles, with no GPU, every kernel at real models' shapes. Prints a JSON line for each.
 
-usage: compile_kernels.py CAPABILITY DTYPE..., without TRITON_INTERPRET and with benchmarks/ on the path
+usage: compile_kernels.py CAPABILITY MODEL:DTYPE..., without TRITON_INTERPRET and with benchmarks/ on the path
 """
 
-import itertools
 import json
 import re
 import sys
@@ -11,13 +10,31 @@ from unittest import mock
 
 import torch
 import triton
+from launches import PROCESSORS, attention_launches, tiles
 from triton.backends.compiler import GPUTarget
 
-from forerun.kernels.triton import TritonKernels
-from kernel_calls import MODELS, all_calls
+from forerun.kernels.interface import Matrix
+from forerun.kernels.triton import TritonKernels, attention, linear
+from kernel_calls import MODELS, layer_calls, matrices, product_call, sampling_calls
 
 
-def main(capability, dtypes):
+def launch_everything(kernels, shape):
+    """A few usual passes, and then every launch that the matmul and attention can choose."""
+    calls = dict([*layer_calls(kernels, shape, context=512, crowd=32), *sampling_calls(kernels, shape)])
+    for call in calls.values():
+        call()
+    for name, (outputs, inputs) in matrices(shape).items():
+        matrix = Matrix(torch.empty(outputs, inputs, dtype=kernels.dtype), None, outputs, inputs)
+        for tile in tiles(outputs, kernels.dtype.itemsize):
+            with mock.patch.object(linear, "choose_tile", return_value=tile):
+                product_call(kernels, name, 1, matrix)()
+    heads = (shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"])
+    for launch, trees in attention_launches(*heads, kernels.dtype.itemsize):
+        with mock.patch.object(attention, "choose_launch", return_value=launch):
+            calls["attend, 32 trees" if trees else "attend, 32 chains"]()
+
+
+def main(capability, cases):
     driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32))
     triton.runtime.driver.set_active(driver)
     run = triton.JITFunction.run
@@ -28,15 +45,14 @@ def main(capability, dtypes):
             kernel.asm["ptx"],
             {"model": model, "dtype": dtype, "kernel": kernel.name, "shared": kernel.metadata.shared},
         )
-        report |= {"tensor_cores": bool(re.search(r"\b(mma|wgmma)\.", ptx)), "pipelined": "cp.async.cg" in ptx}
+        report |= {"tensor_cores": bool(re.search(r"\b(mma|wgmma)\.", ptx)), "pipelined": "cp.async" in ptx}
         print(json.dumps(report | {"path": kernel.metadata_group[f"{kernel.name}.cubin"]}))
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        for dtype, (model, shape) in itertools.product(dtypes, MODELS.items()):  # noqa: B007
+        for model, dtype in (case.split(":") for case in cases):
             kernels = TritonKernels(torch.device("cpu"), getattr(torch, dtype))
-            kernels.processors = 132
-            for _, call in all_calls(kernels, shape, context=512, crowd=32):
-                call()
+            kernels.processors = PROCESSORS
+            launch_everything(kernels, MODELS[model])
 
 
 if __name__ == "__main__":

@@ -263,7 +263,9 @@ class SimulatedGPU(TorchFunctionMode):
             "Event": type("Event", (_Event,), {"gpu": self}),
             "graph": _capturing,
             "graph_pool_handle": lambda: types.SimpleNamespace(last=None),
-            **dict.fromkeys(["device", "stream", "Stream", "current_stream", "empty_cache"], Nothing),
+            **dict.fromkeys(
+                ["device", "stream", "Stream", "current_stream", "empty_cache", "current_blas_handle"], Nothing
+            ),
         }
         with mock.patch.multiple(torch.cuda, **cuda), watching_launches(check), self:
             yield self

@@ -1,7 +1,9 @@
-"""Spares Triton's interpreter two kinds of work that change no result, and that take half of its time."""
+"""Changes to Triton's interpreter: two that save half of its time, and one that lets the order of a sum show."""
 
 import dataclasses
+from unittest import mock
 
+import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -26,3 +28,16 @@ def hasten():
     # It works out whether each sum of integers overflows, and unless it is debugging, drops the answer.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _dot_in_sixteens(_, a, b, accumulator, *__):
+    products = np.ascontiguousarray(a.data.T, np.float32)[:, :, None] * b.data.astype(np.float32)[:, None]
+    sums = accumulator.data
+    for group in products.reshape(-1, 16, *sums.shape).cumsum(1)[:, -1]:
+        sums = sums + group
+    return interpreter.TensorHandle(sums, accumulator.dtype.scalar)
+
+
+def ordered_dots():
+    """Make `tl.dot` round as tensor cores do, after each 16 products, so that moving a term changes the last bits."""
+    return mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot_in_sixteens)

@@ -44,7 +44,7 @@ class Model(Protocol):
         """Normalise the last layer's [T, hidden_size] output, ready for `head`."""
 
     def head(self, hidden: Tensor) -> Tensor:
-        """Map [T, hidden_size] normed states to [T, vocab_size] outputs of the last linear layer."""
+        """Map [T, hidden_size] normed states to [T, vocab_size] float32 outputs of the last linear layer."""
 
     def run(self, places: Places, ids: Tensor, rows: Tensor | None = None) -> Tensor:
         """Run [T] ids, writing their KV. Returns the float32 logits after each of `rows`, or after all."""

@@ -74,7 +74,8 @@ class InputBuffers:
         assert count <= len(self._tree), "the pass is larger than its buffers"
         slots, positions, entries, first, seen, ends = self._columns[:, :count].unbind()
         tree = self._tree[:count]
-        rows = AttentionMetadata(segments, slots, positions, entries, first, seen, ends, tree, self._table)
+        branching = nodes is not None and nodes.parents is not None
+        rows = AttentionMetadata(segments, slots, positions, entries, first, seen, ends, tree, self._table, branching)
         self._kernels.prepare(rows, nodes, skip, ids)
         return rows
 

@@ -82,6 +82,9 @@ class Settings(BaseSettings):
         default=None, gt=0, le=1, description="The share of the device's memory that the engine takes. On a GPU, 0.9."
     )
     enforce_eager: bool = Field(default=False, description="Use no CUDA graphs.")
+    batch_invariant: bool = Field(
+        default=False, description="On a GPU, keep every bit the same whatever the batch or draft, without cuBLAS."
+    )
     enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of prompts that begin alike.")
     logprobs_mode: LogprobsMode = Field(default="raw_logprobs", description="What logprobs report.")
     max_logprobs: Whole = Field(

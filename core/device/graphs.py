@@ -80,6 +80,7 @@ def capture(pool: Any, stream: Any) -> Iterator[Graph]:
     """Not torch.cuda.graph, which would stall the step and empty the allocator's caches each time."""
     graph = Graph(torch.cuda.CUDAGraph())
     with _capturing, _without_collection(), torch.cuda.stream(stream):
+        torch.cuda.current_blas_handle()  # a thread's first use of cuBLAS allocates memory, which a capture forbids
         graph.cuda.capture_begin(pool=pool, capture_error_mode="thread_local")
         _thread.graph = graph
         try:

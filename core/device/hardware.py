@@ -49,14 +49,14 @@ def choose_kernels(name: str, device: torch.device) -> str:
     return "triton"
 
 
-def make_kernels(name: str, device: torch.device, weight_dtype: torch.dtype) -> Kernels:
+def make_kernels(name: str, device: torch.device, weight_dtype: torch.dtype, batch_invariant: bool = False) -> Kernels:
     dtype = torch.float32 if device.type == "cpu" else weight_dtype
     if name == "reference":
         return ReferenceKernels(device, dtype)
     if name == "triton":
         from forerun.kernels.triton import TritonKernels
 
-        return TritonKernels(device, dtype)
+        return TritonKernels(device, dtype, batch_invariant)
     from forerun.kernels.cpu import CpuKernels  # importing numba takes half a second
 
     return CpuKernels()

@@ -35,13 +35,14 @@ class _PackedLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, transposed: bool, kernels: Kernels) -> None:
         super().__init__()
+        self.result_dtype = kernels.dtype
         self._kernels, self._transposed = kernels, transposed
         self._matrix = kernels.pack(weight.T if transposed else weight, bias)
         self.in_features, self.out_features = self._matrix.inputs, self._matrix.outputs
         self.bias = None if bias is None else bias.to(kernels.device, kernels.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return multiply(self._kernels, x, self._matrix)
+        return multiply(self._kernels, x, self._matrix, self.result_dtype)
 
     @cached_property
     def weight(self) -> Tensor:
@@ -139,4 +140,6 @@ def adopt(checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> Any:
         for name, buffer in list(module.named_buffers(recurse=False)):
             widen = buffer.is_floating_point() and kernels.dtype == torch.float32
             setattr(module, name, buffer.to(kernels.device, torch.float32 if widen else buffer.dtype))
+    if isinstance(output_layer := model.get_output_embeddings(), _PackedLinear):
+        output_layer.result_dtype = torch.float32
     return model.eval()

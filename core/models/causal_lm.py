@@ -67,9 +67,9 @@ def normalise(kernels: Kernels, x: Tensor, norm: Norm, delta: Tensor | None = No
     return total.view(x.shape), out.view(x.shape)
 
 
-def multiply(kernels: Kernels, x: Tensor, matrix: Matrix) -> Tensor:
-    """`kernels.linear` on any layout of `x`, into a new tensor."""
+def multiply(kernels: Kernels, x: Tensor, matrix: Matrix, dtype: torch.dtype | None = None) -> Tensor:
+    """`kernels.linear` on any layout of `x`, into a new tensor. Logits ask for float32, as 16 bits would make ties."""
     rows = as_rows(kernels, x, matrix.inputs)
-    out = rows.new_empty(len(rows), matrix.outputs)
+    out = rows.new_empty(len(rows), matrix.outputs, dtype=dtype)
     kernels.linear(rows, matrix, out)
     return out.view(*x.shape[:-1], matrix.outputs)

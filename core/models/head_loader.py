@@ -231,8 +231,9 @@ class HeadLoader(CheckpointInfo):
         if self.has(f"{module}.weight") or other_width or (self._dummy and ids is not None):
             weight = self.tensor(f"{module}.weight", config.draft_vocab_size, config.hidden_size)
             matrix = self._weights.pack(weight if kept.all() else weight[kept])
-            return HeadOutput(functools.partial(multiply, self._kernels, matrix=matrix), ids, vocab_size)
-        return HeadOutput(head if ids is None else lambda x: head(x)[..., ids], ids, vocab_size)
+            own = functools.partial(multiply, self._kernels, matrix=matrix, dtype=torch.float32)
+            return HeadOutput(own, ids, vocab_size, self._kernels)
+        return HeadOutput(head if ids is None else lambda x: head(x)[..., ids], ids, vocab_size, self._kernels)
 
     def finish(self) -> None:
         """Refuse the head if it stores a tensor that nothing asked for."""

@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from forerun.kernels.interface import Kernels
+
 
 class _Frontier(Protocol):
     """The one method that is needed of a `forerun.Frontier`."""
@@ -21,6 +23,7 @@ class HeadOutput:
     _project: Callable[[Tensor], Tensor]
     _ids: Tensor | None  # the target's id for each of the draft vocabulary's, if that is smaller
     _vocab_size: int
+    _kernels: Kernels
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Project normed states [..., hidden_size] to float32 logits."""
@@ -32,6 +35,9 @@ class HeadOutput:
 
     def best(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The most likely tokens, and their probabilities, for `Draft.confidence`."""
+        if self._kernels.capturable:  # on a GPU, PyTorch would reduce each long row on one processor
+            indices, chances = self._kernels.top(logits.float().reshape(-1, logits.shape[-1]).contiguous(), 1)
+            return self.tokens(indices.view(logits.shape[:-1])), chances.view(logits.shape[:-1])
         peak, indices = logits.max(-1)
         return self.tokens(indices), (peak - logits.logsumexp(-1)).exp()
 

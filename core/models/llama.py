@@ -168,5 +168,5 @@ class LlamaModel(CausalLM):
 
     def head(self, hidden: Tensor) -> Tensor:
         rows = as_rows(self._kernels, hidden, self.hidden_size)
-        self._project(rows, out := rows.new_empty(len(rows), self.vocab_size))
+        self._project(rows, out := rows.new_empty(len(rows), self.vocab_size, dtype=torch.float32))
         return out.view(*hidden.shape[:-1], self.vocab_size)

@@ -103,7 +103,8 @@ def load_target(settings: Settings) -> Target:
         generation = GenerationSettings(settings)
         ranks = loading.enter_context(started_ranks(settings.tensor_parallel_size, checkpoint, device, launch))
         tokenizer = choose_tokenizer(checkpoint, settings)
-        recipe: dict[str, Any] = {"name": kernels_name}  # every rank makes the same kernels
+        # Every rank makes the same kernels.
+        recipe: dict[str, Any] = {"name": kernels_name, "batch_invariant": settings.batch_invariant}
         recipe["weight_dtype"] = weight_dtype(settings.dtype, checkpoint.stored_dtype)
         kernels = hardware.make_kernels(device=device, **recipe)
         max_rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * context)

@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 
 from forerun.kernels.interface import AttentionMetadata, Kernels, KVLayer, Matrix, Scoring
-from forerun.kernels.triton import acceptance, attention, layers, placing, sampling
+from forerun.kernels.triton import acceptance, attention, layers, linear, placing, sampling
 
 
 class TritonKernels(Kernels):
-    """The Triton back end, with cuBLAS for matrix products. The caller must make its CUDA device the current one."""
+    """The Triton back end. The caller must make its CUDA device the current one.
+
+    Unless it is `batch_invariant`, it leaves matrix products to cuBLAS, whose order of summation follows their shape.
+    """
 
     capturable = True
 
@@ -20,12 +23,14 @@ class TritonKernels(Kernels):
     filter_logits = staticmethod(sampling.filter_logits)
     sample = staticmethod(sampling.sample)
     score = staticmethod(sampling.score)
+    top = staticmethod(sampling.top)
     verify_tree = staticmethod(acceptance.verify_tree)
     ratio_test = staticmethod(acceptance.ratio_test)
     draw_lengths = staticmethod(acceptance.draw_lengths)
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool = True) -> None:
         super().__init__(device, dtype)
+        self._batch_invariant = batch_invariant
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -37,12 +42,18 @@ class TritonKernels(Kernels):
         torch.index_select(matrix.data, 0, ids, out=out)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if out.dtype != x.dtype:
-            out.copy_(torch.nn.functional.linear(x.float(), matrix.data.float(), matrix.bias))
+        if self._batch_invariant or out.dtype != x.dtype:  # PyTorch cannot write a wider result in place
+            linear.linear(x, matrix, out, False, self.processors)
         elif matrix.bias is None:
             torch.mm(x, matrix.data.T, out=out)
         else:
             torch.addmm(matrix.bias, x, matrix.data.T, out=out)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, gates: Tensor, out: Tensor) -> None:
+        if self._batch_invariant:
+            linear.linear(x, matrix, out, True, self.processors)
+        else:
+            super().gated_linear(x, matrix, gates, out)
 
     def paged_attention(
         self, queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor

@@ -5,7 +5,7 @@ change with the batch are not specialised on, or every new batch size would stal
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import triton
@@ -22,19 +22,53 @@ def span(count: int, least: int = 16) -> int:
     return max(1 << (count - 1).bit_length(), least)
 
 
-class _Launcher:
-    """A Triton kernel that is always launched with multiplies and adds fused."""
+@cache
+def _is_hopper_or_later(_device: int) -> bool:
+    target = triton.runtime.driver.active.get_current_target()
+    return target.backend == "cuda" and target.arch >= 90
 
-    def __init__(self, function: Any) -> None:
+
+def on_hopper() -> bool:
+    """Whether kernels are compiled for an NVIDIA GPU of compute capability 9.0 or more."""
+    return not triton.knobs.runtime.interpret and _is_hopper_or_later(triton.runtime.driver.active.get_current_device())
+
+
+class _Launcher:
+    """A Triton kernel with the options that all of its launches share."""
+
+    def __init__(self, function: Any, fused: bool) -> None:
         self._function = function
+        self._options = {"enable_fp_fusion": fused}  # its default differs between versions of Triton
+        self._starts_early = "EARLY" in function.arg_names
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return partial(self._function[grid], enable_fp_fusion=True)  # its default differs between versions of Triton
+        if not self._starts_early:
+            return partial(self._function[grid], **self._options)
+        early = {"EARLY": True, "launch_pdl": True} if on_hopper() else {"EARLY": False}
+        return partial(self._function[grid], **self._options, **early)
 
 
-def kernel(*varying: str) -> Callable[[Callable[..., None]], _Launcher]:
-    """`triton.jit`, for a kernel whose `varying` arguments change in value or alignment with the batch."""
-    return lambda function: _Launcher(triton.jit(function, do_not_specialize=varying))
+def kernel(*varying: str, fused: bool = True) -> Callable[[Callable[..., None]], _Launcher]:
+    """`triton.jit`, for a kernel whose `varying` arguments change in value or alignment with the batch.
+
+    If `fused`, the compiler may join a multiply and an add, which it does differently for each shape of tile. A kernel
+    whose last parameter is EARLY may start before the one before it has ended, and must call `await_inputs`.
+    """
+    return lambda function: _Launcher(triton.jit(function, do_not_specialize=varying), fused)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Wait for every earlier kernel to end. Until then, a kernel must touch no memory but weights."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def start_next(EARLY: tl.constexpr) -> None:
+    """Let the next kernel start and wait, which hides the time of its launch (programmatic dependent launch)."""
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from forerun.kernels.interface import AttentionMetadata, KVLayer, Norm, Rotary, cdiv, strided
-from forerun.kernels.triton.common import INF, Pointer, Value, kernel, program, span
+from forerun.kernels.triton.common import INF, Pointer, Value, await_inputs, kernel, program, span, start_next
 from forerun.kernels.triton.layout import BLOCK
 
 _ACTIVATIONS = 1024  # outputs that one program of `silu_and_mul` computes
@@ -28,10 +28,13 @@ def add_rms_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out
 def _add_rms_norm(
     x: Pointer, x_stride: Value, delta: Pointer, delta_stride: Value,
     total: Pointer, total_stride: Value, out: Pointer, out_stride: Value,
-    weight: Pointer, eps: Value, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+    weight: Pointer, eps: Value, WIDTH: tl.constexpr, SPAN: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    start_next(EARLY)
     row, i = program(0), tl.arange(0, SPAN)
-    values, weights = tl.load(x + row * x_stride + i, i < WIDTH, 0.0), tl.load(weight + i, i < WIDTH, 0.0)
+    weights = tl.load(weight + i, i < WIDTH, 0.0)
+    await_inputs(EARLY)
+    values = tl.load(x + row * x_stride + i, i < WIDTH, 0.0)
     if delta is not None:
         added = tl.load(delta + row * delta_stride + i, i < WIDTH, 0.0)
         values = (values.to(tl.float32) + added.to(tl.float32)).to(values.dtype)
@@ -103,8 +106,10 @@ def _rotate_and_store(
     key_pages: Pointer, key_stride: Value, value_pages: Pointer, value_stride: Value,
     table: Pointer, table_stride: Value, slots: Pointer, positions: Pointer, entries: Pointer, count: Value,
     ROWS: tl.constexpr, GROUP: tl.constexpr, GROUP_SPAN: tl.constexpr, KEY_DIM: tl.constexpr, HALF_SPAN: tl.constexpr,
-    VALUE_DIM: tl.constexpr, VALUE_SPAN: tl.constexpr, PADDED_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, VALUE_SPAN: tl.constexpr, PADDED_DIM: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    start_next(EARLY)
+    await_inputs(EARLY)
     HALF: tl.constexpr = (KEY_DIM + 1) // 2
     head = program(1)
     i, j = tl.arange(0, HALF_SPAN)[None, :], tl.arange(0, VALUE_SPAN)[None, :]

@@ -1,6 +1,6 @@
 """Operations on rows of logits. None sorts, and none makes a copy of a row.
 
-`sample` and `score` cut a row into chunks, so that a batch of one still fills the GPU, and then merge the chunks.
+`sample`, `score` and `top` cut a row into chunks, so that a batch of one still fills the GPU, and then merge them.
 """
 
 import torch
@@ -15,6 +15,7 @@ from forerun.kernels.triton.common import INF, Pointer, Value, finite_or_zero, k
 _CHUNK = 4096
 _MIX_ROUNDS, _MIX_LAST_SHIFT = tl.constexpr(MIX_ROUNDS), tl.constexpr(MIX_LAST_SHIFT)
 _BELOW_ONE = tl.constexpr(BELOW_ONE)
+_NO_KEY = tl.constexpr(-(2**63) + 1)
 NOISE_ARGUMENTS = ["seeds", "positions", "streams"]
 
 
@@ -115,6 +116,60 @@ def _score(partial: Pointer, normalisers: Pointer, ranks: Pointer, CHUNKS: tl.co
     peak = finite_or_zero(tl.max(peaks, 0))
     tl.store(normalisers + row, peak + tl.log(tl.sum(tl.load(part + 1, i < CHUNKS, 0.0) * tl.exp(peaks - peak), 0)))
     tl.store(ranks + row, tl.sum(tl.load(part + 2, i < CHUNKS, 0.0).to(tl.int32), 0))
+
+
+def top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    rows, size = logits.shape
+    chunk, chunks = chunking(logits)
+    tokens, probs = logits.new_empty(rows, count, dtype=torch.int64), logits.new_empty(rows, count)
+    keys, weights = tokens.new_empty(rows, chunks, count), probs.new_empty(rows, chunks, 2)
+    _top_in_chunks[rows, chunks](*strided(logits), keys, weights, count, size, chunk, num_warps=8)
+    _top[(rows,)](keys, weights, tokens, probs, count, chunks, span(chunks), span(chunks * count))
+    return tokens, probs
+
+
+@triton.jit
+def _in_order(bits: Value) -> Value:
+    """Map a float's bits to an integer that sorts as the float does, or back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@kernel()
+def _top_in_chunks(
+    logits: Pointer, stride: Value, keys: Pointer, weights: Pointer,
+    COUNT: tl.constexpr, SIZE: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A key holds a logit in its high half and its token in its low half, so that one maximum finds both."""
+    row, ids = program(0), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    x = tl.load(logits + row * stride + ids, ids < SIZE, -INF)
+    part, peak = row * tl.num_programs(1) + tl.program_id(1), tl.max(x, 0)
+    tl.store(weights + part * 2, peak)
+    tl.store(weights + part * 2 + 1, tl.sum(tl.exp(x - finite_or_zero(peak)), 0))
+    left = (_in_order(x.to(tl.int32, bitcast=True)).to(tl.int64) << 32) + (0x7FFFFFFF - ids)
+    left = tl.where(ids < SIZE, left, _NO_KEY)
+    for place in range(COUNT):
+        best = tl.max(left, 0)
+        tl.store(keys + part * COUNT + place, best)
+        left = tl.where(left == best, _NO_KEY, left)
+
+
+@kernel()
+def _top(
+    keys: Pointer, weights: Pointer, tokens: Pointer, probs: Pointer,
+    COUNT: tl.constexpr, CHUNKS: tl.constexpr, CHUNK_SPAN: tl.constexpr, KEY_SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    row, i, k = program(0), tl.arange(0, CHUNK_SPAN), tl.arange(0, KEY_SPAN)
+    part = weights + (row * CHUNKS + i) * 2
+    peaks = tl.load(part, i < CHUNKS, -INF)
+    peak = finite_or_zero(tl.max(peaks, 0))
+    total = tl.sum(tl.load(part + 1, i < CHUNKS, 0.0) * tl.exp(peaks - peak), 0)
+    left = tl.load(keys + row * CHUNKS * COUNT + k, k < CHUNKS * COUNT, _NO_KEY)
+    for place in range(COUNT):
+        best = tl.max(left, 0)
+        prob = tl.exp(_in_order((best >> 32).to(tl.int32)).to(tl.float32, bitcast=True) - peak) / total
+        tl.store(tokens + row * COUNT + place, 0x7FFFFFFF - (best & 0x7FFFFFFF))
+        tl.store(probs + row * COUNT + place, tl.where(prob < INF, prob, 0.0))
+        left = tl.where(left == best, _NO_KEY, left)
 
 
 def filter_logits(logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:

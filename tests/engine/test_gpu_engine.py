@@ -15,6 +15,8 @@ from forerun.core.device.host_use import HostUse
 from support import PLAIN, PROMPT, Branching, baseline, build, drain, greedy, ids, oracle, plugin, read_trace, run, tiny
 
 pytest.importorskip("triton")
+from triton_interpreter import ordered_dots
+
 from simulated_gpu import Tape
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "kv_cache_tokens": 128}
@@ -118,6 +120,32 @@ def test_in_sixteen_bits_a_token_can_differ_only_at_a_near_tie(gpu, family, dtyp
     tolerance = 0.02 if dtype == torch.float16 else 0.2
     for token, row, expected in zip(output.token_ids, output.logprobs, logits.log_softmax(1), strict=False):
         assert expected.max() - expected[token] < tolerance > abs(row[token].logprob - expected[token])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, *[torch.bfloat16] * torch.cuda.is_available()])
+def test_with_batch_invariance_trees_chunks_and_a_batch_change_no_bit(gpu, dtype):
+    """The first reply crosses the end of a block of keys."""
+    model = build("qwen3", num_key_value_heads=1, num_hidden_layers=1, max_position_embeddings=128).to(dtype)
+    prompts, params = [ids((PROMPT * 9)[:60]), ids()], [greedy(9, logprobs=3), sampled(1, 6, logprobs=3, top_p=0.9)]
+    settings = {"device": "cuda", "batch_invariant": True, "kv_cache_tokens": 192, "max_num_batched_tokens": 64}
+    with ordered_dots():
+        with LLM(model, speculative_config=PLAIN, max_num_seqs=1, **settings) as llm:
+            expected = llm.generate(prompts, params)
+        answers = {(one.request_id, 0): one.outputs[0].token_ids for one in expected}
+        settings |= {"max_num_batched_tokens": 23} | oracle(answers, 7, right=3, trees=True)
+        with LLM(model, max_num_seqs=2, **settings) as llm:
+            assert [one.outputs for one in llm.generate(prompts, params)] == [one.outputs for one in expected]
+            assert llm.engine.stats.speculation.accepted > 4
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_logits_are_not_rounded_to_sixteen_bits(gpu, family, batch_invariant):
+    model = build(family, num_key_value_heads=1, num_hidden_layers=1, final_logit_softcapping=None).half()
+    settings = SMALL | {"device": "cuda", "batch_invariant": batch_invariant, "logprobs_mode": "raw_logits"}
+    row = run(model, greedy(1, logprobs=9), **settings).outputs[0].logprobs[0]
+    logits = torch.tensor([entry.logprob for entry in row.values()])
+    assert (logits.half() != logits).sum() > 5
 
 
 def test_the_host_waits_once_in_a_step_or_twice_if_a_processor_needs_the_draft(gpu, monkeypatch):

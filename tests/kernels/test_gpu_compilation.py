@@ -1,6 +1,5 @@
 """The Triton kernels as real machine code, which needs no GPU to build."""
 
-import itertools
 import json
 import os
 import re
@@ -14,23 +13,23 @@ pytest.importorskip("triton")
 
 from support import ROOT
 
-SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}  # the most for one block
-DTYPES = ("bfloat16", "float16")
+SHARED_MEMORY = {89: 99 << 10, 90: 227 << 10}  # the most for one block; 8.9 has the least of any recent GPU
+CASES = {"Qwen3-8B": "bfloat16", "SmolLM2-360M": "float16"}
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles_at_real_shapes_within_shared_memory(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "benchmarks"), *sys.path])
-    command = [sys.executable, ROOT / "tests/compile_kernels.py", str(capability), *DTYPES]
+    command = [sys.executable, ROOT / "tests/compile_kernels.py", str(capability), *map(":".join, CASES.items())]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     builds = [json.loads(line) for line in done.stdout.splitlines()]
     source = "".join(path.read_text() for path in (ROOT / "kernels/triton").glob("*.py"))
     names = re.findall(r"^@kernel\(.*\ndef (\w+)", source, re.MULTILINE)
     assert len(names) == source.count("@kernel")
-    for case in itertools.product(("Qwen3-8B", "SmolLM2-360M"), DTYPES):
+    for case in CASES.items():
         assert {build["kernel"] for build in builds if (build["model"], build["dtype"]) == case} == set(names)
     for build in builds:
         assert build["shared"] <= SHARED_MEMORY[capability] and Path(build["path"]).stat().st_size, build
-        assert build["kernel"] != "_paged_attention" or (build["tensor_cores"] and build["pipelined"]), build
+        assert build["kernel"] not in ("_attend", "_linear") or (build["tensor_cores"] and build["pipelined"]), build

@@ -101,11 +101,12 @@ def test_weights_in_8_bits_are_within_half_a_step_and_multiply_as_they_look_up(c
     assert_close(out, x @ table.T + bias, atol=1e-4, rtol=1e-5)
 
 
-def test_the_likeliest_tokens_equal_pytorchs(cpu, rng):
+@in_float32
+def test_the_likeliest_tokens_equal_pytorchs(kernels, rng):
     size = rng.choice([1, 5, 16, 333, 20_000])
     logits, count = torch.randn(4, size) * 3, min(rng.randint(1, 16), size)
     logits[1], logits[2, -1], logits[3] = logits[1].sort().values, math.nan, -math.inf
-    (tokens, probs), best = cpu.top(logits, count), logits[:2].softmax(1).topk(count)
+    (tokens, probs), best = kernels.top(logits, count), logits[:2].softmax(1).topk(count)
     assert_close((tokens[:2], probs[:2]), (best.indices, best.values))
     assert not probs[2:].any() and ((tokens >= 0) & (tokens < size)).all()
 
