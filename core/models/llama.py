@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from forerun.core.attention.buffers import Inputs, overlay
