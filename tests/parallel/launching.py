@@ -41,10 +41,8 @@ def launched(*arguments, variables):
     shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(store.port), "WORLD_SIZE": str(len(variables))}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "LOCAL_RANK": "0"}
     with ExitStack() as stack:
-        yield [
-            stack.enter_context(started(*arguments, variables=shared | {"RANK": str(rank)} | own))
-            for rank, own in enumerate(variables)
-        ]
+        tables = [shared | {"RANK": str(rank)} | own for rank, own in enumerate(variables)]
+        yield [stack.enter_context(started(*arguments, variables=one, stderr=subprocess.STDOUT)) for one in tables]
 
 
 if __name__ == "__main__":  # torchrun itself
