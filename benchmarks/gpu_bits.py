@@ -5,7 +5,6 @@ from itertools import zip_longest
 from typing import Any
 
 import forerun
-from forerun.core.config.settings import Settings
 from gpu_methods import DEFAULT, PLAIN
 from gpu_results import Stage
 from gpu_rig import Rig
@@ -60,7 +59,7 @@ def compare(expected: Outputs, found: Outputs) -> dict[str, Any]:
 
 
 def bits(stage: Stage, args: Namespace) -> None:
-    rig = Rig(args, **{"batch_invariant": True} if "batch_invariant" in Settings.model_fields else {})
+    rig = Rig(args, batch_invariant=True)
     requests = _requests(rig)
     sizes = {"context": 2 * rig.sizes.context, "enable_prefix_caching": False}
     with rig.engine(**sizes) as engine:  # it runs one request at a time
