@@ -26,17 +26,18 @@ class Wandering(forerun.Acceptor):
         return forerun.Verdict((path < width).sum(1), verification.picks[:, 1], path.clamp(max=width - 1))
 
 
-def drafting(method, folder):
+def drafting(method, folder, **sizes):
     if method == "plain":
         return PLAIN
+    target = tiny("qwen3", **sizes)
     if method.startswith("eagle3"):
-        specforge_eagle3(folder, tiny("qwen3"), (0, 1, 2), max_position_embeddings=44)
+        specforge_eagle3(folder, target, (0, 1, 2), max_position_embeddings=44, **sizes)
         config = {"model": folder, "layer_ids": [0, 1, 2]}
     elif method.startswith("dflash"):
-        zlab_dflash(folder, tiny("qwen3"), (1, 2), dflash_config={"target_layer_ids": [0, 1]}, num_target_layers=2)
+        zlab_dflash(folder, target, (1, 2), dflash_config={"target_layer_ids": [0, 1]}, num_target_layers=2, **sizes)
         config = {"model": folder}
     else:
-        config = {"model": build("qwen3", max_position_embeddings=128 if "trees" in method else 44)}
+        config = {"model": build("qwen3", max_position_embeddings=128 if "trees" in method else 44, **sizes)}
         config["model"].model.layers[0].mlp.down_proj.weight.data *= 0.7
     options = {
         "model, sampled": SAMPLED | {"rejection_sample_method": "block"},

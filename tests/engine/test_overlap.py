@@ -1,5 +1,6 @@
 """Work that a step queues for the next one changes no result, and steady steps use it."""
 
+import dataclasses
 import random
 
 import pytest
@@ -8,7 +9,8 @@ import transformers
 from tiny_drafters import METHODS, Wandering, drafting
 
 from forerun import Engine, SamplingParams
-from support import PLAIN, Branching, build, drain, greedy, ids, plugin, read_trace, tiny
+from forerun.core.engine.assembly import _Builder
+from support import PLAIN, Branching, build, byte_tokenizer, drain, greedy, ids, plugin, read_trace, tiny
 
 
 def traffic(engine, seed, name):
@@ -74,6 +76,63 @@ def test_when_pages_run_out_the_answers_stay_the_same(method, regions, tmp_path)
         assert [(one.token_ids, one.logprobs) for one in result.outputs] == [
             (one.token_ids, one.logprobs) for one in expected[key].outputs
         ]
+
+
+SEEDS = range(3)
+TEXT = {"vocab_size": 257, "eos_token_id": 256}
+RULES = [
+    *[{}] * 5,
+    {"structured_outputs": {"regex": "[a-c]{3,12}-[0-9]+"}},
+    {"structured_outputs": {"choice": ["yes", "not at all"]}},
+    {"stop": list("aeiou"), "min_tokens": 3},
+    {"bad_words": ["a", "bc"], "logit_bias": {7: 2}},
+    {"top_k": 5, "top_p": 0.8, "prompt_logprobs": 1},
+]
+
+
+def text_traffic(config, seed, **settings):
+    """Requests with rules, in steps and a cache so small that prompts take turns and completions are preempted."""
+    draw, results, model = random.Random(seed), {}, tiny("qwen3", **TEXT)
+    settings |= {"max_num_seqs": draw.choice([2, 3, 5]), "max_num_batched_tokens": draw.choice([7, 16, 64])}
+    settings |= {"kv_cache_tokens": draw.choice([64, 96, 512]), "plugins": [plugin(branching=Branching)]}
+    with Engine(model, tokenizer=byte_tokenizer(), speculative_config=config, **settings) as engine:
+        for number in range(10):
+            rules = draw.choice(RULES)
+            params = {"temperature": draw.choice([0, 0.7, 1]), "logprobs": draw.choice([None, 0, 2]), **rules}
+            prompt = ids(tokens := [3] * draw.choice([0, 17]) + draw.choices(range(256), k=draw.randint(1, 9)))
+            if draw.random() < 0.2 and not rules:
+                prompt = {"prompt_embeds": model.get_input_embeddings().weight[tokens]}
+            engine.add_request(
+                str(number), prompt, SamplingParams(seed=number, max_tokens=draw.randint(3, 30), **params)
+            )
+            for _ in range(draw.choice([0, 1, 3, 8])):
+                results |= {one.request_id: one for one in engine.step() if one.finished}
+            if draw.random() < 0.25:
+                results[victim := str(draw.randint(0, number))] = None
+                engine.abort(victim)
+        results |= drain(engine)
+        stats = engine.stats
+    assert stats.speculation.proposer_faults == stats.kv_tokens_used == 0
+    answers = {
+        key: (one.error, one.prompt_logprobs, dataclasses.replace(one.outputs[0], drafted_by=[]))
+        for key, one in results.items()
+        if one
+    }
+    return answers, stats.preemptions
+
+
+@pytest.mark.parametrize("method", ["plain", "model", "model, trees", "eagle3, trees", "dflash"])
+def test_requests_with_grammars_and_stop_strings_get_what_they_would_without_overlap(
+    method, regions, tmp_path, monkeypatch
+):
+    config = drafting(method, tmp_path, **TEXT)
+    config = {key: value for key, value in config.items() if "acceptance" not in key}  # so that it is lossless
+    answers, preemptions = zip(*(text_traffic(config, seed) for seed in SEEDS), strict=True)
+    overlapped = regions.copy()
+    regions.clear()
+    monkeypatch.setattr(_Builder, "_overlaps", False)
+    assert list(answers) == [text_traffic(config, seed)[0] for seed in SEEDS]
+    assert sum(preemptions) > 0 and (overlapped["_draft_ahead"] or overlapped["_pass"] > overlapped["_sample"])
 
 
 def test_a_plain_pass_is_queued_once_for_each_token_and_a_newcomer_waits_one_step(regions):
