@@ -4,12 +4,14 @@
 - A non-blocking download holds rubbish until the host waits, for everything or for an event recorded after it. Every
   wait is counted.
 - A graph records operations and replays them on the same memory, without Python. Capture refuses host reads, host data
-  and shapes that depend on values. A replay spoils what the pool's previous graph left.
+  and shapes that depend on values, and a thread's first use of cuBLAS. A replay spoils what the pool's previous graph
+  left.
 
 It shows nothing of speed, of races between threads, or of the compiled code.
 """
 
 import contextlib
+import threading
 import time
 import types
 from unittest import mock
@@ -181,7 +183,7 @@ class SimulatedGPU(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.waits, self._downloads, self._capturing = 0, [], False
-        self.clock = time.perf_counter
+        self.clock, self._thread = time.perf_counter, threading.local()
 
     def _wait(self, *_, downloads=None):
         if self._capturing:
@@ -192,6 +194,11 @@ class SimulatedGPU(TorchFunctionMode):
                 if download:
                     Tensor.copy_(download.pop(0), download.pop())
         self._downloads = [download for download in self._downloads if download]
+
+    def _use_cublas(self):
+        if self._capturing and not hasattr(self._thread, "handle"):
+            raise RuntimeError("a thread cannot create its cuBLAS handle during a capture")
+        self._thread.handle = True
 
     def _cross(self, source, to_gpu, non_blocking):
         if self._capturing:
@@ -238,6 +245,8 @@ class SimulatedGPU(TorchFunctionMode):
             kwargs = kwargs | {"device": "cpu"} if gpu else kwargs
         if gpu and (name in READS or name in ("tensor", "new_tensor")):
             self._wait()
+        if gpu and name in ("mm", "addmm"):
+            self._use_cublas()
         result = function(*args, **kwargs)
         old = {id(tensor.untyped_storage()) for tensor in given}
         place([tensor for tensor in tensors(result) if id(tensor.untyped_storage()) not in old], gpu)
@@ -263,9 +272,8 @@ class SimulatedGPU(TorchFunctionMode):
             "Event": type("Event", (_Event,), {"gpu": self}),
             "graph": _capturing,
             "graph_pool_handle": lambda: types.SimpleNamespace(last=None),
-            **dict.fromkeys(
-                ["device", "stream", "Stream", "current_stream", "empty_cache", "current_blas_handle"], Nothing
-            ),
+            "current_blas_handle": self._use_cublas,
+            **dict.fromkeys(["device", "stream", "Stream", "current_stream", "empty_cache"], Nothing),
         }
         with mock.patch.multiple(torch.cuda, **cuda), watching_launches(check), self:
             yield self

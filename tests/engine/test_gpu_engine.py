@@ -4,13 +4,14 @@ import contextlib
 import math
 import sys
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import forerun
 from forerun import LLM, ConfigError, Engine, SamplingParams
-from forerun.core.device.graphs import CudaGraphRunner, padded_rows, power_of_two
+from forerun.core.device.graphs import CudaGraphRunner, captures, padded_rows, power_of_two
 from forerun.core.device.host_use import HostUse
 from support import PLAIN, PROMPT, Branching, baseline, build, drain, greedy, ids, oracle, plugin, read_trace, run, tiny
 
@@ -93,6 +94,24 @@ def test_a_team_under_the_budget_gives_the_references_tokens(gpu, caplog):
     expected = LLM(small(), speculative_config=PLAIN).generate([ids(), ids([3, 1])], params)
     assert [one.outputs for one in results] == [one.outputs for one in expected]
     assert results[0].speculation.drafted > 0 and not caplog.text
+
+
+def test_a_thread_that_has_never_used_cublas_captures_graphs_that_do(gpu, caplog):
+    """A server builds its engine on one thread and steps it on another. Here every step has a fresh one."""
+    config = drafting("draft model") | {"model": small(seed=1)}
+    engine = Engine(small(), device="cuda", batch_invariant=False, speculative_config=config, **SMALL)
+    engine.add_request("a", ids(), greedy(10))
+
+    def step():
+        with gpu or contextlib.nullcontext():
+            return engine.step()[0], captures()
+
+    steps = []
+    with contextlib.ExitStack() as threads:  # they stay alive, or each would inherit the handle of the last
+        while engine.has_unfinished_requests():
+            steps.append(threads.enter_context(ThreadPoolExecutor(1)).submit(step).result())
+    assert steps[-1][0].outputs[0].token_ids == baseline(small(), PROMPT, 10)[0]
+    assert sum(count for _, count in steps) >= 4 and not caplog.text
 
 
 def test_enforce_eager_uses_no_graph_and_the_callers_default_device_changes_nothing(gpu, tmp_path, monkeypatch):
