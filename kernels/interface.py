@@ -6,12 +6,14 @@ free unless noted.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
+
+from forerun.kernels.quantised import Coding, Quantised, Weight, join_outputs
 
 BLOCK = 16  # cache entries in a page
 
@@ -87,6 +89,29 @@ class Matrix:
     outputs: int
     inputs: int
     scales: Tensor | None = None  # [outputs] what 8-bit `data` is multiplied by
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantisedMatrix(Matrix):
+    """A `Quantised`, packed. `data` holds its codes."""
+
+    coding: Coding
+    groups: Quantised  # its other tensors, also in the back end's layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixedMatrix(Matrix):
+    """Fused matrices that are stored in different ways. `data` is empty, and each part has its own bias."""
+
+    parts: tuple[Matrix, ...]
+
+
+def parts_of(matrix: Matrix, out: Tensor) -> Iterator[tuple[Matrix, Tensor]]:
+    """Yield each part of a matrix that may be mixed, with its columns of `out`."""
+    if isinstance(matrix, MixedMatrix):
+        yield from zip(matrix.parts, out.split([part.outputs for part in matrix.parts], 1), strict=True)
+    else:
+        yield matrix, out
 
 
 @dataclass(frozen=True)
@@ -168,12 +193,21 @@ class Kernels(ABC):
         return best.indices, (best.values - logits.logsumexp(1, keepdim=True)).exp().nan_to_num(0)
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Copy `weight` [outputs, inputs] to the device, keeping its dtype."""
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Copy `weight` [outputs, inputs] to the device, keeping its dtype or its size."""
+
+    def pack_fused(self, weights: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        """Pack matrices that have the same inputs as one, with their outputs in order. It is not for `lookup`."""
+        runs = join_outputs(weights)
+        if len(runs) == 1:
+            return self.pack(runs[0], bias)
+        sizes = [len(run) for run in runs]
+        parts = tuple(map(self.pack, runs, [None] * len(runs) if bias is None else bias.split(sizes)))
+        return MixedMatrix(parts[0].data[:0], None, sum(sizes), parts[0].inputs, parts=parts)
 
     def first_outputs(self, matrix: Matrix, count: int) -> Matrix:
         """View the first outputs of a matrix that has no bias."""
-        return Matrix(matrix.data[:count], None, count, matrix.inputs)
+        return replace(matrix, data=matrix.data[:count], outputs=count)
 
     @abstractmethod
     def prepare(self, rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> None:

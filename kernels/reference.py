@@ -17,8 +17,10 @@ from forerun.kernels.interface import (
     Pages,
     Rotary,
     Scoring,
+    parts_of,
 )
 from forerun.kernels.noise import gumbel, uniform
+from forerun.kernels.quantised import Quantised, Weight
 
 
 def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -63,8 +65,9 @@ def _by_block(ratios: Tensor, draws: Tensor, valid: Tensor, p: Tensor, q: Tensor
 class ReferenceKernels(Kernels):
     """The back end in plain PyTorch."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        weight = weight.widen() if isinstance(weight, Quantised) else weight
         return Matrix(weight.to(self.device, copy=True), bias, weight.shape[0], weight.shape[1])
 
     def prepare(self, rows: AttentionMetadata, nodes: DraftTensors | None, skip: int, ids: Tensor | None) -> None:
@@ -99,8 +102,9 @@ class ReferenceKernels(Kernels):
         out.copy_(matrix.data[ids])
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        bias = None if matrix.bias is None else matrix.bias.to(out.dtype)
-        out.copy_(functional.linear(x.to(out.dtype), matrix.data.to(out.dtype), bias))
+        for part, columns in parts_of(matrix, out):
+            bias = None if part.bias is None else part.bias.to(out.dtype)
+            columns.copy_(functional.linear(x.to(out.dtype), part.data.to(out.dtype), bias))
 
     def add_rms_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
         total.copy_(x if delta is None else x + delta)

@@ -11,8 +11,9 @@ from torch import Tensor
 from forerun.kernels.cpu import attention, layers, linear, placing, sampling
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.program import Program, ThreadPool
-from forerun.kernels.interface import DraftTensors, Matrix, Noise, to_8_bits
+from forerun.kernels.interface import DraftTensors, Matrix, Noise, parts_of, to_8_bits
 from forerun.kernels.memory import lazy_zeros
+from forerun.kernels.quantised import Quantised, Weight
 from forerun.kernels.reference import ReferenceKernels
 
 _ARENA_BYTES = 256 << 20
@@ -51,7 +52,8 @@ class CpuKernels(ReferenceKernels):
     def in_8_bits(self) -> Self:
         return type(self)(int8=True)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        weight = weight.widen() if isinstance(weight, Quantised) else weight
         weight, scales = to_8_bits(weight.cpu()) if self._int8 else (weight.cpu(), None)
         shape = linear.packed_shape(*weight.shape)
         size = math.prod(shape) * weight.itemsize
@@ -68,13 +70,16 @@ class CpuKernels(ReferenceKernels):
 
     prepare = _launching(placing.prepare)
     lookup = _launching(linear.lookup)
-    linear = _launching(linear.linear)
     add_rms_norm = _launching(layers.add_rms_norm)
     silu_and_mul = _launching(layers.silu_and_mul)
     rotate_and_store = _launching(layers.rotate_and_store)
     paged_attention = _launching(attention.paged_attention)
     copy_accepted_kv = _launching(placing.copy_accepted_kv)
     filter_logits = _launching(sampling.filter_logits)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        for part, columns in parts_of(matrix, out):
+            self._launch(linear.linear(x, part, columns))
 
     def sample(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         tokens, valid = noise.seeds.new_empty(len(logits)), greedy.new_empty(len(logits))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from forerun.kernels.interface import AttentionMetadata, Kernels, KVLayer, Matrix, Scoring
+from forerun.kernels.quantised import Quantised, Weight
 from forerun.kernels.triton import acceptance, attention, layers, linear, placing, sampling
 
 
@@ -33,7 +34,8 @@ class TritonKernels(Kernels):
         self._batch_invariant = batch_invariant
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        weight = weight.widen() if isinstance(weight, Quantised) else weight
         data = weight.to(self.device, self.dtype, copy=True).contiguous()
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Matrix(data, bias, weight.shape[0], weight.shape[1])
