@@ -100,19 +100,19 @@ class Stage:
     """What one stage writes its figures and failures to."""
 
     def __init__(self, results: Results, name: str) -> None:
-        self.results, self._name = results, name
+        self.results, self.name = results, name
         self._own = results.content["stages"][name]
         self.figures: dict[str, dict[str, Any]] = self._own["figures"]
 
     def record(self, label: str, figure: dict[str, Any]) -> None:
         self.figures[label] = figure
         self.results.write()
-        print(f"{self._name}: {label}:", ", ".join(f"{key} {value}" for key, value in _flat(figure).items()))
+        print(f"{self.name}: {label}:", ", ".join(f"{key} {value}" for key, value in _flat(figure).items()))
 
     def fail(self, what: str, text: str) -> None:
         self._own["errors"][what] = text
         self.results.write()
-        print(f"{self._name}: {what} FAILED\n{text}")
+        print(f"{self.name}: {what} FAILED\n{text}")
 
     def warn(self, message: str) -> None:
         if message not in self._own["warnings"]:

@@ -75,6 +75,8 @@ def on_the_gpu(stage: Stage, rehearse: bool) -> Iterator[None]:
             from simulated_gpu import SimulatedGPU
 
             triton_interpreter.hasten()
+            if stage.name == "bits":  # NumPy's own products are quicker, but sum in an order that depends on the shape
+                stack.enter_context(triton_interpreter.ordered_dots())
             stack.enter_context(SimulatedGPU().installed())
         if not torch.cuda.device_count():
             raise RuntimeError("PyTorch finds no CUDA device; to try the script without one, pass --rehearse")
