@@ -158,6 +158,8 @@ class Ranks(Shard):
             try:
                 self._send(order)
                 yield
+            except ConnectionError:
+                self.peers.blame("a rank has stopped answering")
             except Exception as error:
                 self.peers.blame(f"rank 0 failed: {describe(error)}")
             except BaseException:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import psutil
 import pytest
 import torch
 
@@ -125,12 +126,15 @@ def test_rank_0_holds_half_of_each_matrix_and_of_the_cache(targets):
 def test_heads_and_widths_that_do_not_divide_keep_the_bits(family, heads, ranks, dtype, overrides, tmp_path):
     model = build(family, num_attention_heads=heads[0], num_key_value_heads=heads[1], **overrides).to(dtype)
     config = {"method": "on_the_target", "num_speculative_tokens": 5}
+    before = psutil.Process().children()
     whole, split = loaded(model, 1), loaded(model, ranks)
     assert outcome(split, config, tmp_path / "trace") == outcome(whole, config, tmp_path / "trace")
     states = torch.randn(2, 3, model.config.hidden_size)
     assert torch.equal(split.model.head(states), whole.model.head(states))
     assert 0.6 < ranks * numbers_in_layers(split) / numbers_in_layers(whole) < 1.2
-    split.split.ranks.close()
+    others = [child for child in psutil.Process().children() if child not in before]
+    del split  # with no engine to close them, the ranks end when their model is dropped
+    assert len(others) == ranks - 1 and not any(one.is_running() for one in others)
 
 
 def test_every_output_has_one_rank_and_every_query_head_is_beside_its_keys():
