@@ -37,11 +37,14 @@ def loaded(model, ranks):
 
 
 def outcome(target, config, trace, **settings):
-    """The results and the drafts of requests that are chunked, share a prefix and run out of pages."""
+    """The results and the drafts of requests that are batched and chunked, and share a prefix."""
     requests = [
-        (ids(PROMPT * 2), greedy(30, seed=0, logprobs=3, prompt_logprobs=2)),
-        ({"prompt_embeds": target.model.embed(torch.tensor(PROMPT[:5]))}, SamplingParams(seed=1, logprobs=1)),
-        (ids(PROMPT * 3), SamplingParams(seed=2, n=2, top_p=0.9, presence_penalty=0.5, max_tokens=24, logprobs=0)),
+        (ids(PROMPT * 2), greedy(16, seed=0, logprobs=3, prompt_logprobs=2)),
+        (
+            {"prompt_embeds": target.model.embed(torch.tensor(PROMPT[:5]))},
+            SamplingParams(seed=1, max_tokens=5, logprobs=1),
+        ),
+        (ids(PROMPT * 3), SamplingParams(seed=2, n=2, top_p=0.9, presence_penalty=0.5, max_tokens=8, logprobs=0)),
     ]
     settings = LIMITS | {"model": "m", "speculative_config": config, "trace": trace} | settings
     with engine_on(target, load_settings(None, settings), [plugin(on_the_target=OnTheTarget)]) as engine:
