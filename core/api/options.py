@@ -2,7 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field, PositiveInt, field_validator
+
+from forerun.core.config.settings import Quantization, quantization_named
 
 
 class DrafterOptions(BaseModel):
@@ -13,14 +15,16 @@ class DrafterOptions(BaseModel):
     draft_sample_method: Literal["greedy", "probabilistic"] = Field(
         default="greedy", description="Take its most likely token, or sample at the request's temperature."
     )
-    quantization: Literal["auto", "int8", "none"] = Field(
+    quantization: Literal["auto", "int8", "none", Quantization] = Field(
         default="auto",
         description="int8 rounds its weights to 8 bits, on a CPU. auto does so for a 16-bit draft model, unless "
-        "num_speculative_tokens is given.",
+        "num_speculative_tokens is given. The others are as for the target.",
     )
     draft_tensor_parallel_size: PositiveInt | None = Field(
         default=None, description="Accepted for vLLM's sake, with no effect: a drafter is whole on rank 0."
     )
+
+    _in_any_case = field_validator("quantization", mode="before")(quantization_named)
 
     @property
     def sampled(self) -> bool:

@@ -16,18 +16,32 @@ from forerun.core.config.spelling import Size, fold
 from forerun.core.errors import ConfigError, KeyPath, Whole, setting_error
 
 LogprobsMode: TypeAlias = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+# The first two round a model as it is loaded. The others only name the format that it is stored in.
+Quantization: TypeAlias = Literal["q8_0", "q4_0", "awq", "compressed-tensors", "fp8", "gguf", "gptq", "mxfp4"]
 _TABLES = (SPECULATIVE, "observers", "override_generation_config", "hf_overrides")
 _SAME_WEIGHTS = ("hf", "safetensors", "pt", "npcache", "fastsafetensors", "instanttensor", "runai_streamer")
 # Other ways to write a value, most of them vLLM's.
 SYNONYMS: dict[str, dict[str, Any]] = {
     "dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"},
     "load_format": dict.fromkeys(_SAME_WEIGHTS, "auto"),
+    "quantization": {
+        **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
+        **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
+        "compressed_tensors": "compressed-tensors",
+        "fbgemm_fp8": "fp8",
+        "gpt_oss_mxfp4": "mxfp4",
+    },
     "generation_config": {"vllm": "none"},
     "hf_token": {"true": True, "false": False},
     "max_model_len": {"auto": None, "-1": None},
     "max_logprobs": {"-1": 2**31},
     "seed": {"-1": None},
 }
+
+
+def quantization_named(value: Any) -> Any:
+    """Our name for a quantisation, which llama.cpp writes in capitals and vLLM may call after a kernel."""
+    return SYNONYMS["quantization"].get(name := value.strip().lower(), name) if isinstance(value, str) else value
 
 
 class Settings(BaseSettings):
@@ -61,8 +75,13 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="The weights' precision; auto keeps them as stored."
     )
-    load_format: Literal["auto", "dummy"] = Field(
-        default="auto", description="dummy makes random weights from the config alone, for measuring speed."
+    quantization: Quantization | None = Field(
+        default=None,
+        description="q8_0 or q4_0 rounds a 16- or 32-bit model at load. Any other must be the checkpoint's own format.",
+    )
+    load_format: Literal["auto", "dummy", "gguf"] = Field(
+        default="auto",
+        description="dummy makes random weights from the config alone, for measuring speed. gguf allows only GGUF.",
     )
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     kernels: Literal["auto", "cpu", "triton", "reference"] = Field(default="auto", description="The kernel back end.")
@@ -140,6 +159,11 @@ class Settings(BaseSettings):
     @classmethod
     def _as_we_write_it(cls, value: Any, info: ValidationInfo) -> Any:
         return SYNONYMS[str(info.field_name)].get(str(value).strip().lower(), value)
+
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        return None if (name := quantization_named(value)) in ("", "none", "null") else name
 
     @field_validator("dtype", "device", mode="before")
     @classmethod

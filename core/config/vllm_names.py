@@ -119,7 +119,7 @@ REFUSED = {
         data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb enable_elastic_ep
         enable_fault_tolerance""",
     "GPUs are chosen with device, as cuda:N, or with CUDA_VISIBLE_DEVICES": "device_ids=",
-    "weights are not quantised": "quantization= quantization_config=",
+    "weights are rounded at load only as the setting quantization does it": "quantization_config=",
     "the KV cache has the precision of the model's activations": "kv_cache_dtype=auto",
     "weights and the KV cache stay on the model's device": """
         cpu_offload_gb=0 offload_group_size=0 kv_offloading_size=0 enable_sleep_mode checkpoint_prepare_on_startup""",

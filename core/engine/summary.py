@@ -11,7 +11,8 @@ from forerun.core.registry.plugin_set import PluginSet, Target
 def log_summary(settings: Settings, target: Target, plugins: PluginSet, core: EngineCore) -> None:
     inputs = core.input_processor
     model, device = target.model, target.kernels.device
-    dtype = str(model.weight_dtype).removeprefix("torch.")
+    checkpoint, dtype = target.checkpoint, str(model.weight_dtype).removeprefix("torch.")
+    dtype = checkpoint.rounding or (checkpoint.quantised and checkpoint.stored_as) or dtype
     place = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device
     logger.info("Model: %s, in %s, on %s with %d threads", model.name, dtype, place, torch.get_num_threads())
     if target.split:

@@ -14,6 +14,7 @@ from forerun.core.errors import ModelError, logger
 from forerun.core.loader.files import ADAPTER, Files
 from forerun.core.loader.hub import DownloadError
 from forerun.core.loader.overrides import overridden
+from forerun.core.loader.quantised.rounding import rounding_for
 from forerun.core.loader.tensor_files import TensorReaders, stamp_of, unwrapped
 from forerun.core.loader.tokenizer_files import load_tokenizer
 
@@ -31,6 +32,7 @@ class _OnDisk(Files):
     """A checkpoint's source that is a folder or a Hub repository. `_InMemory` has the same interface."""
 
     module = None
+    is_gguf = quantised = False
 
     @cached_property
     def config(self) -> Any:
@@ -68,6 +70,7 @@ class _InMemory:
     name: str
     config: Any
     module: Any
+    is_gguf = quantised = False
 
     def fetch(self, *filenames: str) -> list[Path]:
         return []
@@ -133,7 +136,12 @@ class Checkpoint:
     """A language model that is not yet loaded: its transformers config, and the way to its tokenizer and weights."""
 
     def __init__(
-        self, model: Any, revision: str | None, dummy: bool = False, overrides: Mapping[str, Any] | None = None
+        self,
+        model: Any,
+        revision: str | None,
+        dummy: bool = False,
+        overrides: Mapping[str, Any] | None = None,
+        quantization: str | None = None,
     ) -> None:
         """With `dummy` the weights are to be random, and `model` may also be a transformers config."""
         self._source = _open_source(model, revision)
@@ -157,6 +165,14 @@ class Checkpoint:
         self.stored_dtype = getattr(torch, stored, None) if isinstance(stored, str) else stored
         if getattr(self.config, "quantization_config", None):
             raise ModelError(f"{self.name!r} is quantised, which is not supported; use a 16- or 32-bit checkpoint")
+        self.stored_as = "gguf" if self._source.is_gguf else None  # under the name that `quantization` has for it
+        self.quantised = self._source.quantised  # a reader of `tensors` may give a `Quantised`
+        self.rounding = rounding_for(quantization, self.name, self.stored_as, self.quantised)  # left to the loader
+        if dummy and self.quantised:
+            raise ModelError(
+                f"load_format='dummy' cannot make weights in the format of {self.name!r}, which is quantised; "
+                "give the 16-bit model, and set quantization to q8_0 or q4_0"
+            )
 
     def tokenizer(self) -> Any:
         """Return transformers' tokenizer, or None if there is none."""
@@ -176,7 +192,7 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Hash the config and samples from all over the weights, so that even a fine-tune gives another hash."""
-        return self._source.fingerprint() + (repr(self._overrides) if self._overrides else "")
+        return self._source.fingerprint() + (repr(self._overrides) if self._overrides else "") + (self.rounding or "")
 
     @property
     def folder(self) -> Path:

@@ -87,7 +87,8 @@ def _weights_digest(checkpoint: Checkpoint, part_of: Callable[[Tensor], Tensor])
         return "random"
     readers = {name: read for name, read in checkpoint.tensors().items() if not name.endswith(_NOT_WEIGHTS)}
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        return _digest(sorted(set(pool.map(lambda name: _tensor_digest(name, part_of(readers[name]())), readers))))
+        digests = sorted(set(pool.map(lambda name: _tensor_digest(name, part_of(readers[name]())), readers)))
+    return _digest([*digests, checkpoint.rounding] if checkpoint.rounding else digests)
 
 
 class Identifier:
@@ -101,7 +102,7 @@ class Identifier:
         rope = getattr(config, "rope_parameters", None) or {}
         self._config = {key: getattr(config, key, None) for key in _CONFIG_KEYS}
         self._config |= {key: rope.get(key) for key in _ROPE_KEYS}
-        self._vocabulary = vocabulary
+        self._vocabulary, self._rounding = vocabulary, checkpoint.rounding
         self._checkpoint: Checkpoint | None = checkpoint
         self._module: Callable[[], Any] | None = None  # a weak reference, which takes the checkpoint's place
         self._settled = False
@@ -148,7 +149,7 @@ class Identifier:
     def _as_loaded(self) -> Checkpoint | None:
         """Return the checkpoint, unless its weights are gone or are no longer those that were loaded."""
         module = self._module() if self._module else None
-        checkpoint = self._checkpoint if module is None else Checkpoint(module, None)
+        checkpoint = self._checkpoint if module is None else Checkpoint(module, None, quantization=self._rounding)
         try:
             changed = checkpoint and self._settled and _weights_digest(checkpoint, _sample_of) != self.sample
         except (ModelError, OSError):

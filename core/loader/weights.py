@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from forerun.core.device.hardware import require_memory
 from forerun.core.errors import ModelError, logger
-from forerun.core.loader.checkpoint import weight_dtype
-from forerun.core.loader.tensor_files import TensorReaders
+from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
+from forerun.core.loader.quantised.rounding import BITS_PER_WEIGHT, rounded
 from forerun.kernels.interface import Kernels, Matrix, Norm, cdiv
+from forerun.kernels.quantised import Quantised, Scheme, Weight
 
 _STOCK = 1_000_003  # a prime, so that no two rows of a matrix are alike
 _ROTARY_TABLES = (".inv_freq", ".cos_cached", ".sin_cached")  # old checkpoints store them
@@ -41,30 +42,47 @@ class WeightReader:
     subject: str  # begins each error, as in "model 'gpt2'"
     if_missing: str  # the way out when a tensor is missing
     if_misshapen: str  # the way out when a tensor has another shape or kind
-    stored: TensorReaders
+    stored: Mapping[str, Callable[[], Weight]]
     random: RandomWeights | None  # if given, it makes up every tensor
     kernels: Kernels
     dtype: str  # the setting, which applies to matrices
+    rounding: Scheme | None = None  # for the matrices that are not quantised already
     cast_vectors: bool = False  # `dtype` applies to norms and biases too
     thorough: bool = False  # check each tensor's values, and each matrix's memory, which is slow for a whole model
     _used: set[str] = field(default_factory=set)
 
     def tensor(self, name: str, shape: tuple[int, ...], floating: bool = True) -> Tensor:
-        tensor = self.random.read(name, shape) if self.random else self._read(name, shape, floating)
+        found = self._read(name, shape, floating)
+        tensor = found.widen() if isinstance(found, Quantised) else found
         return tensor.to(weight_dtype(self.dtype, tensor.dtype)) if self.cast_vectors else tensor
 
-    def _read(self, name: str, shape: tuple[int, ...], floating: bool) -> Tensor:
+    def matrix(self, name: str, shape: tuple[int, ...], vocabulary: bool = False) -> Weight:
+        """Read a matrix as it is to be packed. `vocabulary` marks an embedding or an output layer."""
+        weight = self._read(name, shape, True)
+        if self.rounding and isinstance(weight, Tensor):
+            weight = rounded(self.rounding, weight, vocabulary)
+        return weight.to(weight_dtype(self.dtype, weight.dtype)) if isinstance(weight, Tensor) else weight
+
+    def _read(self, name: str, shape: tuple[int, ...], floating: bool) -> Weight:
+        if self.random:
+            return self.random.read(name, shape)
         if name not in self.stored:
             raise ModelError(f"{self.subject} lacks the tensor {name!r}, which its config calls for; {self.if_missing}")
         self._used.add(name)
         tensor = self.stored[name]()
+        if isinstance(tensor, Quantised):
+            if tensor.shape != shape:
+                problem = f"stores {name!r} quantised as {list(tensor.shape)}, but needs {list(shape)}"
+                raise ModelError(f"{self.subject} {problem}; {self.if_misshapen}")
+            return tensor
         if tensor.shape != shape or tensor.is_floating_point() != floating or tensor.is_meta:
             raise ModelError(
                 f"{self.subject} stores {name!r} as {tensor.dtype} {list(tensor.shape)} on {tensor.device}, "
                 f"but needs loaded {'floats' if floating else 'whole numbers'} {list(shape)}; {self.if_misshapen}"
             )
-        if self.thorough and floating and tensor.itemsize == 1:
-            raise ModelError(f"{self.subject} is quantised ({name!r} is {tensor.dtype}); use 16- or 32-bit weights")
+        if floating and tensor.itemsize == 1:
+            problem = f"is quantised ({name!r} is {tensor.dtype}) in a way that its config does not describe"
+            raise ModelError(f"{self.subject} {problem}; use 16- or 32-bit weights")
         if self.thorough and floating and not tensor.isfinite().all():
             raise ModelError(f"{self.subject} has NaN or infinity in {name!r}; train or download it again")
         return tensor
@@ -98,6 +116,14 @@ class WeightReader:
                 f"{self.subject} has the unknown tensor {spare[0]!r} ({len(spare)} such in all), "
                 f"so it is not what its config says; {way_out}"
             )
+
+
+def bytes_per_weight(checkpoint: Checkpoint, dtype: str, count: int) -> float:
+    """Estimate the memory that each of a model's `count` weights takes. Only a quantised model's files are fetched."""
+    if checkpoint.rounding:
+        return BITS_PER_WEIGHT[checkpoint.rounding] / 8
+    plain = weight_dtype(dtype, checkpoint.stored_dtype).itemsize
+    return min(sum(size for *_, size in checkpoint.stamps()) / count, plain) if checkpoint.quantised else plain
 
 
 def warn_of_unused(model: str, names: Collection[str]) -> None:

@@ -114,6 +114,8 @@ def _load(checkpoint: Checkpoint, kernels: Kernels) -> Any:
 def adopt(checkpoint: Checkpoint, dtype: str, kernels: Kernels) -> Any:
     """Return a transformers model that runs on `kernels`. One that was passed in memory is left as it was."""
     _refuse_by_config(checkpoint)
+    if checkpoint.quantised or checkpoint.rounding:
+        raise unsupported(checkpoint, "it cannot run with quantised weights")
     if (given := checkpoint.module) is None:
         model = _load(checkpoint, kernels)
     else:

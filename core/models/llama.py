@@ -11,6 +11,7 @@ from forerun.core.attention.buffers import Inputs, overlay
 from forerun.core.attention.kv_cache import PagedKV
 from forerun.core.device.hardware import zeros
 from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.loader.weights import bytes_per_weight
 from forerun.core.models.causal_lm import CausalLM, as_rows, is_customised, look_up, normalise
 from forerun.core.models.llama_weights import Architecture, Loader, Partition, Source, Weights
 from forerun.core.models.shard import WHOLE, Shard
@@ -36,7 +37,8 @@ def open_source(
 ) -> tuple[Architecture, Source]:
     """Get ready to read a model for some `ranks`, of which those `here` share this device."""
     sizes = Architecture.of(checkpoint.config)
-    source = Source(checkpoint, dtype, kernels, max_context, sum(map(Partition(sizes, ranks).weights, here)))
+    held, whole = sum(map(Partition(sizes, ranks).weights, here)), Partition(sizes, 1).weights(0)
+    source = Source(checkpoint, dtype, kernels, max_context, held, bytes_per_weight(checkpoint, dtype, whole))
     return dataclasses.replace(sizes, tied=len(source.tables) == 1), source
 
 

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from forerun.core.device.hardware import require_memory
-from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
+from forerun.core.loader.checkpoint import Checkpoint
 from forerun.core.loader.files import with_progress
 from forerun.core.loader.weights import RandomWeights, WeightReader, warn_of_unused
 from forerun.core.models.positions import rotary_table
 from forerun.core.models.shard import Shard, divide_heads, divide_outputs, scaled
 from forerun.kernels.interface import Kernels, KVShape, Matrix, Norm, Rotary, Scoring
+from forerun.kernels.quantised import Quantised, Weight
 
 _WAY_OUT = "it must be a whole {} language model that matches its config"
 _EMBEDDING, _OUTPUT = "embed_tokens.weight", "lm_head.weight"
@@ -24,6 +25,13 @@ def _window(config: Any, index: int) -> int | None:
     if config.model_type.startswith("qwen"):
         return config.sliding_window if config.layer_types[index] == "sliding_attention" else None
     return config.sliding_window if config.model_type == "mistral" else None
+
+
+def _same(one: Weight, other: Weight) -> bool:
+    if isinstance(one, Quantised) and isinstance(other, Quantised):
+        pairs = zip(one.tensors().values(), other.tensors().values(), strict=True)
+        return one.coding == other.coding and one.order is other.order and all(torch.equal(*pair) for pair in pairs)
+    return isinstance(one, Tensor) and isinstance(other, Tensor) and torch.equal(one, other)
 
 
 @dataclass(frozen=True)
@@ -91,13 +99,14 @@ class Partition:
 class Source:
     """A checkpoint's tensors, as rank 0 reads them. No other rank opens the checkpoint."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, held: int) -> None:
-        """If the `held` numbers that this device is to take do not fit, nothing is downloaded."""
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, held: int, itemsize: float
+    ) -> None:
+        """If the `held` numbers of `itemsize` bytes that this device is to take do not fit, none is read."""
         self._checkpoint, self._max_context = checkpoint, max_context
-        self.name = checkpoint.name
+        self.name, self.itemsize = checkpoint.name, itemsize
         subject, way_out = f"model {self.name!r}", _WAY_OUT.format(checkpoint.config.model_type)
-        size = held * weight_dtype(dtype, checkpoint.stored_dtype).itemsize
-        require_memory(size, kernels.device, subject, "choose a smaller model, or a 16-bit dtype")
+        require_memory(int(held * itemsize), kernels.device, subject, "choose a smaller model, or fewer bits a weight")
         stored = {} if checkpoint.dummy else checkpoint.tensors()
         self.reader = WeightReader(
             subject=subject,
@@ -107,6 +116,7 @@ class Source:
             random=RandomWeights(checkpoint.stored_dtype, kernels.device) if checkpoint.dummy else None,
             kernels=kernels,
             dtype=dtype,
+            rounding=checkpoint.rounding,
             cast_vectors=True,
         )
         self.tables = self._tables(checkpoint.config)
@@ -116,8 +126,8 @@ class Source:
         if not config.tie_word_embeddings:
             return [_EMBEDDING, _OUTPUT]
         names = [name for name in (_EMBEDDING, _OUTPUT) if name in self.reader.stored] or [_EMBEDDING]
-        read = partial(self.reader.tensor, shape=(config.vocab_size, config.hidden_size))
-        return names[:1] if names[1:] and torch.equal(*map(read, names)) else names
+        read = partial(self.reader.matrix, shape=(config.vocab_size, config.hidden_size), vocabulary=True)
+        return names[:1] if names[1:] and _same(*map(read, names)) else names
 
     def rotary_table(self, head_dim: int) -> Tensor:
         return rotary_table(self._checkpoint.config, head_dim, self._max_context)
@@ -164,21 +174,22 @@ class Loader:
         self._source: Any = source
         self._parts = Partition(sizes, shard.size)
 
-    def _rows(self, name: str, parts: Sequence[range], *columns: int) -> Tensor:
-        return self._shard.deal(lambda: self._source.reader.tensor(name, (parts[-1].stop, *columns)), parts)
+    def _vector(self, name: str, parts: Sequence[range]) -> Tensor:
+        return self._shard.deal(lambda: self._source.reader.tensor(name, (parts[-1].stop,)), parts)
+
+    def _rows(self, name: str, parts: Sequence[range], inputs: int) -> Weight:
+        shape = (parts[-1].stop, inputs)
+        return self._shard.deal(lambda: self._source.reader.matrix(name, shape, vocabulary=name == _OUTPUT), parts)
 
     def _norm(self, module: str, width: int) -> Norm:
-        weight = self._rows(f"{module}.weight", [range(width)] * self._shard.size)
+        weight = self._vector(f"{module}.weight", [range(width)] * self._shard.size)
         return Norm(weight.to(self._kernels.device, self._kernels.dtype, copy=True).contiguous(), self._sizes.eps)
 
     def _linear(self, prefix: str, inputs: int, bias: bool, **modules: Sequence[range]) -> Matrix:
         """Fuse linear modules into one matrix."""
-
-        def fused(kind: str, *columns: int) -> Tensor:
-            pieces = [self._rows(f"{prefix}.{module}.{kind}", parts, *columns) for module, parts in modules.items()]
-            return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-
-        return self._kernels.pack(fused("weight", inputs), fused("bias") if bias else None)
+        weights = [self._rows(f"{prefix}.{module}.weight", parts, inputs) for module, parts in modules.items()]
+        biases = [self._vector(f"{prefix}.{module}.bias", parts) for module, parts in modules.items() if bias]
+        return self._kernels.pack_fused(weights, torch.cat(biases) if bias else None)
 
     def _layer(self, index: int, table: Tensor) -> Layer:
         sizes, parts = self._sizes, self._parts
@@ -202,11 +213,11 @@ class Loader:
         sizes, source, kernels, parts = self._sizes, self._source, self._kernels, self._parts.vocabulary
         if not source:
             return None, kernels.pack(self._rows(_OUTPUT, parts, sizes.hidden_size))
-        table = source.reader.tensor(source.tables[0], (sizes.vocab_size, sizes.hidden_size))
+        table = source.reader.matrix(source.tables[0], (sizes.vocab_size, sizes.hidden_size), vocabulary=True)
         embedding = kernels.pack(table)
         if sizes.tied:
-            return embedding, kernels.first_outputs(embedding, len(self._shard.deal(table.detach, parts)))
-        del table
+            return embedding, kernels.first_outputs(embedding, len(self._shard.deal(lambda: table, parts)))
+        table = None  # freed before the output layer is read
         return embedding, kernels.pack(self._rows(_OUTPUT, parts, sizes.hidden_size))
 
     def load(self, max_context: int) -> Weights:

@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import TypeVar
 
 from torch import Tensor
 
+from forerun.kernels.quantised import Quantised
+
+Dealt = TypeVar("Dealt", bound=Tensor | Quantised)
 _ALIGNED = 16  # GPU kernels load and store faster in multiples of this
 
 
@@ -41,7 +45,7 @@ class Shard:
 
     rank, size = 0, 1
 
-    def deal(self, read: Callable[[], Tensor], parts: Sequence[range]) -> Tensor:
+    def deal(self, read: Callable[[], Dealt], parts: Sequence[range]) -> Dealt:
         """Return this rank's rows, of each rank's `parts`, of a tensor. Only rank 0 calls `read`."""
         return read()
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from forerun.kernels.quantised import Quantised, Weight
+
 _LENGTH = struct.Struct("!I")
 _LONGEST = 1 << 24
 # A machine that vanishes closes nothing, so a silent connection is probed, and given up after a minute.
@@ -48,14 +50,23 @@ class Channel:
         self._fill(memoryview(data := bytearray(length)))
         return json.loads(data, object_hook=_decode)
 
-    def send_tensor(self, tensor: Tensor) -> None:
-        self.send([tensor.dtype, tensor.shape])
-        self.socket.sendall(_bytes_of(tensor.cpu().contiguous()))
+    def send_weight(self, weight: Weight) -> None:
+        """Send a tensor, or a quantised matrix as its plain values and its tensors."""
+        fields = {"whole": weight} if isinstance(weight, Tensor) else vars(weight)
+        tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+        plain = {name: value for name, value in fields.items() if name not in tensors}
+        self.send([plain, {name: [tensor.dtype, tensor.shape] for name, tensor in tensors.items()}])
+        for tensor in tensors.values():
+            self.socket.sendall(_bytes_of(tensor.cpu().contiguous()))
 
-    def receive_tensor(self) -> Tensor:
-        dtype, shape = self.receive()
-        self._fill(_bytes_of(tensor := torch.empty(shape, dtype=dtype, device="cpu")))
-        return tensor
+    def receive_weight(self) -> Weight:
+        plain, layout = self.receive()
+        tensors = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, (dtype, shape) in layout.items()}
+        for tensor in tensors.values():
+            self._fill(_bytes_of(tensor))
+        if not plain:
+            return tensors["whole"]
+        return Quantised(**plain | tensors | {"levels": plain["levels"] and tuple(plain["levels"])})
 
     def _fill(self, buffer: memoryview) -> None:
         while buffer:

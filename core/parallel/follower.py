@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, distributed
@@ -20,7 +20,7 @@ from forerun.core.device.graphs import Graph, capture
 from forerun.core.errors import ForerunError, ModelError, describe
 from forerun.core.models.llama import LlamaModel
 from forerun.core.models.llama_weights import Architecture, Loader, Partition
-from forerun.core.models.shard import Shard
+from forerun.core.models.shard import Dealt, Shard
 from forerun.core.parallel.channel import Channel
 from forerun.core.parallel.collectives import TIMEOUT, Group, Member, connect, place_of
 from forerun.core.parallel.launcher import Launch
@@ -68,8 +68,8 @@ class _Follower(Shard):
         if hasattr(self, "_group"):
             self._group.close()
 
-    def deal(self, read: Callable[[], Tensor], parts: Sequence[range]) -> Tensor:
-        return self._orders.receive_tensor()
+    def deal(self, read: Callable[[], Dealt], parts: Sequence[range]) -> Dealt:
+        return cast(Dealt, self._orders.receive_weight())
 
     def gather(self, own: Tensor, parts: Sequence[range], out: Tensor) -> None:
         self._group.gather(own, parts, out)
@@ -87,9 +87,11 @@ class _Follower(Shard):
         self._group = connect(member, nccl).result()
         self.size = size
 
-    def load(self, sizes: dict[str, Any], kernels: dict[str, Any], max_context: int, max_rows: int) -> None:
+    def load(
+        self, sizes: dict[str, Any], itemsize: float, kernels: dict[str, Any], max_context: int, max_rows: int
+    ) -> None:
         before, architecture = hardware.used_bytes(self._device), Architecture(**sizes)
-        size = Partition(architecture, self.size).weights(self.rank) * kernels["weight_dtype"].itemsize
+        size = int(Partition(architecture, self.size).weights(self.rank) * itemsize)
         hardware.require_memory(size, self._device, "its share of the model", "choose a smaller model, or more ranks")
         self._kernels = hardware.make_kernels(device=self._device, **kernels)
         weights = Loader(architecture, self._kernels, self, None).load(max_context)

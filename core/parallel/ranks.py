@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed
 
 from forerun.core.device.graphs import Graph, being_captured
 from forerun.core.errors import EngineDeadError, ForerunError, ModelError, describe, logger
-from forerun.core.models.shard import Shard
+from forerun.core.models.shard import Dealt, Shard
 from forerun.core.parallel.collectives import TIMEOUT, Group, Member, connect, place_of
 from forerun.core.parallel.launcher import LOOPBACK
 from forerun.core.parallel.peers import Peers, listen
@@ -167,11 +167,11 @@ class Ranks(Shard):
                 raise
             self.check()
 
-    def deal(self, read: Callable[[], Tensor], parts: Sequence[range]) -> Tensor:
+    def deal(self, read: Callable[[], Dealt], parts: Sequence[range]) -> Dealt:
         whole = read()
         for rank, channel in self.peers.orders.items():
-            channel.send_tensor(whole[parts[rank].start : parts[rank].stop])
-        return whole[parts[0].start : parts[0].stop]
+            channel.send_weight(whole[parts[rank].start : parts[rank].stop])
+        return cast(Dealt, whole[parts[0].start : parts[0].stop])
 
     def gather(self, own: Tensor, parts: Sequence[range], out: Tensor) -> None:
         self._groups[0].gather(own, parts, out)

@@ -87,7 +87,8 @@ class SplitModel(llama.LlamaModel):
             ranks.connect(kernels.device)
             here = [rank for rank, place in enumerate(ranks.places) if place == ranks.places[0]]
             sizes, source = llama.open_source(checkpoint, dtype, kernels, max_context, ranks.size, here)
-            ranks.tell("load", sizes=vars(sizes), kernels=recipe, max_context=max_context, max_rows=max_rows)
+            limits = {"max_context": max_context, "max_rows": max_rows}
+            ranks.tell("load", sizes=vars(sizes), itemsize=source.itemsize, kernels=recipe, **limits)
             super().__init__(sizes, Loader(sizes, kernels, ranks, source).load(max_context), kernels, max_rows, ranks)
             ranks.ask("memory")  # which a rank answers only once it has loaded
         self.ranks = ranks

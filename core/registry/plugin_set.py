@@ -93,9 +93,10 @@ def load_target(settings: Settings) -> Target:
     hardware.fit_threads()
     with hardware.current(device), torch.no_grad(), HubAccess.of(settings).in_force(), ExitStack() as loading:
         before = hardware.used_bytes(device)
-        checkpoint = Checkpoint(
-            settings.model, settings.revision, settings.load_format == "dummy", settings.hf_overrides
-        )
+        dummy = settings.load_format == "dummy"
+        checkpoint = Checkpoint(settings.model, settings.revision, dummy, settings.hf_overrides, settings.quantization)
+        if settings.load_format == "gguf" and checkpoint.stored_as != "gguf":
+            raise setting_error("load_format", f"{checkpoint.name!r} is not a GGUF file; name one, or drop the setting")
         limit, reason = context_limit(checkpoint.text_config)
         context = settings.max_model_len or limit
         if context > limit:

@@ -1,10 +1,9 @@
 """Loads models and heads on behalf of plugins."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
-import torch
-
+from forerun.core.config.settings import Quantization
 from forerun.core.errors import ModelError, key_error, logger, unknown
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.hub import HubAccess
@@ -17,13 +16,16 @@ from forerun.core.models.positions import context_limit
 from forerun.core.registry.registry import Registry
 from forerun.kernels.interface import Kernels
 
-_QUANTIZATIONS = ("auto", "int8", "none")
+_BY_KERNELS = ("auto", "int8", "none")  # the other quantisations are the loader's work, and are not for heads
 
 
-def _kernels_for(kernels: Kernels, quantization: str | None, dtype: torch.dtype | None = None) -> Kernels:
-    if quantization not in (None, *_QUANTIZATIONS):
-        raise key_error(unknown("quantization", str(quantization), _QUANTIZATIONS), "quantization")
-    if quantization == "auto" and dtype and dtype.itemsize == 2:
+def _require_known(quantization: str | None, *known: str) -> None:
+    if quantization not in (None, *known):
+        raise key_error(unknown("quantization", str(quantization), known), "quantization")
+
+
+def _kernels_for(kernels: Kernels, quantization: str | None, in_16_bits: bool = False) -> Kernels:
+    if quantization == "auto" and in_16_bits:
         return kernels.in_8_bits() or kernels
     if quantization != "int8":
         return kernels
@@ -58,14 +60,20 @@ class SetupBackend:
     skip_tokenizers: bool
 
     def load_model(self, model: Any, revision: str | None, quantization: str | None) -> LoadedModel:
+        _require_known(quantization, *_BY_KERNELS, *get_args(Quantization))
         with self.hub.in_force():
-            other = Checkpoint(model, revision, self.dummy)
+            other = Checkpoint(model, revision, self.dummy, None, None if quantization in _BY_KERNELS else quantization)
             tokenizer = None if self.skip_tokenizers else _tokenizer_of(other)
-        own = _kernels_for(self.kernels, quantization, weight_dtype(self.dtype, other.stored_dtype))
+        if other.quantised and quantization == "int8":
+            problem = f"speculative_config: {other.name!r} is already quantised, so it cannot run as int8; drop that"
+            raise key_error(problem, "quantization")
+        in_16_bits = not other.quantised and weight_dtype(self.dtype, other.stored_dtype).itemsize == 2
+        own = _kernels_for(self.kernels, quantization, in_16_bits)
         limit = min(self.target.max_context, context_limit(other.text_config)[0])
         return LoadedModel(other, tokenizer, self.dtype, own, limit, self.target.max_rows)
 
     def open_head(self, model: Any, revision: str | None, quantization: str | None, any_weights: bool) -> HeadLoader:
+        _require_known(quantization, *_BY_KERNELS)
         own = _kernels_for(self.kernels, quantization)
         with self.hub.in_force():
             head = HeadLoader(model, revision, _target=self.target, _kernels=own, _dtype=self.dtype, _dummy=self.dummy)

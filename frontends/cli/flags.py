@@ -21,7 +21,7 @@ from forerun.frontends.cli.arguments import SEVERAL
 _Command = TypeVar("_Command", bound=Callable[..., None])
 # Commands that choose their own sampling parameters and seeds have no flag for these.
 SAMPLING_DEFAULTS = ("seed", "generation_config", "override_generation_config")
-_ALIASES = {"speculative_config": ["-sc"], "tensor_parallel_size": ["-tp"]}
+_ALIASES = {"speculative_config": ["-sc"], "tensor_parallel_size": ["-tp"], "quantization": ["-q"]}
 ConfigFile: TypeAlias = Annotated[Path | None, typer.Option(help="A TOML, YAML or JSON file of settings.")]
 
 

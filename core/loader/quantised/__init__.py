@@ -1,0 +1,1 @@
+"""Quantised checkpoints in safetensors, and rounding at load."""
