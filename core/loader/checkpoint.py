@@ -6,17 +6,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from forerun.core.errors import ModelError, logger
-from forerun.core.loader.files import ADAPTER, Files
+from forerun.core.loader.files import ADAPTER, Files, OtherFormatError
+from forerun.core.loader.gguf import choice
 from forerun.core.loader.hub import DownloadError
 from forerun.core.loader.overrides import overridden
 from forerun.core.loader.quantised.rounding import rounding_for
-from forerun.core.loader.tensor_files import TensorReaders, stamp_of, unwrapped
+from forerun.core.loader.tensor_files import TensorReaders, WeightReaders, sampled_digest, stamp_of, unwrapped
 from forerun.core.loader.tokenizer_files import load_tokenizer
+
+if TYPE_CHECKING:
+    from forerun.core.loader.gguf.source import GGUFSource
 
 _NO_WEIGHTS = "a config has no weights; pass the model, or set load_format='dummy' for random ones"
 
@@ -54,13 +58,7 @@ class _OnDisk(Files):
             return {}
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr(self.config_json()).encode())
-        for path in self.weight_files():
-            with path.open("rb") as file:
-                for offset in range(0, size := path.stat().st_size, size // 1024 + 1):
-                    file.seek(offset)
-                    digest.update(file.read(256))
-        return digest.hexdigest()
+        return sampled_digest(repr(self.config_json()), self.weight_files())
 
 
 @dataclass
@@ -105,10 +103,29 @@ class _InMemory:
         return digest.hexdigest()
 
 
-def _open_source(model: Any, revision: str | None) -> _OnDisk | _InMemory:
+def open_gguf(found: choice.Found) -> "GGUFSource":
+    from forerun.core.loader.gguf.source import GGUFSource  # other models need not wait for the gguf package
+
+    return GGUFSource(found)
+
+
+def _open_files(model: Any, revision: str | None, dummy: bool) -> "_OnDisk | GGUFSource":
+    if found := choice.named(model, revision):
+        return open_gguf(found)
+    try:
+        files = _OnDisk(model, revision, "config.json", ADAPTER)
+    except OtherFormatError:
+        if found := choice.in_repository(str(model), revision):
+            return open_gguf(found)
+        raise
+    found = None if dummy and files.fetch("config.json") else choice.among(files, revision)
+    return open_gguf(found) if found else files
+
+
+def _open_source(model: Any, revision: str | None, dummy: bool = False) -> "_OnDisk | GGUFSource | _InMemory":
     module: Any = model if isinstance(model, torch.nn.Module) and hasattr(model, "config") else None
     if module is None and not hasattr(model, "get_text_config"):
-        return _OnDisk(model, revision, "config.json", ADAPTER)
+        return _open_files(model, revision, dummy)
     if revision is not None:
         raise ModelError("a model in memory has no revisions; drop 'revision'")
     config = model if module is None else module.config
@@ -144,7 +161,7 @@ class Checkpoint:
         quantization: str | None = None,
     ) -> None:
         """With `dummy` the weights are to be random, and `model` may also be a transformers config."""
-        self._source = _open_source(model, revision)
+        self._source = _open_source(model, revision, dummy)
         self.name = self._source.name
         self.module: Any = self._source.module  # the model, if it was passed in memory
         self.dummy = dummy
@@ -158,7 +175,7 @@ class Checkpoint:
         self._overrides = overrides
         self.config = self._source.config
         if overrides:
-            self.config = overridden(self.config, self._source.config_json(), overrides)
+            self.config = overridden(self.transformers_config(), self._source.config_json(), overrides)
         self.text_config = self.config.get_text_config()
         stored = self.config.dtype if self.module is None else next(model.parameters()).dtype
         # `save_pretrained` leaves the dtype's name in the config of the model that it saves.
@@ -173,6 +190,13 @@ class Checkpoint:
                 f"load_format='dummy' cannot make weights in the format of {self.name!r}, which is quantised; "
                 "give the 16-bit model, and set quantization to q8_0 or q4_0"
             )
+
+    def transformers_config(self) -> Any:
+        """`config`, surely of the class that transformers' own models take."""
+        source = self._source
+        if isinstance(source, _OnDisk | _InMemory) or self.config is not source.config:
+            return self.config
+        return source.transformers_config()
 
     def tokenizer(self) -> Any:
         """Return transformers' tokenizer, or None if there is none."""
@@ -202,11 +226,16 @@ class Checkpoint:
 
     def stamps(self) -> list[tuple[str, int, int]]:
         """Return each weight file's path, time of change and size. There are none if the files cannot be found."""
-        if isinstance(self._source, _OnDisk):
+        if not isinstance(self._source, _InMemory):
             with suppress(ModelError, OSError):
                 return [(str(path.resolve()), *stamp_of(path)) for path in self._source.weight_files()]
         return []
 
-    def tensors(self, at_once: bool = False) -> TensorReaders:
-        """Return a reader for each tensor. Copy what it gives, which may be a mapped file or the user's own weights."""
-        return self._source.tensors(mapped=True, at_once=at_once)
+    def tensors(self, at_once: bool = False, widen_to: torch.dtype = torch.float32) -> WeightReaders:
+        """Return a reader for each tensor. Copy what it gives, which may be a mapped file or the user's own weights.
+
+        `widen_to` is for the GGUF types that no `Quantised` stands for.
+        """
+        if isinstance(self._source, _OnDisk | _InMemory):
+            return dict(self._source.tensors(mapped=True, at_once=at_once))
+        return self._source.tensors(widen_to=widen_to)

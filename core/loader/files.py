@@ -31,6 +31,10 @@ _Item = TypeVar("_Item")
 _VARIANT = re.compile(r"(?:pytorch_)?model\.(?:(\w+)\.(?:safetensors|bin)|(?:safetensors|bin)\.index\.(\w+)\.json)")
 
 
+class OtherFormatError(ModelError):
+    """A repository is on the Hub, but is not in the format that was looked for."""
+
+
 @contextmanager
 def failing_as(message: str) -> Iterator[None]:
     """Turn any other library's exception into a one-line error that begins with `message`."""
@@ -57,11 +61,11 @@ class Files:
         self.name = os.fspath(source)
         self.folder = Path(source).expanduser()  # for a repository, its snapshot, which is named after the commit
         self._hub = HubAccess.current()
-        self._on_hub = not (self.name and self.folder.is_dir())
+        self.on_hub = not (self.name and self.folder.is_dir())
         self._only_cached = False  # neither the Hub nor the cache can say which other files there are
-        if self._on_hub and self.folder.is_file():
-            raise ModelError(f"{self.name!r} is not a folder but a file; give the folder that has the {markers[0]}")
-        if self._on_hub:
+        if self.on_hub and self.folder.is_file():
+            raise ModelError(f"{self.name!r} is not a folder or a GGUF file; give the folder that has the {markers[0]}")
+        if self.on_hub:
             self._marker, self.folder = self._find_commit(revision, markers)
         elif revision is not None:
             raise ModelError(f"{self.name!r} is a folder, which has no revisions; drop {key!r}")
@@ -72,14 +76,16 @@ class Files:
         cached = partial(try_to_load_from_cache, self.name, revision=revision, cache_dir=self._hub.cache_dir)
         for marker in markers:
             try:
-                return marker, Path(hf_hub_download(self.name, marker, revision=revision, **vars(self._hub))).parent
+                path = Path(hf_hub_download(self.name, marker, revision=revision, **vars(self._hub)))
+                return marker, path.parents[marker.count("/")]
             except RemoteEntryNotFoundError:
                 pass
             except Exception as error:
                 if not (isinstance(error, LocalEntryNotFoundError) and cached(marker)):  # or it is known to be absent
                     advice = way_out(error, self.name, RETRY.replace("check", "check the name,"))
                     raise ModelError(f"{problem}: {advice}") from error
-        raise ModelError(f"{self.name!r} has no {markers[0]} on the Hub; choose a repository in transformers' format")
+        problem = f"{self.name!r} has no {markers[0]} on the Hub"
+        raise OtherFormatError(f"{problem}; choose a repository in transformers' format")
 
     @contextmanager
     def _downloading(self, filenames: list[str]) -> Iterator[None]:
@@ -123,7 +129,7 @@ class Files:
         """Return the paths of those files that the checkpoint has. A failed download raises a `DownloadError`."""
         # The cache records absence too.
         cached = partial(try_to_load_from_cache, self.name, revision=self.folder.name, cache_dir=self._hub.cache_dir)
-        unknown = [name for name in filenames if self._on_hub and cached(name) is None]
+        unknown = [name for name in filenames if self.on_hub and cached(name) is None]
         if unknown and self._listing is None:
             for name in takewhile(lambda _: not self._only_cached, unknown):
                 with self._downloading([name]):
@@ -146,7 +152,7 @@ class Files:
 
     def names(self) -> set[str]:
         """The checkpoint's files, as far as they are known."""
-        return (self._on_hub and self._listing) or {path.name for path in self.folder.iterdir()}
+        return (self.on_hub and self._listing) or {path.name for path in self.folder.iterdir()}
 
     def config_json(self) -> dict[str, Any]:
         if (config := self.read_json("config.json")) is not None:
@@ -156,7 +162,9 @@ class Files:
                 f"{self.name!r} is only a PEFT adapter for {adapter.get('base_model_name_or_path')!r:.100}; "
                 "merge it into that model, save the result, and give that folder"
             )
-        raise ModelError(f"{self.name!r} has no config.json; give the folder that save_pretrained wrote")
+        raise ModelError(
+            f"{self.name!r} has no config.json; give the folder that save_pretrained wrote, or a GGUF file"
+        )
 
     def transformers_config(self) -> Any:
         from transformers import CONFIG_MAPPING, AutoConfig

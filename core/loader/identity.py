@@ -18,6 +18,7 @@ from torch import Tensor
 
 from forerun.core.errors import ModelError
 from forerun.core.loader.checkpoint import Checkpoint
+from forerun.kernels.quantised import Quantised, Weight
 
 HEAD_KEY = "forerun_target"  # in the config.json of a head
 SAMPLE_KEY = "forerun_target_sample"  # beside it; heads from early releases lack it
@@ -67,13 +68,26 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
+def _stable_name(name: str) -> bytes:
+    """A name counts from its layer's number on: prefixes differ from file to memory, and a tied table has two names."""
+    return "".join(re.findall(r"\.\d+\..*", name)).encode()
+
+
 def _tensor_digest(name: str, tensor: Tensor) -> str:
     if tensor.dtype != torch.bfloat16:
         narrow = (tensor := tensor.float()).bfloat16()
         tensor = narrow if torch.equal(narrow, tensor) else tensor
-    # A name counts from its layer's number on: prefixes differ from file to memory, and a tied table has two names.
-    digest = hashlib.sha256("".join(re.findall(r"\.\d+\..*", name)).encode())
+    digest = hashlib.sha256(_stable_name(name))
     digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _weight_digest(name: str, weight: Weight, part_of: Callable[[Tensor], Tensor]) -> str:
+    if not isinstance(weight, Quantised):
+        return _tensor_digest(name, part_of(weight))
+    digest = hashlib.sha256(_stable_name(name) + json.dumps([weight.zero, weight.group, weight.levels]).encode())
+    for tensor in [*weight.tensors().values(), *([] if weight.order is None else [weight.order])]:
+        digest.update(part_of(tensor.cpu().contiguous().flatten().view(torch.uint8)).numpy().data)
     return digest.hexdigest()
 
 
@@ -87,7 +101,7 @@ def _weights_digest(checkpoint: Checkpoint, part_of: Callable[[Tensor], Tensor])
         return "random"
     readers = {name: read for name, read in checkpoint.tensors().items() if not name.endswith(_NOT_WEIGHTS)}
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        digests = sorted(set(pool.map(lambda name: _tensor_digest(name, part_of(readers[name]())), readers)))
+        digests = sorted(set(pool.map(lambda name: _weight_digest(name, readers[name](), part_of), readers)))
     return _digest([*digests, checkpoint.rounding] if checkpoint.rounding else digests)
 
 

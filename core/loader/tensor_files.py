@@ -1,5 +1,6 @@
 """Reads the tensors in a safetensors file or a pickle, of which only tensors and plain values are built."""
 
+import hashlib
 import re
 import warnings
 import zipfile
@@ -14,8 +15,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from forerun.core.errors import ModelError
+from forerun.kernels.quantised import Weight
 
 TensorReaders = dict[str, Callable[[], Tensor]]  # by name; each reads its tensor when called
+WeightReaders = dict[str, Callable[[], Weight]]  # likewise, where a matrix may be quantised
 _WRAPPER = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -28,6 +31,12 @@ def unwrapped(readers: TensorReaders) -> TensorReaders:
     return readers
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError(f"{path} is only a pointer to the weights; fetch them with `git lfs pull`") from None
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
@@ -37,15 +46,24 @@ def _reading(path: Path) -> Iterator[None]:
     except OSError as error:
         raise ModelError(f"cannot read {path} ({error.strerror or error}); check the file's permissions") from error
     except Exception as error:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError(f"{path} is only a pointer to the weights; fetch them with `git lfs pull`") from None
+        refuse_lfs_pointer(path)
         pickled = "" if path.suffix == ".safetensors" else ", or is a pickle that cannot be read safely"
         raise ModelError(f"{path} is damaged{pickled}; download it again, or save it again as safetensors") from error
 
 
 def stamp_of(path: Path) -> tuple[int, int]:
     return (status := path.stat()).st_mtime_ns, status.st_size
+
+
+def sampled_digest(text: str, paths: Iterable[Path]) -> str:
+    """Hash `text`, and samples from all over the files."""
+    digest = hashlib.sha256(text.encode())
+    for path in paths:
+        with path.open("rb") as file:
+            for offset in range(0, size := path.stat().st_size, size // 1024 + 1):
+                file.seek(offset)
+                digest.update(file.read(256))
+    return digest.hexdigest()
 
 
 def _read_tensor(path: Path, stamp: tuple[int, int], mapped: bool, name: str) -> Tensor:

@@ -7,9 +7,10 @@ from typing import Any
 
 from forerun.core.config.settings import Settings
 from forerun.core.config.user_files import parse_json_file, read_text
-from forerun.core.errors import ConfigError, describe, setting_error, under
-from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.errors import ConfigError, ModelError, describe, setting_error, under
+from forerun.core.loader.checkpoint import Checkpoint, open_gguf
 from forerun.core.loader.files import Files
+from forerun.core.loader.gguf import choice
 from forerun.core.loader.tokenizer import Tokenizer
 from forerun.core.loader.tokenizer_files import load_tokenizer
 
@@ -57,6 +58,10 @@ def _pretrained(checkpoint: Checkpoint, settings: Settings) -> Any:
     name = checkpoint.name if source is None else source
     if revision is None and name == checkpoint.name:
         revision = settings.revision
+    if found := choice.named(name, revision, "tokenizer_revision"):
+        if (tokenizer := open_gguf(found).tokenizer()) is None:
+            raise ModelError(f"{found.name!r} holds no tokenizer; give a folder with a tokenizer.json")
+        return tokenizer
     files = Files(name, revision, "tokenizer_config.json", "tokenizer.json", "config.json", key="tokenizer_revision")
     if (tokenizer := load_tokenizer(files)) is None:
         raise files.missing("holds no tokenizer; give a folder with a tokenizer.json")

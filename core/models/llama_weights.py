@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from forerun.core.device.hardware import require_memory
-from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.files import with_progress
 from forerun.core.loader.weights import RandomWeights, WeightReader, warn_of_unused
 from forerun.core.models.positions import rotary_table
@@ -107,7 +107,7 @@ class Source:
         self.name, self.itemsize = checkpoint.name, itemsize
         subject, way_out = f"model {self.name!r}", _WAY_OUT.format(checkpoint.config.model_type)
         require_memory(int(held * itemsize), kernels.device, subject, "choose a smaller model, or fewer bits a weight")
-        stored = {} if checkpoint.dummy else checkpoint.tensors()
+        stored = {} if checkpoint.dummy else checkpoint.tensors(widen_to=weight_dtype(dtype, torch.float16))
         self.reader = WeightReader(
             subject=subject,
             if_missing=way_out,

@@ -30,14 +30,21 @@ class TransformersBackend(Backend):
     batches = False
 
     def __init__(self, target: Any, dtype: str) -> None:
-        from transformers import AutoModelForCausalLM, GenerationConfig
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
         if target.checkpoint.dummy:
             raise ConfigError("--transformers needs real weights; drop it, or --load-format")
         self._tokenizer = target.model.tokenizer.wrapped
         self._stops = sorted(target.model.eos_ids)
-        config = copy.deepcopy(target.checkpoint.config)  # with any hf_overrides
-        model = AutoModelForCausalLM.from_pretrained(target.checkpoint.folder, config=config, dtype=dtype)
+        checkpoint = target.checkpoint
+        config = copy.deepcopy(checkpoint.transformers_config())  # with any hf_overrides
+        if checkpoint.stored_as == "gguf":  # transformers widens such a file too, but leaves out its RoPE scaling
+            weights = ((name, read()) for name, read in checkpoint.tensors().items())
+            state = {name: one.widen() if hasattr(one, "widen") else one for name, one in weights}
+            kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            model = kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
+        else:
+            model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, config=config, dtype=dtype)
         model.generation_config = GenerationConfig()  # the checkpoint's may ask for cuts, penalties or stop strings
         self._model = model.to(target.kernels.device)
 

@@ -27,7 +27,8 @@ _STAND_IN = "filler"  # it drafts nothing real
 
 def _lasting(model: str) -> str:
     """Return a name for the model that means the same from any working folder."""
-    return os.path.abspath(model) if os.path.isdir(model) else model
+    local = os.path.exists(model) or os.path.isdir(model.rpartition(":")[0])  # a GGUF type may follow a folder
+    return os.path.abspath(model) if local else model
 
 
 def _candidates(drafters: Sequence[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

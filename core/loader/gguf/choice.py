@@ -1,0 +1,145 @@
+"""Finds the GGUF files that a model's name stands for: a path, a folder or a Hub repository, perhaps with `:TYPE`."""
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import list_repo_files, snapshot_download
+
+from forerun.core.errors import ModelError
+from forerun.core.loader.files import Files
+from forerun.core.loader.hub import DownloadError, HubAccess, way_out
+
+_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|^(mtp|dflash|eagle3|dspark)-", re.IGNORECASE)  # no model by itself
+_TAGGED = re.compile(r"(.+):([\w.+/-]+)")
+_USUAL = ("Q4_K_M", "Q8_0")  # from a repository, unless another is asked for
+
+
+@dataclass(frozen=True)
+class Found:
+    """One model's GGUF files, in order."""
+
+    name: str
+    paths: list[Path]
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _begins_as_gguf(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+    return False
+
+
+def _parts(name: str) -> list[str]:
+    """The names of all the files of a split model, given any one."""
+    if not (split := _SPLIT.search(name)):
+        return [name]
+    return [_SPLIT.sub(f"-{number + 1:05}-of-{split[2]}", name) for number in range(max(int(split[2]), 1))]
+
+
+def _models(names: Iterable[str]) -> list[str]:
+    """The first file of each model. One that is there both whole and split counts once."""
+    firsts = {_parts(name)[0] for name in names if _is_gguf(name) and not _COMPANION.search(Path(name).name)}
+    return sorted(name for name in firsts if not (_SPLIT.search(name) and _SPLIT.sub("", name) in firsts))
+
+
+def _matching(models: Iterable[str], tag: str) -> list[str]:
+    """A type is a whole word, so Q4_K is not Q4_K_M, and F16 is not BF16. A plain type goes before its UD- variant."""
+    word = re.compile(rf"(?<![a-z0-9])(UD-)?{re.escape(tag)}(?!\w)", re.IGNORECASE)
+    found = {name: match for name in models if (match := word.search(name))}
+    return [name for name in found if not found[name][1]] or list(found)
+
+
+def _choose(place: str, names: Collection[str], tag: str | None, usual: Iterable[str] = ()) -> str:
+    if tag in names:
+        return _parts(str(tag))[0]
+    if not (models := _models(names)):
+        raise ModelError(f"{place!r} has no GGUF model; drop ':{tag}', or choose a place that has")
+    fitting = _matching(models, tag) if tag else next(filter(None, (_matching(models, one) for one in usual)), models)
+    if len(fitting) == 1:
+        return fitting[0]
+    problem = (
+        "several GGUF models" + f" that fit {tag!r}" * bool(tag) if fitting else f"no GGUF model that fits {tag!r}"
+    )
+    raise ModelError(
+        f"{place!r} has {problem}; put one's type or file name after a colon: {', '.join(fitting or models):.1500}"
+    )
+
+
+def _beside(name: str, path: Path) -> Found:
+    paths = [path.with_name(part) for part in _parts(path.name)]
+    if absent := [one for one in paths if not one.is_file()]:
+        raise ModelError(f"{name!r} is split into {len(paths)} files, and {absent[0]} is missing; download it too")
+    return Found(name, paths)
+
+
+def _on_hub(repository: str, revision: str | None) -> list[str]:
+    """List a repository's files, or those in the cache if the Hub cannot be asked."""
+    hub = HubAccess.current()
+    try:
+        return list_repo_files(repository, revision=revision, token=hub.token)
+    except Exception as error:
+        with suppress(Exception):
+            options: dict[str, Any] = {"local_files_only": True, "allow_patterns": [], **vars(hub)}
+            folder = Path(str(snapshot_download(repository, revision=revision, **options)))
+            if cached := [path.relative_to(folder).as_posix() for path in folder.rglob("*") if _is_gguf(path.name)]:
+                return cached
+        problem = f"{repository!r} is not a folder, and its files cannot be listed on the Hub"
+        raise DownloadError(f"{problem}: {way_out(error, repository)}") from error
+
+
+def _download(name: str, repository: str, revision: str | None, first: str) -> Found:
+    files, parts = Files(repository, revision, first), _parts(first)
+    paths = files.fetch(*parts)
+    if absent := [part for part in parts if files.folder / part not in paths]:
+        raise files.missing(f"lacks {absent[0]}, one of the {len(parts)} files that this model is split into")
+    return Found(name, paths)
+
+
+def named(model: Any, revision: str | None, key: str = "revision") -> Found | None:
+    """Return the files if `model` is a GGUF file's path, or ends in a type. `key` is the setting of `revision`."""
+    if not isinstance(model, str | os.PathLike) or os.path.isdir(path := Path(os.path.expanduser(model))):
+        return None
+    name = os.fspath(model)
+    if not os.path.isfile(path) and (tagged := _TAGGED.fullmatch(name)):
+        place, tag = tagged.groups()
+        if not os.path.isdir(folder := Path(os.path.expanduser(place))):
+            return _download(name, place, revision, _choose(place, _on_hub(place, revision), tag))
+        names = [one.relative_to(folder).as_posix() for one in (*folder.glob("*"), *folder.glob("*/*"))]
+        path = folder / _choose(place, list(filter(_is_gguf, names)), tag)
+    elif not os.path.isfile(path) and _is_gguf(name):
+        raise ModelError(f"there is no file {name!r}; check the path, or for one on the Hub write owner/repo:FILE.gguf")
+    elif not (_is_gguf(name) or (os.path.isfile(path) and _begins_as_gguf(path))):
+        return None
+    if revision is not None:
+        raise ModelError(f"{name!r} is a file, which has no revisions; drop {key!r}")
+    return _beside(name, path)
+
+
+def among(files: Files, revision: str | None) -> Found | None:
+    """Return the GGUF model in a folder or a repository that has no weights of another kind."""
+    names = files.names()
+    if not _models(names) or any(name.endswith((".safetensors", ".bin", ".index.json")) for name in names):
+        return None
+    if files.on_hub:
+        return _download(files.name, files.name, revision, _choose(files.name, names, None, _USUAL))
+    return _beside(files.name, files.folder / _choose(files.name, names, None))
+
+
+def in_repository(repository: str, revision: str | None) -> Found | None:
+    """Return the usual GGUF model of a repository that has no config.json."""
+    try:
+        names = _on_hub(repository, revision)
+    except DownloadError:
+        return None
+    if not _models(names):
+        return None
+    return _download(repository, repository, revision, _choose(repository, names, None, _USUAL))
