@@ -88,7 +88,6 @@ class Matrix:
     bias: Tensor | None
     outputs: int
     inputs: int
-    scales: Tensor | None = None  # [outputs] what 8-bit `data` is multiplied by
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,12 +163,6 @@ def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def to_8_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantise [outputs, inputs] weights to int8, and return them with the float32 scale of each output."""
-    scales = (weight.abs().amax(1).float() / 127).clamp_(min=1e-20)
-    return (weight / scales[:, None]).round_().to(torch.int8), scales
-
-
 class Kernels(ABC):
     """The kernel back end of one engine. Model operations write into `out`, so that a pass can be replayed."""
 
@@ -184,7 +177,7 @@ class Kernels(ABC):
         return operations
 
     def in_8_bits(self) -> Self | None:
-        """Return a back end like this one whose `pack` quantises weights to int8, or None if it has no such kernels."""
+        """Return a back end like this one whose `pack` rounds weights to q8_0, or None if that would not be faster."""
         return None
 
     def top(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The tuned CPU back end. No result of a row depends, by one bit, on the other rows or on the number of threads."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -8,15 +9,16 @@ from typing import Concatenate, ParamSpec, Self
 import torch
 from torch import Tensor
 
-from forerun.kernels.cpu import attention, layers, linear, placing, sampling
+from forerun.kernels.cpu import attention, layers, linear, placing, quantised, sampling
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.program import Program, ThreadPool
-from forerun.kernels.interface import DraftTensors, Matrix, Noise, parts_of, to_8_bits
+from forerun.kernels.interface import DraftTensors, Matrix, Noise, QuantisedMatrix, cdiv, parts_of
 from forerun.kernels.memory import lazy_zeros
-from forerun.kernels.quantised import Quantised, Weight
+from forerun.kernels.quantised import Quantised, Weight, round_to
 from forerun.kernels.reference import ReferenceKernels
 
 _ARENA_BYTES = 256 << 20
+_CACHE_LINE = 64
 _P = ParamSpec("_P")
 
 
@@ -28,18 +30,19 @@ def _launching(make_job: Callable[_P, Job]) -> Callable[Concatenate["CpuKernels"
 class CpuKernels(ReferenceKernels):
     """The numba back end. `ratio_test` and `draw_lengths` take little of a step, so they are left to the reference."""
 
-    def __init__(self, int8: bool = False) -> None:
+    def __init__(self, in_8_bits: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
-        self._int8 = int8
+        self._in_8_bits = in_8_bits
         self._threads = ThreadPool()
         self._recorded: list[Job] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)  # small matrices share huge pages
+        self._rounded = torch.empty(0, dtype=torch.uint8)
 
-    def _launch(self, job: Job) -> None:
+    def _launch(self, *jobs: Job) -> None:
         if self._recorded is None:
-            self._threads.run(Program([job]))
+            self._threads.run(Program(jobs))
         else:
-            self._recorded.append(job)
+            self._recorded += jobs
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         self._recorded = []
@@ -50,36 +53,55 @@ class CpuKernels(ReferenceKernels):
             self._recorded = None
 
     def in_8_bits(self) -> Self:
-        return type(self)(int8=True)
+        return type(self)(in_8_bits=True)
 
-    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        weight = weight.widen() if isinstance(weight, Quantised) else weight
-        weight, scales = to_8_bits(weight.cpu()) if self._int8 else (weight.cpu(), None)
-        shape = linear.packed_shape(*weight.shape)
-        size = math.prod(shape) * weight.itemsize
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
         if len(self._arena) < size:
             self._arena = lazy_zeros(max(size, _ARENA_BYTES), torch.uint8)
-        data = self._arena[:size].view(weight.dtype).view(shape)
-        self._arena = self._arena[size:]
-        self._launch(linear.pack(weight, data))
-        return linear.as_matrix(weight, None if bias is None else bias.cpu(), scales, data)
+        data, self._arena = self._arena[:size], self._arena[cdiv(size, _CACHE_LINE) * _CACHE_LINE :]
+        return data.view(dtype).view(shape)
+
+    def _room_to_round(self, size: int) -> Tensor:
+        """Every product's rounded inputs share one buffer. A recording keeps the one that it was made with."""
+        if len(self._rounded) < size:
+            self._rounded = lazy_zeros(2 * size, torch.uint8)
+        return self._rounded
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        if self._in_8_bits and isinstance(weight, Tensor):
+            weight = round_to("q8_0", weight.cpu())
+        if isinstance(weight, Quantised):
+            matrix, job = quantised.pack(weight, bias, self._allocate)
+            self._launch(job)
+            return matrix
+        data = self._allocate(linear.packed_shape(*weight.shape), weight.dtype)
+        self._launch(linear.pack(weight.cpu(), data))
+        return linear.as_matrix(weight, None if bias is None else bias.cpu(), data)
 
     def first_outputs(self, matrix: Matrix, count: int) -> Matrix:
-        panels = linear.packed_shape(count, matrix.inputs)[0]
-        return Matrix(matrix.data[:panels], None, count, matrix.inputs, matrix.scales)
+        return dataclasses.replace(matrix, outputs=count)
+
+    def lookup(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
+        if isinstance(matrix, QuantisedMatrix):
+            self._launch(quantised.lookup(matrix, ids, out))
+        else:
+            self._launch(linear.lookup(matrix, ids, out))
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        for part, columns in parts_of(matrix, out):
+            if isinstance(part, QuantisedMatrix):
+                self._launch(*quantised.linear(x, part, columns, self._room_to_round))
+            else:
+                self._launch(linear.linear(x, part, columns))
 
     prepare = _launching(placing.prepare)
-    lookup = _launching(linear.lookup)
     add_rms_norm = _launching(layers.add_rms_norm)
     silu_and_mul = _launching(layers.silu_and_mul)
     rotate_and_store = _launching(layers.rotate_and_store)
     paged_attention = _launching(attention.paged_attention)
     copy_accepted_kv = _launching(placing.copy_accepted_kv)
     filter_logits = _launching(sampling.filter_logits)
-
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        for part, columns in parts_of(matrix, out):
-            self._launch(linear.linear(x, part, columns))
 
     def sample(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:
         tokens, valid = noise.seeds.new_empty(len(logits)), greedy.new_empty(len(logits))

@@ -10,7 +10,7 @@ from torch import Tensor
 class Job:
     """A kernel launch: `function(arguments, task, scratch)` runs once for each task, on any thread and in any order."""
 
-    function: Callable[..., None]
+    function: Callable[..., None] | int  # a numba kernel, or the address of compiled code
     tasks: int
     arguments: tuple[Tensor | int | float | None, ...]  # passed as 64-bit words: a tensor as its address, None as 0
     scratch: int = 0  # float32 values of working space that one task needs

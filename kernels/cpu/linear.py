@@ -7,12 +7,12 @@ from torch.nn import functional
 from forerun.kernels.cpu import tile
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.machine import LANES, TILE_ROWS, WIDE_TILE_ROWS
-from forerun.kernels.cpu.native import Pointer, at, flags, floats, halves, ints, kernel, unpack
+from forerun.kernels.cpu.native import Pointer, at, floats, halves, ints, kernel, unpack
 from forerun.kernels.cpu.vector import full, load, store
 from forerun.kernels.interface import Matrix, cdiv, strided
 
-_FLOAT32, _BFLOAT16, _FLOAT16, _INT8 = range(4)
-_KINDS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.int8: _INT8}
+_FLOAT32, _BFLOAT16, _FLOAT16 = range(3)
+_KINDS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
 _PAIR = 2 * LANES  # outputs in a task
 _BAND = 16 * TILE_ROWS  # rows in a task: few enough to stay in cache while the weights stream past
 _PREFETCH_BYTES = 2048
@@ -23,11 +23,10 @@ def packed_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
     return cdiv(outputs, _PAIR) * 2, inputs, LANES
 
 
-def as_matrix(weight: Tensor, bias: Tensor | None, scales: Tensor | None, data: Tensor) -> Matrix:
+def as_matrix(weight: Tensor, bias: Tensor | None, data: Tensor) -> Matrix:
     if bias is not None:
-        bias = bias.float() if scales is None else bias / scales  # a sum begins with its bias, and is scaled last
-        bias = functional.pad(bias, (0, len(data) * LANES - len(weight))).clone()
-    return Matrix(data, bias, weight.shape[0], weight.shape[1], scales)
+        bias = functional.pad(bias.float(), (0, len(data) * LANES - len(weight))).clone()
+    return Matrix(data, bias, weight.shape[0], weight.shape[1])
 
 
 def pack(weight: Tensor, data: Tensor) -> Job:
@@ -50,8 +49,6 @@ def pack_task(arguments: Pointer, panel: int, scratch: Pointer) -> None:
     weight, kind, outputs, inputs, data = unpack(arguments, 5)
     if kind == _FLOAT32:
         _transpose(floats(weight), floats(data), panel, outputs, inputs, kind == _BFLOAT16)
-    elif kind == _INT8:
-        _transpose(flags(weight), flags(data), panel, outputs, inputs, kind == _BFLOAT16)
     else:
         _transpose(halves(weight), halves(data), panel, outputs, inputs, kind == _BFLOAT16)
 
@@ -59,18 +56,18 @@ def pack_task(arguments: Pointer, panel: int, scratch: Pointer) -> None:
 @kernel
 def _step_bytes(kind: int) -> int:
     """The bytes that one input's weights take in a panel."""
-    return LANES * (4 if kind == _FLOAT32 else 1 if kind == _INT8 else 2)
+    return LANES * (4 if kind == _FLOAT32 else 2)
 
 
 def linear(x: Tensor, matrix: Matrix, out: Tensor) -> Job:
-    tasks = len(matrix.data) // 2 * cdiv(len(x), _BAND)
-    weights = (matrix.data, _KINDS[matrix.data.dtype], matrix.bias, matrix.scales, matrix.outputs, matrix.inputs)
+    tasks = cdiv(matrix.outputs, _PAIR) * cdiv(len(x), _BAND)
+    weights = (matrix.data, _KINDS[matrix.data.dtype], matrix.bias, matrix.outputs, matrix.inputs)
     return Job(linear_task, tasks, (*strided(x), len(x), *weights, *strided(out)), (TILE_ROWS + 1) * _PAIR)
 
 
 @kernel
 def linear_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
-    x, x_stride, count, data, kind, bias, scales, outputs, inputs, out, out_stride = unpack(arguments, 11)
+    x, x_stride, count, data, kind, bias, outputs, inputs, out, out_stride = unpack(arguments, 10)
     pairs = (outputs + _PAIR - 1) // _PAIR
     first_row = task // pairs * _BAND
     count = min(_BAND, count - first_row)
@@ -101,25 +98,22 @@ def linear_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
                 tile.tile_bfloat16(job_ahead)
             elif kind == _FLOAT16:
                 tile.tile_float16(job_ahead)
-            elif kind == _INT8:
-                tile.tile_int8(job_ahead)
             else:
                 tile.tile_float32(job_ahead)
-            if scales or width < panels * LANES:
+            if width < panels * LANES:
                 for r in range(rows):
                     for i in range(0, width, LANES):
-                        scale = load(at(floats(scales), column), i, width, 0.0) if scales else full(1.0)
-                        store(at(target, r * out_stride), i, width, load(at(sums, r * stride), i, width, 0.0) * scale)
+                        store(at(target, r * out_stride), i, width, load(at(sums, r * stride), i, width, 0.0))
 
 
 def lookup(matrix: Matrix, ids: Tensor, out: Tensor) -> Job:
-    arguments = (matrix.data, _KINDS[matrix.data.dtype], matrix.scales, matrix.inputs, ids, *strided(out))
+    arguments = (matrix.data, _KINDS[matrix.data.dtype], matrix.inputs, ids, *strided(out))
     return Job(lookup_task, len(ids), arguments, LANES)
 
 
 @kernel
 def lookup_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
-    data, kind, scales, inputs, ids, out, out_stride = unpack(arguments, 7)
+    data, kind, inputs, ids, out, out_stride = unpack(arguments, 6)
     token = ints(ids)[row]
     step = _step_bytes(kind)
     for k in range(inputs):
@@ -128,8 +122,6 @@ def lookup_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
             lanes = tile.read_bfloat16(address)
         elif kind == _FLOAT16:
             lanes = tile.read_float16(address)
-        elif kind == _INT8:
-            lanes = tile.read_int8(address) * floats(scales)[token]
         else:
             lanes = tile.read_float32(address)
         store(scratch, 0, LANES, lanes)

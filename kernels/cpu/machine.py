@@ -2,10 +2,12 @@
 
 import platform
 
+from llvmlite import binding
 from numba.core import codegen, config
 
-_listed = config.CPU_FEATURES if config.CPU_FEATURES is not None else codegen.get_host_cpu_features()
-_FEATURES = {feature[1:] for feature in _listed.split(",") if feature.startswith("+")}
+NAME = config.CPU_NAME if config.CPU_NAME is not None else binding.get_host_cpu_name()
+FEATURES = config.CPU_FEATURES if config.CPU_FEATURES is not None else codegen.get_host_cpu_features()
+_FEATURES = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 _ARM = platform.machine().lower() in ("aarch64", "arm64")
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")

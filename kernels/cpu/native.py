@@ -96,6 +96,18 @@ def call_address(_: Any, address: Any) -> Any:
     return types.int32(types.int64), emit
 
 
+@intrinsic
+def call_task(_: Any, address: Any, arguments: Any, task: Any, scratch: Any) -> Any:
+    """Call the compiled task at an address."""
+
+    def emit(context: Any, builder: Any, _: Any, a: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in a[1:]])
+        builder.call(builder.inttoptr(a[0], kind.as_pointer()), a[1:])
+        return context.get_dummy_value()
+
+    return types.none(types.int64, arguments, types.int64, scratch), emit
+
+
 def emit_prefetch(builder: Any, address: Any) -> None:
     """Ask for a cache line. An address outside any allocation is harmless."""
     read, keep, data = I32(0), I32(3), I32(1)

@@ -81,14 +81,16 @@ def _run_task(function: int, arguments: Pointer, task: int, scratch: Pointer) ->
         copy_accepted_kv_task(arguments, task, scratch)
     elif function == 12:
         top_task(arguments, task, scratch)
-    else:
+    elif function == 13:
         pack_task(arguments, task, scratch)
+    else:
+        native.call_task(function, arguments, task, scratch)
 
 
 @functools.cache
 def _worker() -> Any:
     """Compile the function that every thread runs."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    files = sorted(file for folder in Path(__file__).parents[:2] for file in folder.glob("*.py"))
     sources = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
     def work(launch: Pointer) -> int:
@@ -187,5 +189,6 @@ class Program:
         self._words = array.array("q")
         for job in jobs:
             padding = [0] * (_JOB_WORDS - 2 - len(job.arguments))
-            self._words.extend([_FUNCTIONS.index(job.function), job.tasks, *map(_word, job.arguments), *padding])
+            function = job.function if isinstance(job.function, int) else _FUNCTIONS.index(job.function)
+            self._words.extend([function, job.tasks, *map(_word, job.arguments), *padding])
         self.address = self._words.buffer_info()[0]

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from forerun.kernels.cpu.machine import HAS_AVX512, HAS_HALF, LANES, TILE_ROWS, WIDE_TILE_ROWS
-from forerun.kernels.cpu.native import I8, I32, I64, Pointer, emit_prefetch, kernel
+from forerun.kernels.cpu.native import I32, I64, Pointer, emit_prefetch, kernel
 from forerun.kernels.cpu.vector import FLOATS, VECTOR, WORDS, constant, emit_fma, spread
 
 _PAIRS = ir.VectorType(I32, LANES // 2)
@@ -42,10 +42,6 @@ def _widen_float16(builder: Any, address: Any) -> Any:
     bits = builder.sext(_read(builder, address, ir.VectorType(ir.IntType(16), LANES)), WORDS)
     bits = builder.and_(builder.shl(bits, constant(WORDS, 13)), constant(WORDS, 0x8FFFFFFF - 2**32))
     return builder.fmul(builder.bitcast(bits, FLOATS), constant(FLOATS, 2.0**112))
-
-
-def _widen_int8(builder: Any, address: Any) -> Any:
-    return builder.sitofp(_read(builder, address, ir.VectorType(I8, LANES)), FLOATS)
 
 
 def _in_order(builder: Any, value: Any) -> Any:
@@ -132,7 +128,6 @@ def _tile_for(widen: Callable[..., Any], size: int) -> Callable[..., None]:
 tile_float32 = _tile_for(_widen_float32, 4)
 tile_bfloat16 = _tile_for(_widen_bfloat16, 2)
 tile_float16 = _tile_for(_widen_float16, 2)
-tile_int8 = _tile_for(_widen_int8, 1)
 
 
 def _reader_for(widen: Callable[..., Any]) -> Callable[[int], Any]:
@@ -140,6 +135,4 @@ def _reader_for(widen: Callable[..., Any]) -> Callable[[int], Any]:
 
 
 # The 16 weights at an address, as a vector.
-read_float32, read_bfloat16, read_float16, read_int8 = map(
-    _reader_for, (_widen_float32, _widen_bfloat16, _widen_float16, _widen_int8)
-)
+read_float32, read_bfloat16, read_float16 = map(_reader_for, (_widen_float32, _widen_bfloat16, _widen_float16))

@@ -90,17 +90,6 @@ def test_linear_is_the_product_and_a_row_ignores_its_neighbours(cpu, rng, dtype)
     assert torch.equal(table, weight.float())
 
 
-def test_weights_in_8_bits_are_within_half_a_step_and_multiply_as_they_look_up(cpu, rng):
-    rows, inputs, outputs = rng.choice([1, 2, 5, 13]), rng.randint(1, 300), rng.randint(2, 130)
-    weight, bias, x = torch.randn(outputs, inputs).bfloat16(), torch.randn(outputs), torch.randn(rows, inputs)
-    weight[1] = 0
-    matrix, table, out = cpu.in_8_bits().pack(weight, bias), poisoned(outputs, inputs), poisoned(rows, outputs)
-    cpu.lookup(matrix, torch.arange(outputs), table)
-    cpu.linear(x, matrix, out)
-    assert matrix.data.itemsize == 1 and (weight.float().abs().amax(1) / 253 >= (table - weight).abs().T).all()
-    assert_close(out, x @ table.T + bias, atol=1e-4, rtol=1e-5)
-
-
 @in_float32
 def test_the_likeliest_tokens_equal_pytorchs(kernels, rng):
     size = rng.choice([1, 5, 16, 333, 20_000])

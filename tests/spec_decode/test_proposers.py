@@ -139,7 +139,7 @@ def test_a_draft_model_is_rounded_to_8_bits_when_asked_or_when_the_budget_sets_i
             run(model, greedy(), speculative_config=config, plugins=[plugin(spy=Spy)]).outputs
             == run(model, greedy()).outputs
         )
-        assert (seen[0] > 0.01) == rounded and seen[0] < 1
+        assert (seen[0] > 0.001) == rounded and seen[0] < 1
     with pytest.raises(ConfigError, match="needs the cpu kernels"):
         LLM(model, kernels="reference", speculative_config={"model": model, "quantization": "int8"})
 

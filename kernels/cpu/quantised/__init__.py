@@ -1,0 +1,87 @@
+"""Jobs on quantised matrices, which stay at their size. Each coding's tasks are compiled when it is first met."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from llvmlite import binding
+from numba.core.compiler_lock import global_compiler_lock
+from torch import Tensor
+from torch.nn import functional
+
+from forerun.kernels.cpu import machine
+from forerun.kernels.cpu.job import Job
+from forerun.kernels.cpu.quantised import tasks
+from forerun.kernels.cpu.quantised.layout import PANEL, PLANE_BYTES, Layout
+from forerun.kernels.cpu.quantised.target import Target
+from forerun.kernels.interface import QuantisedMatrix, cdiv, strided
+from forerun.kernels.quantised import QUANT_BLOCK, Coding, Quantised
+
+HOST = Target(binding.get_process_triple(), machine.NAME, machine.FEATURES)
+_BAND_BYTES = 192 << 10  # of rounded rows that stay in the cache while the weights stream past
+_FEWEST_BAND_ROWS, _MOST_BAND_ROWS = 24, 96
+
+
+@functools.cache
+@global_compiler_lock
+def _compiled(coding: Coding, target: Target) -> tuple[dict[str, int], Any]:
+    """Each task's address, and what keeps its code in memory."""
+    module = tasks.build(Layout(coding, target))
+    processor = binding.Target.from_triple(target.triple).create_target_machine(
+        target.name, target.features, 3, jit=True
+    )
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), processor)
+    engine.finalize_object()
+    return {one.name: engine.get_function_address(one.name) for one in module.functions if one.blocks}, engine
+
+
+def _job(task: Callable[..., None], coding: Coding, count: int, arguments: Any, scratch: int = 0) -> Job:
+    return Job(_compiled(coding, HOST)[0][task.__name__], count, arguments, scratch)
+
+
+def pack(weight: Quantised, bias: Tensor | None, allocate: Callable[..., Tensor]) -> tuple[QuantisedMatrix, Job]:
+    """Return the matrix, and the job that fills in its codes. `allocate(shape, dtype)` must give zeros."""
+    outputs, inputs = weight.shape
+    panels, blocks = cdiv(outputs, PANEL), inputs // QUANT_BLOCK
+    packed = {"codes": allocate((panels, blocks, weight.bits, PLANE_BYTES), torch.uint8)}
+    for name, table in weight.tensors().items():
+        if name != "codes":
+            packed[name] = allocate((panels, table.shape[1], PANEL), table.dtype)
+            lanes, whole = packed[name].transpose(1, 2), outputs // PANEL
+            lanes[:whole] = table[: whole * PANEL].unflatten(0, (whole, PANEL))
+            lanes[whole:, : outputs % PANEL] = table[whole * PANEL :]
+    order = None if weight.order is None else weight.order.to("cpu", torch.int64).contiguous()
+    groups = dataclasses.replace(weight, order=order, **packed)  # type: ignore[arg-type]
+    bias = None if bias is None else functional.pad(bias.cpu().float(), (0, panels * PANEL - outputs)).clone()
+    matrix = QuantisedMatrix(groups.codes, bias, outputs, inputs, coding=weight.coding, groups=groups)
+    return matrix, _job(
+        tasks.pack, matrix.coding, panels, (weight.codes.cpu().contiguous(), outputs, blocks, matrix.data)
+    )
+
+
+def _tables(matrix: QuantisedMatrix) -> tuple[Tensor | None, ...]:
+    return matrix.groups.scales, matrix.groups.mins, matrix.groups.super_scales, matrix.groups.super_mins
+
+
+def lookup(matrix: QuantisedMatrix, ids: Tensor, out: Tensor) -> Job:
+    assert matrix.groups.order is None, "an embedding's columns are never reordered"
+    arguments = (matrix.data, matrix.inputs // QUANT_BLOCK, *_tables(matrix), ids, *strided(out))
+    return _job(tasks.lookup, matrix.coding, len(ids), arguments)
+
+
+def linear(x: Tensor, matrix: QuantisedMatrix, out: Tensor, workspace: Callable[[int], Tensor]) -> list[Job]:
+    """Round `x` into `workspace(bytes)`, and then multiply."""
+    count, blocks = len(x), matrix.inputs // QUANT_BLOCK
+    row_bytes = blocks * tasks.record_bytes(matrix.coding)
+    bands = cdiv(count, min(max(_BAND_BYTES // row_bytes, _FEWEST_BAND_ROWS), _MOST_BAND_ROWS))
+    height = cdiv(count, bands or 1) or 1
+    bands = cdiv(count, height)
+    banding = (workspace(count * row_bytes), count, height, blocks)
+    rounding = (*strided(x), matrix.groups.order, *banding)
+    product = (matrix.data, *_tables(matrix), matrix.bias, matrix.outputs, *strided(out), *banding)
+    return [
+        _job(tasks.round_rows, matrix.coding, bands * cdiv(blocks, tasks.ROUNDED_BLOCKS), rounding, QUANT_BLOCK),
+        _job(tasks.multiply, matrix.coding, bands * cdiv(matrix.outputs, PANEL), product, height * PANEL),
+    ]
