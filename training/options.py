@@ -20,6 +20,7 @@ TRAINING_SETTINGS = (
     "device",
     "tokenizer_revision",
     "hf_overrides",
+    "quantization",
     "download_dir",
     "hf_token",
 )

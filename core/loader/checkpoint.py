@@ -15,6 +15,7 @@ from forerun.core.loader.files import ADAPTER, Files, OtherFormatError
 from forerun.core.loader.gguf import choice
 from forerun.core.loader.hub import DownloadError
 from forerun.core.loader.overrides import overridden
+from forerun.core.loader.quantised.methods import stored_format
 from forerun.core.loader.quantised.rounding import rounding_for
 from forerun.core.loader.tensor_files import TensorReaders, WeightReaders, sampled_digest, stamp_of, unwrapped
 from forerun.core.loader.tokenizer_files import load_tokenizer
@@ -180,10 +181,9 @@ class Checkpoint:
         stored = self.config.dtype if self.module is None else next(model.parameters()).dtype
         # `save_pretrained` leaves the dtype's name in the config of the model that it saves.
         self.stored_dtype = getattr(torch, stored, None) if isinstance(stored, str) else stored
-        if getattr(self.config, "quantization_config", None):
-            raise ModelError(f"{self.name!r} is quantised, which is not supported; use a 16- or 32-bit checkpoint")
-        self.stored_as = "gguf" if self._source.is_gguf else None  # under the name that `quantization` has for it
-        self.quantised = self._source.quantised  # a reader of `tensors` may give a `Quantised`
+        method, self._format = stored_format(self.name, self.config, self.module is not None)
+        self.stored_as = "gguf" if self._source.is_gguf else method  # under the name that `quantization` has for it
+        self.quantised = self._source.quantised or bool(method)  # a reader of `tensors` may give a `Quantised`
         self.rounding = rounding_for(quantization, self.name, self.stored_as, self.quantised)  # left to the loader
         if dummy and self.quantised:
             raise ModelError(
@@ -237,5 +237,6 @@ class Checkpoint:
         `widen_to` is for the GGUF types that no `Quantised` stands for.
         """
         if isinstance(self._source, _OnDisk | _InMemory):
-            return dict(self._source.tensors(mapped=True, at_once=at_once))
+            stored = self._source.tensors(mapped=True, at_once=at_once)
+            return self._format.readers(self.name, stored) if self._format else dict(stored)
         return self._source.tensors(widen_to=widen_to)

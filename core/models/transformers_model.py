@@ -134,7 +134,9 @@ class TransformersModel(CausalLM):
         blocks.reserve(1, BLOCK)
         kv = PagedKV(self.kv_layers, blocks, self._kernels)
         buffers = InputBuffers(32, 2, blocks, self._kernels)
-        tolerance = (2e-4 if self._kernels.dtype == torch.float32 else 0.1) * float(expected.abs().max())
+        # Quantised matrices may round their inputs, which magnifies the last bit of an attention's sum.
+        precise = self._kernels.dtype == torch.float32 and not (checkpoint.quantised or checkpoint.rounding)
+        tolerance = (2e-4 if precise else 0.1) * float(expected.abs().max())
 
         def agrees(segment: Segment, position: int, draft: Tree = NO_DRAFT) -> bool:
             """Run the segment behind another request, and compare its last row."""

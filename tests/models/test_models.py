@@ -206,7 +206,7 @@ def edit_config(folder, **changes):
         ("gemma2", lambda f: edit_config(f, vocab_size=10**11), "does not fit: it needs .* GB"),
         ("llama", lambda f: edit_config(f, model_type="new_thing"), "unsupported architecture 'new_thing'"),
         ("llama", lambda f: edit_config(f, model_type="t5", is_encoder_decoder=True), "unsupported architecture 't5'"),
-        ("llama", lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "quantised"),
+        ("llama", lambda f: edit_config(f, quantization_config={"quant_method": "hqq"}), "quantised.*hqq"),
         ("llama", lambda f: (f / "config.json").write_text("{"), "config.json is damaged"),
         ("llama", lambda f: (f / "config.json").unlink(), "has no config.json"),
         ("llama", lambda f: (f / "model.safetensors").unlink(), "has no weights"),
