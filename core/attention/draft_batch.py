@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.core.attention.tree import Tree
+from forerun.core.attention.tree import NO_DRAFT, Tree
 from forerun.core.device.transfer import download, integers, upload, wait
 from forerun.kernels.interface import DraftTensors
 
 
-def as_nodes(trees: Sequence[Tree]) -> DraftTensors:
-    """Pad the trees to one width, as host tensors."""
-    width = max(map(len, trees))
+def as_nodes(trees: Sequence[Tree], requests: int = 0, width: int = 0) -> DraftTensors:
+    """Pad the trees to one width, and to at least [requests, width], as host tensors."""
+    trees, width = [*trees, *[NO_DRAFT] * (requests - len(trees))], max(width, *map(len, trees))
     tokens = integers([tree.tokens + (0,) * (width - len(tree)) for tree in trees])
     branching = any(tree.branches for tree in trees)
     parents = integers([tree.parents + (-1,) * (width - len(tree)) for tree in trees]) if branching else None
@@ -45,7 +45,7 @@ class DraftBatch:
 
     chunks: Sequence[int]  # which of the step's chunks they are for
     sizes: Sequence[int]  # the rows that each takes in the pass: its length, or its limit while that is unknown
-    nodes: DraftTensors
+    nodes: DraftTensors | None  # None if they were made on the host, as trees
     sampled: bool  # their distributions are in the engine's buffer of probs
     trees: list[Tree] | None = None  # None until they are read
     faults: Tensor | None = None  # [B] why a draft was emptied on the device, as `untrusted.vet` numbers the reasons
@@ -53,8 +53,12 @@ class DraftBatch:
     proposer: str = ""  # the one that made the drafts that are not yet read
     _copies: Sequence[Tensor | None] = ()
 
+    def fitted(self, requests: int, width: int) -> DraftTensors:
+        return fit(self.nodes, requests, width) if self.nodes else as_nodes(self.downloaded(), requests, width)
+
     def download(self) -> None:
         if self.trees is None:
+            assert self.nodes
             tables = (self.nodes.lengths, self.nodes.tokens, self.nodes.parents, self.confidence, self.faults)
             *self._copies, self.faults = (None if x is None else download(x[: len(self.chunks)]) for x in tables)
 

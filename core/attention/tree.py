@@ -31,7 +31,7 @@ class Tree:
 
     @property
     def branches(self) -> bool:
-        return len(self.paths[-1]) < len(self)
+        return self.parents != tuple(range(-1, len(self.parents) - 1))
 
     def tokens_to(self, row: int) -> list[int]:
         return [self.tokens[node] for node in self.paths[row]]

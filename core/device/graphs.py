@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from forerun.core.device.host_use import HostUse
-from forerun.core.device.transfer import copy_into, upload
+from forerun.core.device.transfer import StaticInputs, upload
 from forerun.core.errors import describe, logger
 from forerun.kernels.interface import cdiv
 
@@ -94,7 +94,7 @@ def capture(pool: Any, stream: Any) -> Iterator[Graph]:
 class _Bucket:
     """The static inputs, the graph and the result for one set of input shapes."""
 
-    inputs: list[Tensor | None]
+    inputs: StaticInputs
     graph: Any = None
     result: Any = None
 
@@ -124,14 +124,13 @@ class CudaGraphRunner:
             _thread.cold_runs = cold_runs() + 1
         if bucket is None:
             # The first use is not recorded. It compiles the kernels, and makes whatever is made only once.
-            bucket = _Bucket([None if x is None else upload(x, self._device).clone() for x in inputs])
-            result = function(*bucket.inputs, **constants)
+            bucket = _Bucket(StaticInputs(inputs, self._device))
+            bucket.inputs.fill(inputs)
+            result = function(*bucket.inputs.buffers, **constants)
             self._buckets[key] = bucket
             return result
-        for target, source in zip(bucket.inputs, inputs, strict=True):
-            if target is not None and source is not None:
-                copy_into(target, source)
-        call = partial(function, *bucket.inputs, **constants)
+        bucket.inputs.fill(inputs)
+        call = partial(function, *bucket.inputs.buffers, **constants)
         if self._records and not self._checked:
             return self._check_host_use(call)
         if bucket.graph is None and self._records:

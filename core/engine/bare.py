@@ -17,7 +17,7 @@ from forerun.core.api.plugin import without_a_model
 from forerun.core.api.proposer import Draft, Needs
 from forerun.core.api.randomness import completion_seed
 from forerun.core.api.untrusted import read_draft
-from forerun.core.attention.draft_batch import as_nodes, fit, on_device
+from forerun.core.attention.draft_batch import as_nodes, on_device
 from forerun.core.attention.tree import Tree
 from forerun.core.device import hardware
 from forerun.core.device.transfer import integers
@@ -109,7 +109,7 @@ def verify(
         metadata = SamplingMetadata(keys.to(device), None if filters is None else filters.to(device))
         picks, valid = sample_rows(kernels, filtered, (integers(last)[:, None] + depths).flatten().to(device), metadata)
 
-        nodes = on_device(fit(as_nodes(trees), count, max(1, *map(len, trees))), device)
+        nodes = on_device(as_nodes(trees, count, 1), device)
         probs = draft.probs.to(device, torch.float32) if draft.probs is not None and any(trees) else None
         table = integers([starts[:-1], seeds, last, [params.greedy for params in each]]).to(device)
         verdict = run_acceptor(acceptor, kernels, nodes, probs, filtered, picks, table)

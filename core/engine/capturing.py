@@ -22,7 +22,7 @@ from forerun.core.errors import describe, logger
 from forerun.core.scheduler.request import Completion
 from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
-from forerun.core.worker.input_batch import InputBatch
+from forerun.core.worker.input_batch import SHORT_PROMPT_ROWS, InputBatch
 from forerun.core.worker.memory import Demand
 from forerun.kernels.interface import DraftTensors
 
@@ -104,18 +104,22 @@ class _StandIns:
         return DraftBatch(range(len(sizes)), sizes, tensors, form.sampled, trees=[])
 
     def read_prompts(self) -> None:
-        """Run prompts alone, and beside a draft of each form."""
+        """Run prompts alone and beside a draft of each form, and capture the short ones."""
         runner, completion = self.core.runner, self._greedy
         likeliest = {one.proposer.needs.likeliest for one in self.core.speculator.runners} | {0}
+        length = len(completion.tokens)
         for rows in _prompt_sizes(self.demand.rows):
-            length = len(completion.tokens)
             sizes = [min(length, rows - start) for start in range(0, rows, length)][: self.demand.requests]
             chunks = [Chunk(completion, 0, size, decoding=False, samples=True) for size in sizes]
             runner.launch(chunks, None, likeliest.pop() if likeliest else 0, None)
             if self.demand.nodes and sizes[0] > 1:
                 chunks[0].count -= 1
                 for form in self._forms:
-                    runner.forward(InputBatch(chunks, self._drafts(1, 1, form), runner.graph_limits))
+                    runner.forward(InputBatch(chunks, self._drafts(1, 1, form), None))
+        short = range(1, min(SHORT_PROMPT_ROWS, self.demand.rows, length) + 1) if runner.graph_limits else ()
+        for rows in reversed({padded_rows(rows, self.demand.rows): rows for rows in short}.values()):
+            batch = InputBatch([Chunk(completion, 0, rows, decoding=False, samples=True)], None, runner.graph_limits)
+            _until_captured(partial(runner.forward, batch))
 
     def _shapes(self, counts: Sequence[int]) -> Iterator[tuple[int, int]]:
         """Yield a number of requests and of nodes for each bucket of rows, with drafts and without."""
@@ -159,8 +163,8 @@ def capture_usual_steps(core: EngineCore, demand: Demand, step_nodes: int, trees
                 stand_ins.draft(runner.on_device)
             except Exception as error:  # it counts as a fault if a request meets it too
                 logger.info("%s could not draft for padding alone: %s", runner.name, describe(error))
-    stand_ins.read_prompts()
     stand_ins.decode()
+    stand_ins.read_prompts()
     wait(core.runner.kernels.device)
     core.check_ranks()
     logger.info("Captured %d CUDA graphs in %.1f s", captures() - before, time.perf_counter() - start)

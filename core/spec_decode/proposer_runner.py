@@ -13,7 +13,7 @@ from forerun.core.api.observer import Round, Span
 from forerun.core.api.proposer import Proposer
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.api.untrusted import REASONS
-from forerun.core.attention.draft_batch import DraftBatch, as_nodes
+from forerun.core.attention.draft_batch import DraftBatch
 from forerun.core.attention.tree import NO_DRAFT, Tree
 from forerun.core.device.transfer import integers, upload
 from forerun.core.errors import logger
@@ -254,7 +254,7 @@ class ProposerRunner(GuardedProposer[Completion]):
             for row, (tree, probs) in enumerate(answers.values()):
                 q = functional.one_hot(integers(tree.tokens), self.vocab_size) if probs is None else probs
                 self.sampler.probs[row, : len(tree)] = q
-        return DraftBatch(list(answers), [len(tree) for tree in trees], as_nodes(trees), sampled, trees)
+        return DraftBatch(list(answers), [len(tree) for tree in trees], None, sampled, trees)
 
     def _sample(
         self, batch: Sequence[Completion], logits: Tensor, depth: int, rows: Sequence[int]

@@ -7,7 +7,7 @@ change to its request.
 from collections.abc import Sequence
 from functools import partial
 
-from forerun.core.attention.draft_batch import DraftBatch, as_nodes
+from forerun.core.attention.draft_batch import DraftBatch
 from forerun.core.attention.tree import NO_DRAFT, Tree
 from forerun.core.device.graphs import cold_runs
 from forerun.core.device.stopwatch import Stopwatch
@@ -102,7 +102,7 @@ class Speculator:
         # Sampled drafts keep their places, which are those of their distributions.
         kept = list(sampled.chunks) if sampled else [index for index, tree in trees.items() if tree]
         chosen = [trees[index] for index in kept]
-        drafts = DraftBatch(kept, [*map(len, chosen)], as_nodes(chosen), bool(sampled), chosen) if any(chosen) else None
+        drafts = DraftBatch(kept, [*map(len, chosen)], None, bool(sampled), chosen) if any(chosen) else None
         lap = watch.lap()
         self._merging = lap if cold_runs() == self._cold_runs else None
         return drafts

@@ -4,10 +4,19 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from forerun.core.attention.buffers import Segment, lay_out
-from forerun.core.attention.draft_batch import DraftBatch, fit
+from forerun.core.attention.draft_batch import DraftBatch
 from forerun.core.device.graphs import padded_rows, power_of_two
 from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.worker.memory import Demand
+
+SHORT_PROMPT_ROWS = 256  # up to here, launching a pass's kernels one by one is likely to take longer than running them
+
+
+def _is_short_prompt(chunks: Sequence[Chunk]) -> bool:
+    """Whether a pass holds only the end of one prompt, as ids, and needs only its last row's logits."""
+    chunk = chunks[0]
+    plain = chunk.samples and not chunk.scored and chunk.start >= chunk.completion.request.embedded
+    return len(chunks) == 1 and plain and chunk.count <= SHORT_PROMPT_ROWS
 
 
 class InputBatch:
@@ -36,9 +45,12 @@ class InputBatch:
         requests = power_of_two(len(chunks), limits.requests) if limits else len(chunks)
         padded = padded_rows(self.starts[-1], limits.logit_rows) if limits else 0
         self.sampled_rows = padded or self.logit_starts[-1]
+        self.captured = self.static  # the model's pass, if nothing else
+        if graph_limits and not self.static and _is_short_prompt(chunks):
+            self.captured, padded = True, padded_rows(self.starts[-1], graph_limits.rows)
         self.segments, self.ids, self.embedded = lay_out(self._segments(), requests, padded)
         self.width = limits.nodes if limits else max(1, *self.sizes)
-        self.nodes = fit(drafts.nodes, requests, self.width) if drafts else None
+        self.nodes = drafts.fitted(requests, self.width) if drafts else None
 
     def _segments(self) -> list[Segment]:
         segments = []

@@ -100,7 +100,7 @@ class ModelRunner:
         wanted = None if batch.decoding else integers(batch.logit_rows())
         draft = (batch.nodes.lengths, batch.nodes.tokens, batch.nodes.parents) if batch.nodes else ()
         inputs = (batch.segments, batch.ids, wanted, *draft)
-        return self.graph_runner.run(self._pass, batch.static, *inputs, embedded=batch.embedded)
+        return self.graph_runner.run(self._pass, batch.captured, *inputs, embedded=batch.embedded)
 
     def queue_pass(self, step: PendingStep, going: Mapping[int, Completion]) -> QueuedPass:
         """Queue the pass that follows a step without drafts, for the completions of some of its rows."""

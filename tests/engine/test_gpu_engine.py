@@ -189,6 +189,38 @@ def test_the_host_waits_once_in_a_step_or_twice_if_a_processor_needs_the_draft(g
     assert len(waits) == 2
 
 
+def test_a_regions_integers_from_the_host_arrive_in_one_upload_beside_its_other_inputs(gpu):
+    class Uploads(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            self.count += function.__name__ == "pin_memory" and args[0].dtype == torch.int64
+            return function(*args, **kwargs or {})
+
+    runner, draw = CudaGraphRunner("a copy", torch.device("cuda", 0)), torch.Generator().manual_seed(0)
+
+    def copy(*buffers):
+        assert all(x.data_ptr() % 16 == 0 for x in buffers if x is not None)
+        return [x.clone() for x in buffers if x is not None]
+
+    for turn in range(6):
+        inputs = [torch.randint(99, shape, generator=draw) for shape in ((3,), (5, 3), (1,))]
+        inputs = [inputs[0], inputs[1].T, torch.rand(3, generator=draw), inputs[2]]
+        given = [x.to("cuda") if index == turn else x for index, x in enumerate(inputs)]
+        with Uploads() as uploads:
+            results = runner.run(copy, True, None, *given)
+        assert [x.tolist() for x in results] == [x.tolist() for x in inputs] and uploads.count == 1
+
+
+def test_a_short_prompt_that_runs_alone_replays_a_graph(gpu, caplog):
+    prompts = [PROMPT[start : start + length] for start, length in enumerate((5, 8, 6, 7))]
+    before = captures()
+    with LLM(small(), device="cuda", speculative_config=PLAIN, **SMALL) as llm:
+        firsts = [llm.generate([ids(prompt)], greedy(1))[0].outputs[0].token_ids for prompt in prompts]
+    assert firsts == [baseline(small(), prompt, 1)[0] for prompt in prompts]
+    assert captures() - before == 1 and not caplog.text
+
+
 def test_bad_drafts_and_verdicts_are_contained_before_the_host_has_seen_them(gpu):
     answer = baseline(small(), PROMPT, 6)[0]
 
