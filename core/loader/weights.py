@@ -13,6 +13,7 @@ from torch import Tensor
 from forerun.core.device.hardware import require_memory
 from forerun.core.errors import ModelError, logger
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
+from forerun.core.loader.quantised.format import undescribed
 from forerun.core.loader.quantised.rounding import BITS_PER_WEIGHT, rounded
 from forerun.kernels.interface import Kernels, Matrix, Norm, cdiv
 from forerun.kernels.quantised import Quantised, Scheme, Weight
@@ -81,8 +82,7 @@ class WeightReader:
                 f"but needs loaded {'floats' if floating else 'whole numbers'} {list(shape)}; {self.if_misshapen}"
             )
         if floating and tensor.itemsize == 1:
-            problem = f"is quantised ({name!r} is {tensor.dtype}) in a way that its config does not describe"
-            raise ModelError(f"{self.subject} {problem}; use 16- or 32-bit weights")
+            raise undescribed(self.subject, name, tensor.dtype)
         if self.thorough and floating and not tensor.isfinite().all():
             raise ModelError(f"{self.subject} has NaN or infinity in {name!r}; train or download it again")
         return tensor

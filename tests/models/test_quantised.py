@@ -124,6 +124,12 @@ def test_a_missing_or_misshapen_tensor_is_named(format, change, message, family,
         LLM(rewrite(write(tmp_path, format, family)[0], change), kernels="reference")
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_8_bit_floats_are_refused_if_the_config_does_not_say_how_to_scale_them(family, tmp_path):
+    with pytest.raises(ModelError, match=r"float8_e4m3fn\) in a way that its config does not describe"):
+        LLM(write(tmp_path, "fp8 per tensor", family)[0], hf_overrides={"quantization_config": None})
+
+
 def grouped(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"a": {"targets": ["Linear"], "weights": weights}}}
 
@@ -173,9 +179,10 @@ def test_the_setting_must_match_the_checkpoint(tmp_path):
 def rounded_by_gguf(model, scheme, tables):
     """Round a model's layers to `scheme` and its `tables` to Q8_0, with the gguf package."""
     for name, weight in model.state_dict().items():
-        if (table := name.endswith(tables)) or "_proj" in name:
+        if (table := name.endswith(tables)) or name.endswith(("_proj", "_proj.weight")):
+            weight = weight.mT if weight.dim() == 3 and model.config.model_type == "gpt_oss" else weight
             kind = gguf.GGMLQuantizationType["Q8_0" if table else scheme.upper()]
-            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
+            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.contiguous().numpy(), kind), kind)))
     return model
 
 
@@ -186,6 +193,7 @@ def rounded_by_gguf(model, scheme, tables):
         ("llama", {}, ("embed_tokens.weight", "lm_head.weight")),
         ("qwen3", {"tie_word_embeddings": True}, ("lm_head.weight",)),
         ("qwen3_moe", EXPERTS | {"num_experts": 3}, ("lm_head.weight",)),
+        ("gpt_oss", {"num_experts_per_tok": 2, "num_local_experts": 3}, ("lm_head.weight",)),
     ],
 )
 def test_a_model_is_rounded_at_load_as_llama_cpp_rounds_it(scheme, family, sizes, tables, packed):

@@ -22,6 +22,12 @@ _NOT_APPLIED = {
 }
 
 
+def undescribed(subject: str, name: str, dtype: torch.dtype) -> ModelError:
+    """The error for 8-bit floats in a checkpoint that names no format, and so has no scales to read them with."""
+    problem = f"is quantised ({name!r} is {dtype}) in a way that its config does not describe"
+    return ModelError(f"{subject} {problem}; use 16- or 32-bit weights")
+
+
 @dataclass(frozen=True)
 class StoredModule:
     """The tensors of one quantised module, each named by what follows the module's name."""

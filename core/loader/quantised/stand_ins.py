@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from forerun.core.errors import ModelError
+from forerun.core.loader.quantised.format import undescribed
 from forerun.kernels.quantised import Quantised, Weight
 
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
@@ -53,6 +54,8 @@ class StandIns:
         for name in (name for name in self._readers if name not in stacked):
             if isinstance(weight := self._readers[name](), Quantised):
                 weight = weight.widen().to(self._dtype) if name in widened else self._make(weight.shape, [[name]])
+            elif weight.is_floating_point() and weight.itemsize == 1:
+                raise undescribed(self._subject, name, weight.dtype)
             state[name] = weight
         return state
 
