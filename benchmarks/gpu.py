@@ -29,6 +29,7 @@ STAGES = {
     "aims": ("gpu_speed", "at batch 1: the memory floor, steps of 1 and 17 rows, EAGLE3 and DFlash"),
     "bits": ("gpu_bits", "whether drafts, chunks or a batch change a token or a logprob"),
     "invariance": ("gpu_speed", "what batch_invariant costs: steps and prompts with our matmul, and with cuBLAS"),
+    "quantised": ("gpu_speed", "q8_0 and q4_0 at batch 1: steps of 1 and 17 rows against their floors, and a prompt"),
     "batches": ("gpu_speed", "the same methods as in aims, at batches of 8 and 32"),
     "drafters": ("gpu_speed", "the default drafter, and EAGLE3's trees"),
     "prompts": ("gpu_speed", "the time to the first token, and a step after a long prompt"),

@@ -12,17 +12,19 @@ import torch
 
 import forerun
 from forerun.core.device.graphs import cold_runs
+from forerun.core.loader.quantised.rounding import BITS_PER_WEIGHT
+from forerun.kernels.quantised import Scheme
 from gpu_methods import DEFAULT, PLAIN, chain, eagle3, fixed_methods
 from gpu_results import Stage
 from gpu_rig import GPU, Rig, device_seconds, wall_seconds
 from kernel_calls import SIZES
 
 
-def weight_bytes(shape: dict[str, Any]) -> int:
-    """The 16-bit matrices that a step must read. Of the embeddings it reads only a few rows."""
+def weight_bytes(shape: dict[str, Any], bits: float = 16, output_bits: float = 16) -> int:
+    """The matrices that a step must read. Of the embeddings it reads only a few rows."""
     hidden, inner, layers, heads, kv_heads = (shape[name] for name in SIZES)
     layer = 2 * (heads + kv_heads) * shape["head_dim"] + 3 * inner
-    return 2 * hidden * (layers * layer + shape["vocab_size"])
+    return int(hidden * (layers * layer * bits + shape["vocab_size"] * output_bits) / 8)
 
 
 def bandwidths(size: int) -> dict[str, float]:
@@ -138,6 +140,27 @@ def invariance(stage: Stage, args: Namespace) -> None:
                     figure["times cuBLAS"] = milliseconds / figure["ms with cuBLAS"]
                 stage.record(load, figure)
         gc.collect()  # the first target's weights
+
+
+def _quantised(stage: Stage, rig: Rig, scheme: Scheme, speed: float) -> None:
+    size = weight_bytes(rig.shape, BITS_PER_WEIGHT[scheme], BITS_PER_WEIGHT["q8_0"])  # the output layer keeps 8 bits
+    floor, plain = size / speed * 1e3, None
+    stage.record(f"{scheme}, memory floor", {"ms per step": floor, "GB": size / 1e9, "GB/s": speed / 1e9})
+    for name, method in {"plain": PLAIN, "chain of 16": chain(16)}.items():
+        with rig.engine(method) as engine:
+            if method is PLAIN:
+                stage.record(f"{scheme}, prompt of {rig.sizes.context}", _first_token(rig, engine, rig.sizes.context))
+            figure = _against(plain, rig.decode(engine, 1))
+            stage.record(f"{scheme}, {name}", figure | {"times the floor": figure["ms per step"] / floor})
+            plain = plain or figure
+
+
+def quantised(stage: Stage, args: Namespace) -> None:
+    speed = max(bandwidths(Rig(args).sizes.streamed).values())
+    for scheme in BITS_PER_WEIGHT:
+        with stage.attempt(scheme):
+            _quantised(stage, Rig(args, quantization=scheme), scheme, speed)
+        gc.collect()  # that target's weights
 
 
 def startup(stage: Stage, args: Namespace) -> None:

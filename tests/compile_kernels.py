@@ -3,6 +3,7 @@
 usage: compile_kernels.py CAPABILITY MODEL:DTYPE..., without TRITON_INTERPRET and with benchmarks/ on the path
 """
 
+import dataclasses
 import json
 import re
 import sys
@@ -15,7 +16,21 @@ from triton.backends.compiler import GPUTarget
 
 from forerun.kernels.interface import Matrix
 from forerun.kernels.triton import TritonKernels, attention, linear
+from gpu_codings import random_matrix
 from kernel_calls import MODELS, layer_calls, matrices, product_call, sampling_calls
+
+# For each dtype, some codings with the rows and the outputs that choose their tiles. They include the largest tiles.
+QUANTISED = {
+    torch.bfloat16: [("Q4_0", 1, 4096), ("Q8_0", 512, 24576), ("Q6_K", 17, 4096)],
+    torch.float16: [("Q5_K", 1, 24576), ("MXFP4", 17, 24576), ("FP8", 64, 4096)],
+}
+
+
+def launch_quantised(kernels):
+    for name, rows, outputs in QUANTISED[kernels.dtype]:
+        matrix = dataclasses.replace(kernels.pack(random_matrix(name, 16, 4096)), outputs=outputs)
+        product_call(kernels, "gate and up" if outputs > 4096 else "down", rows, matrix)()
+    kernels.lookup(matrix, torch.zeros(1, dtype=torch.int64), torch.empty(1, 4096, dtype=kernels.dtype))
 
 
 def launch_everything(kernels, shape):
@@ -46,6 +61,8 @@ def main(capability, cases):
             {"model": model, "dtype": dtype, "kernel": kernel.name, "shared": kernel.metadata.shared},
         )
         report |= {"tensor_cores": bool(re.search(r"\b(mma|wgmma)\.", ptx)), "pipelined": "cp.async" in ptx}
+        turn = ptx[ptx.find("cp.async.wait_group") : ptx.rfind("mma.")]  # from a loop's start to its last product
+        report["in_registers"] = bool(turn) and not re.search(r"st\.shared|stmatrix|shfl|ld\.global", turn)
         print(json.dumps(report | {"path": kernel.metadata_group[f"{kernel.name}.cubin"]}))
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):
@@ -53,6 +70,7 @@ def main(capability, cases):
             kernels = TritonKernels(torch.device("cpu"), getattr(torch, dtype))
             kernels.processors = PROCESSORS
             launch_everything(kernels, MODELS[model])
+            launch_quantised(kernels)
 
 
 if __name__ == "__main__":

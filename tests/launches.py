@@ -2,7 +2,7 @@
 
 import itertools
 
-from forerun.kernels.triton import attention, linear
+from forerun.kernels.triton import attention, linear, quantised
 
 PROCESSORS = 132  # an H100's
 ROWS = range(1, 8193)
@@ -10,6 +10,11 @@ ROWS = range(1, 8193)
 
 def tiles(outputs, itemsize):
     return sorted({linear.choose_tile(rows, outputs, itemsize, PROCESSORS) for rows in ROWS})
+
+
+def quantised_tiles(bits, hopper):
+    sizes = itertools.product(ROWS[:300], (512, 151936))
+    return sorted({quantised.choose_tile(*size, bits, 2, PROCESSORS, hopper) for size in sizes})
 
 
 def attention_launches(heads, kv_heads, dim, itemsize):

@@ -3,9 +3,18 @@
 import torch
 from torch import Tensor
 
-from forerun.kernels.interface import AttentionMetadata, Kernels, KVLayer, Matrix, Scoring
+from forerun.kernels.interface import (
+    AttentionMetadata,
+    Kernels,
+    KVLayer,
+    Matrix,
+    MixedMatrix,
+    QuantisedMatrix,
+    Scoring,
+    parts_of,
+)
 from forerun.kernels.quantised import Quantised, Weight
-from forerun.kernels.triton import acceptance, attention, layers, linear, placing, sampling
+from forerun.kernels.triton import acceptance, attention, layers, linear, packing, placing, quantised, sampling
 
 
 class TritonKernels(Kernels):
@@ -35,16 +44,25 @@ class TritonKernels(Kernels):
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        weight = weight.widen() if isinstance(weight, Quantised) else weight
-        data = weight.to(self.device, self.dtype, copy=True).contiguous()
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        if isinstance(weight, Quantised):
+            return packing.pack(weight, bias, self.device)
+        data = weight.to(self.device, self.dtype, copy=True).contiguous()
         return Matrix(data, bias, weight.shape[0], weight.shape[1])
 
     def lookup(self, matrix: Matrix, ids: Tensor, out: Tensor) -> None:
-        torch.index_select(matrix.data, 0, ids, out=out)
+        if isinstance(matrix, QuantisedMatrix):
+            quantised.lookup(matrix, ids, out)
+        else:
+            torch.index_select(matrix.data, 0, ids, out=out)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if self._batch_invariant or out.dtype != x.dtype:  # PyTorch cannot write a wider result in place
+        if isinstance(matrix, MixedMatrix):
+            for part, columns in parts_of(matrix, out):
+                self.linear(x, part, columns)
+        elif isinstance(matrix, QuantisedMatrix):
+            quantised.linear(x, matrix, out, False, self.processors)
+        elif self._batch_invariant or out.dtype != x.dtype:  # PyTorch cannot write a wider result in place
             linear.linear(x, matrix, out, False, self.processors)
         elif matrix.bias is None:
             torch.mm(x, matrix.data.T, out=out)
@@ -52,7 +70,9 @@ class TritonKernels(Kernels):
             torch.addmm(matrix.bias, x, matrix.data.T, out=out)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, gates: Tensor, out: Tensor) -> None:
-        if self._batch_invariant:
+        if isinstance(matrix, QuantisedMatrix):
+            quantised.linear(x, matrix, out, True, self.processors)
+        elif self._batch_invariant and not isinstance(matrix, MixedMatrix):
             linear.linear(x, matrix, out, True, self.processors)
         else:
             super().gated_linear(x, matrix, gates, out)

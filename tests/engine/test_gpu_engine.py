@@ -13,6 +13,7 @@ import forerun
 from forerun import LLM, ConfigError, Engine, SamplingParams
 from forerun.core.device.graphs import CudaGraphRunner, captures, padded_rows, power_of_two
 from forerun.core.device.host_use import HostUse
+from forerun.kernels.quantised import Quantised
 from support import PLAIN, PROMPT, Branching, baseline, build, drain, greedy, ids, oracle, plugin, read_trace, run, tiny
 
 pytest.importorskip("triton")
@@ -139,6 +140,34 @@ def test_in_sixteen_bits_a_token_can_differ_only_at_a_near_tie(gpu, family, dtyp
     tolerance = 0.02 if dtype == torch.float16 else 0.2
     for token, row, expected in zip(output.token_ids, output.logprobs, logits.log_softmax(1), strict=False):
         assert expected.max() - expected[token] < tolerance > abs(row[token].logprob - expected[token])
+
+
+def quantisable(**overrides):
+    """All of its matrices have whole blocks of inputs, but for attention's output, which stays as it is."""
+    return build("qwen3", num_key_value_heads=1, num_hidden_layers=1, hidden_size=32, intermediate_size=64, **overrides)
+
+
+@pytest.mark.parametrize(("scheme", "tied"), [("q4_0", False), ("q8_0", True)])
+def test_packed_weights_in_replayed_graphs_give_the_references_answer(gpu, scheme, tied, monkeypatch, caplog):
+    model, params = quantisable(tie_word_embeddings=tied), greedy(7, logprobs=0)
+    expected = run(model, params, quantization=scheme, kernels="reference").outputs[0]
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    monkeypatch.delattr(Quantised, "widen")
+    output = run(model, params, quantization=scheme, device="cuda", **SMALL).outputs[0]
+    assert output.token_ids == expected.token_ids and len(replays) > len(set(replays)) and not caplog.text
+    assert output.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, *[torch.bfloat16] * torch.cuda.is_available()])
+def test_with_packed_weights_drafts_and_chunks_change_no_bit(gpu, dtype):
+    model, params = quantisable().to(dtype), greedy(7, logprobs=3)
+    settings = SMALL | {"device": "cuda", "quantization": "q4_0", "batch_invariant": True}
+    with ordered_dots():
+        expected = run(model, params, **settings)
+        settings |= {"max_num_batched_tokens": 5} | oracle({(expected.request_id, 0): expected.outputs[0].token_ids}, 3)
+        drafted = run(model, params, **settings)
+    assert drafted.outputs == expected.outputs and drafted.speculation.accepted
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, *[torch.bfloat16] * torch.cuda.is_available()])

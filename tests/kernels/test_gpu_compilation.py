@@ -33,3 +33,4 @@ def test_every_kernel_compiles_at_real_shapes_within_shared_memory(capability):
     for build in builds:
         assert build["shared"] <= SHARED_MEMORY[capability] and Path(build["path"]).stat().st_size, build
         assert build["kernel"] not in ("_attend", "_linear") or (build["tensor_cores"] and build["pipelined"]), build
+        assert build["kernel"] != "_quantised_linear" or (build["tensor_cores"] and build["in_registers"]), build
