@@ -64,7 +64,8 @@ def _linear(
     if bias is not None:
         sums += tl.load(bias + output).to(tl.float32)[None, :]
     x, weight = x + row[:, None] * x_stride + i, weight + output[:, None] * inputs + i
-    for done in range(0, inputs, INPUTS):
+    # Unless it sees that the loop has a turn, Hopper's assembler makes each product wait for the one before.
+    for done in range(0, tl.maximum(inputs, 1), INPUTS):
         if EVEN:
             a, b = tl.load(x + done, (row < rows)[:, None], 0.0), tl.load(weight + done)
         else:
