@@ -10,7 +10,7 @@ from forerun.core.config.settings import Quantization, quantization_named
 class DrafterOptions(BaseModel):
     """The options of a proposer that loads a drafter, under vLLM's names."""
 
-    model: Any = Field(description="The drafter: a Hub name or a folder.")
+    model: Any = Field(description="The drafter: a Hub name or a folder, or for a draft model a GGUF file.")
     revision: str | None = Field(default=None, description="Its branch, tag or commit on the Hub.")
     draft_sample_method: Literal["greedy", "probabilistic"] = Field(
         default="greedy", description="Take its most likely token, or sample at the request's temperature."

@@ -49,9 +49,9 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(extra="forbid", frozen=True)
 
-    model: Any = Field(description="A Hub name or a folder.")
+    model: Any = Field(description="A Hub name, a folder, a GGUF file, or owner/repo:Q4_K_M.")
     revision: str | None = Field(default=None, description="The model's branch, tag or commit on the Hub.")
-    tokenizer: Any = Field(default=None, description="A Hub name or a folder, if not the model's.")
+    tokenizer: Any = Field(default=None, description="A Hub name, a folder or a GGUF file, if not the model's.")
     tokenizer_revision: str | None = Field(default=None, description="The tokenizer's revision, if not the model's.")
     skip_tokenizer_init: bool = Field(default=False, description="Load no tokenizer, and work on token ids alone.")
     chat_template: str | None = Field(

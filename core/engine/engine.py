@@ -40,7 +40,7 @@ class Engine:
     def __init__(
         self, model: Any = None, *, config: str | Path | None = None, plugins: Iterable[object] = (), **settings: Any
     ) -> None:
-        """`model` is a Hub name, a folder or a transformers model. `plugins` are modules or objects with hooks."""
+        """`model` is a Hub name, a folder, a GGUF file or a transformers model. `plugins` are objects with hooks."""
         self._start(load_settings(config, {"model": model, **settings}), plugins)
 
     def _start(self, settings: Settings, plugins: Iterable[object], loaded: Target | None = None) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from forerun.core.errors import ModelError, logger
-from forerun.core.loader.files import ADAPTER, Files, OtherFormatError
+from forerun.core.loader.files import ADAPTER, Files
 from forerun.core.loader.gguf import choice
 from forerun.core.loader.hub import DownloadError
 from forerun.core.loader.overrides import overridden
@@ -111,14 +111,8 @@ def open_gguf(found: choice.Found) -> "GGUFSource":
 
 
 def _open_files(model: Any, revision: str | None, dummy: bool) -> "_OnDisk | GGUFSource":
-    if found := choice.named(model, revision):
-        return open_gguf(found)
-    try:
-        files = _OnDisk(model, revision, "config.json", ADAPTER)
-    except OtherFormatError:
-        if found := choice.in_repository(str(model), revision):
-            return open_gguf(found)
-        raise
+    if isinstance(files := choice.open_files(_OnDisk, model, revision, "config.json", ADAPTER), choice.Found):
+        return open_gguf(files)
     found = None if dummy and files.fetch("config.json") else choice.among(files, revision)
     return open_gguf(found) if found else files
 

@@ -57,7 +57,7 @@ class Files:
     def __init__(self, source: Any, revision: str | None, *markers: str, key: str = "revision") -> None:
         """The repository must have one of the files `markers`. `key` is the setting that gave `revision`."""
         if not isinstance(source, str | os.PathLike):
-            raise ModelError(f"expected a Hub name, a folder or a transformers object, not {source!r:.60}")
+            raise ModelError(f"expected a Hub name, a folder, a GGUF file or a transformers object, not {source!r:.60}")
         self.name = os.fspath(source)
         self.folder = Path(source).expanduser()  # for a repository, its snapshot, which is named after the commit
         self._hub = HubAccess.current()
@@ -85,7 +85,7 @@ class Files:
                     advice = way_out(error, self.name, RETRY.replace("check", "check the name,"))
                     raise ModelError(f"{problem}: {advice}") from error
         problem = f"{self.name!r} has no {markers[0]} on the Hub"
-        raise OtherFormatError(f"{problem}; choose a repository in transformers' format")
+        raise OtherFormatError(f"{problem}; choose a repository in transformers' format, or with GGUF files")
 
     @contextmanager
     def _downloading(self, filenames: list[str]) -> Iterator[None]:

@@ -14,6 +14,7 @@ from forerun.core.loader.gguf import choice
 from forerun.core.loader.tokenizer import Tokenizer
 from forerun.core.loader.tokenizer_files import load_tokenizer
 
+_NO_TOKENIZER = "holds no tokenizer; give a folder with a tokenizer.json"
 _MOST_TEMPLATE_BYTES = 16 << 20  # it may be within a tokenizer_config.json
 
 
@@ -58,13 +59,16 @@ def _pretrained(checkpoint: Checkpoint, settings: Settings) -> Any:
     name = checkpoint.name if source is None else source
     if revision is None and name == checkpoint.name:
         revision = settings.revision
-    if found := choice.named(name, revision, "tokenizer_revision"):
-        if (tokenizer := open_gguf(found).tokenizer()) is None:
-            raise ModelError(f"{found.name!r} holds no tokenizer; give a folder with a tokenizer.json")
-        return tokenizer
-    files = Files(name, revision, "tokenizer_config.json", "tokenizer.json", "config.json", key="tokenizer_revision")
-    if (tokenizer := load_tokenizer(files)) is None:
-        raise files.missing("holds no tokenizer; give a folder with a tokenizer.json")
+    markers = ("tokenizer_config.json", "tokenizer.json", "config.json")
+    found = choice.open_files(Files, name, revision, *markers, key="tokenizer_revision")
+    if isinstance(found, Files):
+        if (tokenizer := load_tokenizer(found)) is not None:
+            return tokenizer
+        if (within := choice.among(found, revision)) is None:
+            raise found.missing(_NO_TOKENIZER)
+        found = within
+    if (tokenizer := open_gguf(found).tokenizer()) is None:
+        raise ModelError(f"{found.name!r} {_NO_TOKENIZER}")
     return tokenizer
 
 

@@ -1,5 +1,6 @@
 """A GGUF file is the model that it was made from, with the weights that the gguf package reads in it."""
 
+import json
 import subprocess
 import sys
 
@@ -133,7 +134,8 @@ def test_a_file_drafts_and_is_drafted_for_without_changing_a_bit(quantised, tmp_
 
 
 def test_a_file_serves_as_the_tokenizer_of_another_model_and_takes_overrides(quantised):
-    assert run(small(), greedy(1), "hi", tokenizer=quantised).prompt_token_ids == byte_tokenizer().encode("hi")
+    for name in (quantised, quantised.parent):
+        assert run(small(), greedy(1), "hi", tokenizer=name).prompt_token_ids == byte_tokenizer().encode("hi")
     with LLM(quantised, hf_overrides={"max_position_embeddings": 77}, speculative_config=PLAIN) as llm:
         assert llm.engine.max_model_len == 77
 
@@ -181,7 +183,8 @@ def test_a_damaged_header_never_gives_another_kind_of_error(quantised, tmp_path)
     for place in [*range(0, 640, 7), *range(start - 1300, start, 23)]:
         (tmp_path / "bad.gguf").write_bytes(whole[:place] + b"\xff" + whole[place + 1 :])
         try:
-            Checkpoint(tmp_path / "bad.gguf", None).tensors()
+            checkpoint = Checkpoint(tmp_path / "bad.gguf", None)
+            checkpoint.tensors(), checkpoint.generation_config(), checkpoint.tokenizer()
         except ModelError as error:
             refused += "bad.gguf" in str(error)
     assert refused > 100
@@ -254,6 +257,31 @@ def test_an_unrounded_file_has_the_identity_of_its_original_and_a_rounded_one_it
         [Checkpoint(tmp_path / name, None).fingerprint() for name in "bcd"],
     ):
         assert values[0] == values[1] != values[2]
+
+
+def test_the_commands_take_a_file(cli, quantised, tmp_path, monkeypatch):
+    monkeypatch.chdir(quantised.parent)
+    (prompts := tmp_path / "prompts.txt").write_text("one\ntwo\nthree\nfour\n")
+    model = ["--model", quantised.name]
+    flags = [*model, "--prompts", prompts, "--max-tokens", 8]
+    code, out, _ = cli("generate", "hi", *model, "--raw", "--temperature", 0, "--max-tokens", 5, "--json")
+    assert (
+        not code and json.loads(out)["outputs"][0]["token_ids"] == run(quantised, greedy(5), "hi").outputs[0].token_ids
+    )
+    code, out, _ = cli("bench", *flags, "-m", "ngram", "--transformers")
+    assert not code and "transformers" in out
+    assert not cli("collect", *flags, "--method", "eagle3", "--out", tmp_path / "features")[0]
+    flags = [*model, "--method", "eagle3", "--features", tmp_path / "features", "--steps", 2]
+    assert not cli("train", *flags, "--out", tmp_path / "head")[0]
+    assert run(quantised, greedy(), speculative_config={"model": tmp_path / "head", **WHOLE}).speculation.drafted
+
+
+def test_the_warm_up_of_a_file_is_written_once(quantised, tmp_path):
+    stamps = []
+    for _ in range(2):
+        LLM(quantised, cache_dir=tmp_path, max_model_len=64, warm_up=True).close()
+        stamps += [[path.stat().st_mtime_ns for path in tmp_path.glob("warm-up-*tiny-Q8_0.gguf-*")]]
+    assert stamps[0] == stamps[1] != []
 
 
 def test_a_llama_file_starts_without_the_slow_parts_of_transformers(quantised):

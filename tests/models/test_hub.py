@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
@@ -16,6 +17,7 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from forerun import LLM, CheckpointInfo, ModelError, SamplingParams
+from gguf_files import small, vocabulary_keys, write_gguf
 from support import PLAIN, WHOLE, baseline, build, byte_tokenizer, forcing, greedy, ids, run, save, tiny
 
 NAME, COMMIT, STOP = "tiny/model", "c0" * 20, 65
@@ -26,7 +28,7 @@ SHARD = "model-00002-of-00002.safetensors"
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
-        name = "listing" if "/tree/" in path else path.rpartition("/")[2]
+        name = "listing" if "/tree/" in path else unquote(path.split("/", 5)[-1])
         self.server.asked.append(name)
         self.server.paths.append(path)
         status, body, code = 200, b"", ""
@@ -35,7 +37,8 @@ class Handler(BaseHTTPRequestHandler):
         elif name in self.server.refused:  # not a 5xx, which the client would retry for half a minute
             status = 403
         elif name == "listing":
-            files = [{"type": "file", "path": one.name, "size": 1, "oid": "0"} for one in self.server.repo.iterdir()]
+            names = [str(one.relative_to(self.server.repo)) for one in self.server.repo.rglob("*") if one.is_file()]
+            files = [{"type": "file", "path": one, "size": 1, "oid": "0"} for one in names]
             body = json.dumps(files).encode()
         elif path.startswith("/api/"):
             body = json.dumps({"id": NAME, "sha": COMMIT}).encode()
@@ -254,3 +257,71 @@ def test_a_tokenizer_is_of_the_class_that_transformers_chooses_by_its_hub_name(h
     config = json.loads((hub.repo / "tokenizer_config.json").read_text())
     (hub.repo / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": "BertTokenizer"}))
     assert run(name, greedy(1), "a b").prompt_token_ids == byte_tokenizer().encode("a b")
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    """A repository of GGUF files, each with another number of layers, of which one is split and in a folder."""
+    shutil.rmtree(hub.repo)
+    (hub.repo / "Q8_0").mkdir(parents=True)
+    keys = vocabulary_keys(byte_tokenizer())
+    for layers, name in enumerate(["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf"], 1):
+        write_gguf(hub.repo / name, small(num_hidden_layers=layers), keys=keys)
+    write_gguf(hub.repo / "Q8_0/m.gguf", small(num_hidden_layers=4), keys=keys, split_max_tensors=20)
+    (hub.repo / "mmproj-Q8_0.gguf").touch()
+    return hub
+
+
+def layers_of(name):
+    return CheckpointInfo(name).config["num_hidden_layers"]
+
+
+@pytest.mark.parametrize(
+    ("tag", "layers", "files"),
+    [
+        ("", 1, 1),
+        (":q4_k_m", 1, 1),
+        (":UD-Q4_K_M", 2, 1),
+        (":Q4_K_XL", 3, 1),
+        (":Q8_0", 4, 2),
+        (":m-Q4_K_M.gguf", 1, 1),
+    ],
+)
+def test_a_type_chooses_the_gguf_files_to_fetch_and_the_cache_then_serves(gguf_hub, tag, layers, files):
+    assert layers_of(NAME + tag) == layers
+    assert len({name for name in gguf_hub.asked if name.endswith(".gguf")}) == files
+    go_offline()
+    assert layers_of(NAME + tag) == layers
+
+
+def test_a_gguf_repository_with_a_config_and_no_q4_k_m_gives_q8_0(gguf_hub):
+    (gguf_hub.repo / "config.json").write_text('{"model_type": "llama"}')
+    for path in gguf_hub.repo.glob("*Q4_K_M*"):
+        path.unlink()
+    for constants.HF_HUB_OFFLINE in (False, True):
+        assert layers_of(NAME) == 4
+
+
+def test_gguf_files_that_are_absent_or_refused_are_named(gguf_hub):
+    with pytest.raises(ModelError, match=r"no GGUF model that fits 'Q4_K'.* Q8_0/m-00001-of-00002\.gguf, m-Q4_K_M"):
+        LLM(f"{NAME}:Q4_K")
+    (gguf_hub.repo / "Q8_0/m-00002-of-00002.gguf").unlink()
+    with pytest.raises(ModelError, match=r"lacks Q8_0/m-00002-of-00002\.gguf"):
+        LLM(f"{NAME}:Q8_0")
+    gguf_hub.refused = {"m-Q4_K_M.gguf"}
+    with pytest.raises(ModelError, match=r"cannot download m-Q4_K_M\.gguf"):
+        LLM(f"{NAME}:Q4_K_M")
+    go_offline()
+    with pytest.raises(ModelError, match=r"cannot be listed on the Hub: check the connection"):
+        LLM(f"{NAME}:Q4_K_M")
+
+
+def test_the_token_the_revision_and_the_download_folder_serve_gguf_files(gguf_hub, tmp_path):
+    gguf_hub.gate = (401, "GatedRepo")
+    with pytest.raises(ModelError, match="gated; accept its terms"):
+        LLM(f"{NAME}:Q8_0")
+    settings = {"hf_token": TOKEN, "download_dir": tmp_path / "own", "revision": "v2", "tokenizer": NAME}
+    for constants.HF_HUB_OFFLINE in (False, True):
+        drafter = {"model": f"{NAME}:Q8_0", **WHOLE}
+        assert run(f"{NAME}:Q8_0", greedy(6), "hi", speculative_config=drafter, **settings).speculation.accepted
+    assert f"/{NAME}/resolve/v2/Q8_0/m-00001-of-00002.gguf" in gguf_hub.paths and not (tmp_path / "cache").exists()

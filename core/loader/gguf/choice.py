@@ -6,14 +6,15 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import HfApi, snapshot_download
 
 from forerun.core.errors import ModelError
-from forerun.core.loader.files import Files
+from forerun.core.loader.files import Files, OtherFormatError
 from forerun.core.loader.hub import DownloadError, HubAccess, way_out
 
+_Files = TypeVar("_Files", bound=Files)
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|imatrix\.gguf$|^(mtp|dflash|eagle3|dspark)-", re.IGNORECASE)  # no model by itself
 _TAGGED = re.compile(r"(.+):([\w.+/-]+)")
@@ -81,30 +82,36 @@ def _beside(name: str, path: Path) -> Found:
     return Found(name, paths)
 
 
-def _on_hub(repository: str, revision: str | None) -> list[str]:
-    """List a repository's files, or those in the cache if the Hub cannot be asked."""
+def _on_hub(repository: str, revision: str | None, tag: str | None = None) -> list[str]:
+    """List a repository's files, or those in the cache if the Hub cannot be asked and one of those will do."""
     hub = HubAccess.current()
     try:
-        return list_repo_files(repository, revision=revision, token=hub.token)
+        return HfApi().list_repo_files(repository, revision=revision, token=hub.token)
     except Exception as error:
         with suppress(Exception):
             options: dict[str, Any] = {"local_files_only": True, "allow_patterns": [], **vars(hub)}
             folder = Path(str(snapshot_download(repository, revision=revision, **options)))
-            if cached := [path.relative_to(folder).as_posix() for path in folder.rglob("*") if _is_gguf(path.name)]:
-                return cached
+            cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if _is_gguf(path.name)]
+            _choose(repository, cached, tag, _USUAL)
+            return cached
         problem = f"{repository!r} is not a folder, and its files cannot be listed on the Hub"
         raise DownloadError(f"{problem}: {way_out(error, repository)}") from error
 
 
 def _download(name: str, repository: str, revision: str | None, first: str) -> Found:
-    files, parts = Files(repository, revision, first), _parts(first)
+    try:
+        files, parts = Files(repository, revision, first), _parts(first)
+    except OtherFormatError:  # the name was worked out from another part's
+        raise ModelError(f"{repository!r} lacks {first}, the first file of this model; choose another") from None
+    except ModelError as error:
+        raise DownloadError(f"cannot download {first} of {repository!r}; {way_out(error, repository)}") from error
     paths = files.fetch(*parts)
     if absent := [part for part in parts if files.folder / part not in paths]:
         raise files.missing(f"lacks {absent[0]}, one of the {len(parts)} files that this model is split into")
     return Found(name, paths)
 
 
-def named(model: Any, revision: str | None, key: str = "revision") -> Found | None:
+def _named(model: Any, revision: str | None, key: str) -> Found | None:
     """Return the files if `model` is a GGUF file's path, or ends in a type. `key` is the setting of `revision`."""
     if not isinstance(model, str | os.PathLike) or os.path.isdir(path := Path(os.path.expanduser(model))):
         return None
@@ -112,7 +119,7 @@ def named(model: Any, revision: str | None, key: str = "revision") -> Found | No
     if not os.path.isfile(path) and (tagged := _TAGGED.fullmatch(name)):
         place, tag = tagged.groups()
         if not os.path.isdir(folder := Path(os.path.expanduser(place))):
-            return _download(name, place, revision, _choose(place, _on_hub(place, revision), tag))
+            return _download(name, place, revision, _choose(place, _on_hub(place, revision, tag), tag))
         names = [one.relative_to(folder).as_posix() for one in (*folder.glob("*"), *folder.glob("*/*"))]
         path = folder / _choose(place, list(filter(_is_gguf, names)), tag)
     elif not os.path.isfile(path) and _is_gguf(name):
@@ -134,12 +141,18 @@ def among(files: Files, revision: str | None) -> Found | None:
     return _beside(files.name, files.folder / _choose(files.name, names, None))
 
 
-def in_repository(repository: str, revision: str | None) -> Found | None:
-    """Return the usual GGUF model of a repository that has no config.json."""
+def open_files(
+    kind: type[_Files], model: Any, revision: str | None, *markers: str, key: str = "revision"
+) -> _Files | Found:
+    """Open `Files` of some kind, unless the name stands for GGUF files, or for a repository that has only those."""
+    if found := _named(model, revision, key):
+        return found
     try:
-        names = _on_hub(repository, revision)
-    except DownloadError:
-        return None
-    if not _models(names):
-        return None
+        return kind(model, revision, *markers, key=key)
+    except OtherFormatError:
+        names, repository = [], os.fspath(model)
+        with suppress(DownloadError):
+            names = _on_hub(repository, revision)
+        if not _models(names):
+            raise
     return _download(repository, repository, revision, _choose(repository, names, None, _USUAL))

@@ -16,6 +16,7 @@ ROPE_DIVISORS = "rope_freqs.weight"
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _WAY_OUT = "use the model's safetensors"
 _LLAMA_3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+_YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attn_factor": "attention_factor", "truncate": "truncate"}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -70,6 +71,8 @@ def _divided_rope(divisors: torch.Tensor, theta: float, context: int) -> dict[st
 def _rope(keys: _Keys, divisors: StoredTensor | None, head_dim: int, context: int) -> dict[str, Any]:
     if keys.get("rope.dimension_count", head_dim) != head_dim:
         raise keys.unsupported("rope.dimension_count", "RoPE on a part of each head")
+    if keys.get("attention.rope_pattern") is not None:
+        raise keys.unsupported("attention.rope_pattern", "layers without RoPE")
     for key in ("attn_factor", "yarn_ext_factor", "yarn_log_multiplier", "alpha"):
         if keys.get(f"rope.scaling.{key}") not in (None, 1 if key.endswith("factor") else 0):
             raise keys.unsupported(f"rope.scaling.{key}", "its own kind of RoPE scaling")
@@ -88,8 +91,8 @@ def _rope(keys: _Keys, divisors: StoredTensor | None, head_dim: int, context: in
         table |= {"rope_type": kind, "factor": factor}
     if scaled and kind == "yarn":
         table["original_max_position_embeddings"] = keys.size("rope.scaling.original_context_length", context)
-        names = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attn_factor": "attention_factor"}
-        table |= {name: value for key, name in names.items() if (value := keys.get(f"rope.scaling.yarn_{key}"))}
+        given = {name: keys.get(f"rope.scaling.yarn_{key}") for key, name in _YARN.items()}
+        table |= {name: value for name, value in given.items() if value is not None}
     return table
 
 

@@ -89,7 +89,8 @@ class GGUFSource:
         return build_tokenizer(self.name, self._metadata)
 
     def generation_config(self) -> dict[str, Any]:
-        return generation_config(self._metadata)
+        with failing_as(f"the metadata of {self.name!r} are not valid"):
+            return generation_config(self._metadata)
 
     def fingerprint(self) -> str:
         return sampled_digest(repr(self._table), self._paths)
