@@ -170,7 +170,7 @@ class Kernels(ABC):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype  # of activations and the KV cache
+        self.dtype = self.kv_dtype = dtype  # of activations, and of the KV cache
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a way to run `operations` many times. They may only call model operations, on fixed tensors."""

@@ -12,7 +12,9 @@ from numba import types
 from forerun.kernels.cpu import tile
 
 WORD, FLOATS = types.int64, types.CPointer(types.float32)
-JOB = types.Tuple([WORD, WORD, FLOATS, *[WORD] * 5, FLOATS, WORD, FLOATS, WORD, WORD, WORD])
+JOB = types.Tuple(
+    [WORD, WORD, FLOATS, *[WORD] * 5, FLOATS, WORD, FLOATS, *[WORD] * 4, types.CPointer(WORD), *[WORD] * 3]
+)
 
 
 def inner_loops(assembly):

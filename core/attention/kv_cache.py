@@ -24,7 +24,7 @@ def _padded(shape: KVShape) -> int:
 
 
 def bytes_per_token(shapes: Sequence[KVShape], kernels: Kernels) -> int:
-    size = sum(shape.heads * (shape.key_dim + _padded(shape)) for shape in shapes) * kernels.dtype.itemsize
+    size = sum(shape.heads * (shape.key_dim + _padded(shape)) for shape in shapes) * kernels.kv_dtype.itemsize
     if not shapes or kernels.device.type != "cpu":
         return size
     # KV pages lie an odd number of memory pages apart, or one head's would all compete for the same few cache sets.
@@ -144,8 +144,8 @@ class PagedKV:
         self.shapes = tuple(shapes)
         self.blocks = blocks
         self.recordings: dict[Hashable, Callable[[], None]] = {}  # a model's passes, kept here as they hold these pages
-        numbers = bytes_per_token(shapes, kernels) * BLOCK // kernels.dtype.itemsize
-        data = zeros((blocks.pages + 1, numbers), kernels.dtype, kernels.device)
+        numbers = bytes_per_token(shapes, kernels) * BLOCK // kernels.kv_dtype.itemsize
+        data = zeros((blocks.pages + 1, numbers), kernels.kv_dtype, kernels.device)
         self.layers: list[KVLayer] = []
         starts, steps = [integers([])], [integers([])]
         used = 0

@@ -120,7 +120,7 @@ REFUSED = {
         enable_fault_tolerance""",
     "GPUs are chosen with device, as cuda:N, or with CUDA_VISIBLE_DEVICES": "device_ids=",
     "weights are rounded at load only as the setting quantization does it": "quantization_config=",
-    "the KV cache has the precision of the model's activations": "kv_cache_dtype=auto",
+    "the KV cache's precision follows the model's": "kv_cache_dtype=auto",
     "weights and the KV cache stay on the model's device": """
         cpu_offload_gb=0 offload_group_size=0 kv_offloading_size=0 enable_sleep_mode checkpoint_prepare_on_startup""",
     "the cache is sized with kv_cache_tokens or kv_cache_memory_bytes": "num_gpu_blocks_override=",

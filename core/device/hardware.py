@@ -49,7 +49,10 @@ def choose_kernels(name: str, device: torch.device) -> str:
     return "triton"
 
 
-def make_kernels(name: str, device: torch.device, weight_dtype: torch.dtype, batch_invariant: bool = False) -> Kernels:
+def make_kernels(
+    name: str, device: torch.device, weight_dtype: torch.dtype, batch_invariant: bool = False, quantised: bool = False
+) -> Kernels:
+    """Beside `quantised` weights a float32 KV cache would take much of a step, so the CPU kernels use float16."""
     dtype = torch.float32 if device.type == "cpu" else weight_dtype
     if name == "reference":
         return ReferenceKernels(device, dtype)
@@ -59,7 +62,7 @@ def make_kernels(name: str, device: torch.device, weight_dtype: torch.dtype, bat
         return TritonKernels(device, dtype, batch_invariant)
     from forerun.kernels.cpu import CpuKernels  # importing numba takes half a second
 
-    return CpuKernels()
+    return CpuKernels(small_cache=quantised)
 
 
 def usable_cores() -> int:

@@ -107,6 +107,7 @@ def load_target(settings: Settings) -> Target:
         # Every rank makes the same kernels.
         recipe: dict[str, Any] = {"name": kernels_name, "batch_invariant": settings.batch_invariant}
         recipe["weight_dtype"] = weight_dtype(settings.dtype, checkpoint.stored_dtype)
+        recipe["quantised"] = checkpoint.quantised or bool(checkpoint.rounding)
         kernels = hardware.make_kernels(device=device, **recipe)
         max_rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * context)
         split = SplitModel(ranks, checkpoint, settings.dtype, kernels, recipe, context, max_rows) if ranks else None

@@ -11,8 +11,19 @@ from torch import Tensor
 
 from forerun.kernels.cpu import attention, layers, linear, placing, quantised, sampling
 from forerun.kernels.cpu.job import Job
+from forerun.kernels.cpu.machine import HAS_HALF
 from forerun.kernels.cpu.program import Program, ThreadPool
-from forerun.kernels.interface import DraftTensors, Matrix, Noise, QuantisedMatrix, cdiv, parts_of
+from forerun.kernels.interface import (
+    AttentionMetadata,
+    DraftTensors,
+    KVLayer,
+    Matrix,
+    Noise,
+    QuantisedMatrix,
+    Scoring,
+    cdiv,
+    parts_of,
+)
 from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.quantised import Quantised, Weight, round_to
 from forerun.kernels.reference import ReferenceKernels
@@ -30,13 +41,15 @@ def _launching(make_job: Callable[_P, Job]) -> Callable[Concatenate["CpuKernels"
 class CpuKernels(ReferenceKernels):
     """The numba back end. `ratio_test` and `draw_lengths` take little of a step, so they are left to the reference."""
 
-    def __init__(self, in_8_bits: bool = False) -> None:
+    def __init__(self, in_8_bits: bool = False, small_cache: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
+        if small_cache and HAS_HALF:
+            self.kv_dtype = torch.float16
         self._in_8_bits = in_8_bits
         self._threads = ThreadPool()
         self._recorded: list[Job] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)  # small matrices share huge pages
-        self._rounded = torch.empty(0, dtype=torch.uint8)
+        self._shared = torch.empty(0, dtype=torch.uint8)
 
     def _launch(self, *jobs: Job) -> None:
         if self._recorded is None:
@@ -53,7 +66,7 @@ class CpuKernels(ReferenceKernels):
             self._recorded = None
 
     def in_8_bits(self) -> Self:
-        return type(self)(in_8_bits=True)
+        return type(self)(True, self.kv_dtype != self.dtype)
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
@@ -62,11 +75,11 @@ class CpuKernels(ReferenceKernels):
         data, self._arena = self._arena[:size], self._arena[cdiv(size, _CACHE_LINE) * _CACHE_LINE :]
         return data.view(dtype).view(shape)
 
-    def _room_to_round(self, size: int) -> Tensor:
-        """Every product's rounded inputs share one buffer. A recording keeps the one that it was made with."""
-        if len(self._rounded) < size:
-            self._rounded = lazy_zeros(2 * size, torch.uint8)
-        return self._rounded
+    def _workspace(self, size: int) -> Tensor:
+        """Bytes that one job leaves for the next. A recording keeps the buffer that it was made with."""
+        if len(self._shared) < size:
+            self._shared = lazy_zeros(2 * size, torch.uint8)
+        return self._shared
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         if self._in_8_bits and isinstance(weight, Tensor):
@@ -91,15 +104,19 @@ class CpuKernels(ReferenceKernels):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         for part, columns in parts_of(matrix, out):
             if isinstance(part, QuantisedMatrix):
-                self._launch(*quantised.linear(x, part, columns, self._room_to_round))
+                self._launch(*quantised.linear(x, part, columns, self._workspace))
             else:
                 self._launch(linear.linear(x, part, columns))
+
+    def paged_attention(
+        self, queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor
+    ) -> None:
+        self._launch(*attention.paged_attention(queries, layer, rows, scoring, out, self._workspace))
 
     prepare = _launching(placing.prepare)
     add_rms_norm = _launching(layers.add_rms_norm)
     silu_and_mul = _launching(layers.silu_and_mul)
     rotate_and_store = _launching(layers.rotate_and_store)
-    paged_attention = _launching(attention.paged_attention)
     copy_accepted_kv = _launching(placing.copy_accepted_kv)
     filter_logits = _launching(sampling.filter_logits)
 

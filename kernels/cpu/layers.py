@@ -8,7 +8,8 @@ from torch import Tensor
 
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.machine import LANES
-from forerun.kernels.cpu.native import Pointer, as_float, at, floats, ints, kernel, unpack
+from forerun.kernels.cpu.native import Pointer, address_of, as_float, at, floats, halves, ints, kernel, unpack
+from forerun.kernels.cpu.tile import write_float16
 from forerun.kernels.cpu.vector import exp, fma, full, if_less, lane_sum, load, store
 from forerun.kernels.interface import BLOCK, AttentionMetadata, KVLayer, Norm, Rotary, cdiv, strided
 
@@ -68,8 +69,17 @@ def rotate_and_store(
     rotation = [word for norm in norms for word in ((norm.weight, float(norm.eps)) if norm else (None, 0.0))]
     cache = (*strided(layer.keys), *strided(layer.values))
     places = (rows.slots, rows.positions, rows.entries, *strided(rows.block_table))
-    arguments = (*sources, *sizes, rotary.table if rotary else None, *rotation, *cache, *places, len(key))
-    return Job(rotate_and_store_task, len(key) * key.shape[1], arguments)
+    arguments = (
+        *sources,
+        *sizes,
+        rotary.table if rotary else None,
+        *rotation,
+        *cache,
+        *places,
+        len(key),
+        layer.keys.itemsize,
+    )
+    return Job(rotate_and_store_task, len(key) * key.shape[1], arguments, LANES)
 
 
 @kernel
@@ -89,7 +99,7 @@ def rotate_and_store_task(arguments: Pointer, task: int, scratch: Pointer) -> No
     queries, q_row, q_head, keys, k_row, k_head, values, v_row, v_head = unpack(arguments, 9)
     group, key_dim, value_dim, padded_dim, table, q_norm, q_eps, k_norm, k_eps = unpack(at(arguments, 9), 9)
     key_pages, key_stride, value_pages, value_stride = unpack(at(arguments, 18), 4)
-    slots, positions, entries, block_table, table_stride, count = unpack(at(arguments, 22), 6)
+    slots, positions, entries, block_table, table_stride, count, size = unpack(at(arguments, 22), 7)
     # Consecutive rows share the cache lines of a transposed page, so a thread's tasks keep to one head.
     head, row = task // count, task % count
     key, value = at(floats(keys), row * k_row + head * k_head), at(floats(values), row * v_row + head * v_head)
@@ -100,9 +110,17 @@ def rotate_and_store_task(arguments: Pointer, task: int, scratch: Pointer) -> No
             _rotate(at(floats(queries), row * q_row + query_head * q_head), key_dim, angles, q_norm, q_eps)
     entry = ints(entries)[row]
     page = ints(block_table)[ints(slots)[row] * table_stride + entry // BLOCK]
-    column = at(floats(key_pages), page * key_stride + head * key_dim * BLOCK + entry % BLOCK)
-    for d in range(key_dim):
-        column[d * BLOCK] = key[d]
-    line = at(floats(value_pages), page * value_stride + (head * BLOCK + entry % BLOCK) * padded_dim)
+    column = key_pages + size * (page * key_stride + head * key_dim * BLOCK + entry % BLOCK)
+    line = value_pages + size * (page * value_stride + (head * BLOCK + entry % BLOCK) * padded_dim)
+    if size == 4:
+        for d in range(key_dim):
+            floats(column)[d * BLOCK] = key[d]
+        for i in range(0, value_dim, LANES):
+            store(floats(line), i, padded_dim, load(value, i, value_dim, 0.0))
+        return
+    for i in range(0, key_dim, LANES):
+        write_float16(address_of(scratch), load(key, i, key_dim, 0.0))
+        for d in range(i, min(i + LANES, key_dim)):
+            halves(column)[d * BLOCK] = halves(address_of(scratch))[d - i]
     for i in range(0, value_dim, LANES):
-        store(line, i, padded_dim, load(value, i, value_dim, 0.0))
+        write_float16(line + 2 * i, load(value, i, value_dim, 0.0))

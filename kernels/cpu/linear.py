@@ -93,7 +93,8 @@ def linear_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
             # Several tiles reread one panel from cache; each fetches its share of the next, so memory never idles.
             ahead = weights + (_PREFETCH_BYTES if tiles == 1 else panels * panel_bytes + part * panel_bytes // tiles)
             job = (rows, panels, source, x_stride, inputs, weights, step, panel_bytes, start, 0 * rows, sums, stride)
-            job_ahead = job + (ahead, (64 + tiles - 1) // tiles)  # noqa: RUF005 (numba cannot unpack into a tuple)
+            one_page = (arguments, 1 + 0 * rows, 0 * rows, 0 * rows)  # numba would compile a tile again for literals
+            job_ahead = job + (ahead, (64 + tiles - 1) // tiles, panel_bytes) + one_page  # noqa: RUF005 (for numba)
             if kind == _BFLOAT16:
                 tile.tile_bfloat16(job_ahead)
             elif kind == _FLOAT16:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from forerun.kernels.cpu.job import Job
-from forerun.kernels.cpu.native import Pointer, at, flags, floats, ints, kernel, unpack
+from forerun.kernels.cpu.native import Pointer, at, flags, floats, halves, ints, kernel, unpack
 from forerun.kernels.interface import BLOCK, COLUMNS, AttentionMetadata, DraftTensors, Pages, cdiv, strided
 
 _NUMBERS = 4096  # how many of a cache entry's numbers one task copies
@@ -48,12 +48,15 @@ def prepare_task(arguments: Pointer, request: int, scratch: Pointer) -> None:
 def copy_accepted_kv(pages: Pages, segments: Tensor, path: Tensor, lengths: Tensor) -> Job:
     cache = (*strided(pages.data), pages.starts, pages.steps, len(pages.starts), *strided(pages.block_table))
     tasks = len(path) * cdiv(len(pages.starts), _NUMBERS)
-    return Job(copy_accepted_kv_task, tasks, (*cache, segments, *strided(path), lengths.contiguous()))
+    return Job(
+        copy_accepted_kv_task, tasks, (*cache, segments, *strided(path), lengths.contiguous(), pages.data.itemsize)
+    )
 
 
 @kernel
 def copy_accepted_kv_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
     data, stride, starts, steps, numbers, table, table_stride, segments, path, width, lengths = unpack(arguments, 11)
+    size = arguments[11]
     parts = (numbers + _NUMBERS - 1) // _NUMBERS
     request, begin = task // parts, task % parts * _NUMBERS
     _, _, slot, entry, count = unpack(at(ints(segments), request * COLUMNS), 5)
@@ -62,8 +65,10 @@ def copy_accepted_kv_task(arguments: Pointer, task: int, scratch: Pointer) -> No
     for depth in range(ints(lengths)[request]):
         old, new = entry + count + ints(path)[request * width + depth], entry + count + depth
         if old != new:
-            source = at(floats(data), pages[old // BLOCK] * stride)
-            target = at(floats(data), pages[new // BLOCK] * stride)
+            source, target = data + size * pages[old // BLOCK] * stride, data + size * pages[new // BLOCK] * stride
             for i in range(begin, min(begin + _NUMBERS, numbers)):
                 start, step = ints(starts)[i], ints(steps)[i]
-                target[start + new % BLOCK * step] = source[start + old % BLOCK * step]
+                if size == 4:
+                    floats(target)[start + new % BLOCK * step] = floats(source)[start + old % BLOCK * step]
+                else:
+                    halves(target)[start + new % BLOCK * step] = halves(source)[start + old % BLOCK * step]

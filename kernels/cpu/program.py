@@ -46,7 +46,7 @@ _FUNCTIONS = (
     top_task,
     pack_task,
 )
-_JOB_WORDS = 32
+_JOB_WORDS = 40
 _LINE_WORDS = 8  # each counter has a cache line to itself
 _SPINS_BEFORE_YIELD = 2000
 _compiling = threading.Lock()

@@ -18,6 +18,7 @@ from forerun.kernels.cpu.vector import FLOATS, VECTOR, WORDS, constant, emit_fma
 
 _PAIRS = ir.VectorType(I32, LANES // 2)
 _CACHE_LINE = 64
+PAGES_AHEAD = 4
 
 
 def _read(builder: Any, address: Any, kind: Any) -> Any:
@@ -55,7 +56,8 @@ def _in_order(builder: Any, value: Any) -> Any:
 
 
 def _emit_tile(builder: Any, widen: Callable[..., Any], size: int, rows: int, panels: int, a: list[Any]) -> None:
-    x, x_stride, depth, weights, step, gap, start, start_stride, out, out_stride, ahead, ahead_step = a
+    x, x_stride, depth, weights, step, gap, start, start_stride, out, out_stride, *rest = a
+    ahead, ahead_step, ahead_gap, table, pages, page_bytes, last_page = rest
 
     def offset(base: Any, index: Any, stride: Any) -> Any:
         return builder.add(base, builder.mul(index, stride))
@@ -69,7 +71,7 @@ def _emit_tile(builder: Any, widen: Callable[..., Any], size: int, rows: int, pa
     for place, total in sums.items():
         builder.store(builder.load(cell(start, start_stride, *place), align=4), total)
 
-    def accumulate(k: Any) -> None:
+    def accumulate(x: Any, weights: Any, k: Any) -> None:
         wide = [widen(builder, offset(offset(weights, I64(panel), gap), k, step)) for panel in range(panels)]
         for row in range(rows):
             value = spread(builder, builder.load(builder.gep(x, [offset(k, I64(row), x_stride)])))
@@ -81,14 +83,22 @@ def _emit_tile(builder: Any, widen: Callable[..., Any], size: int, rows: int, pa
 
     per_line = _CACHE_LINE // (LANES * size)
     lines = builder.sdiv(depth, I64(per_line))
-    with cgutils.for_range(builder, lines) as loop:
-        for panel in range(panels):
-            emit_prefetch(builder, offset(offset(ahead, I64(panel), gap), loop.index, ahead_step))
-        for k in range(per_line):
-            accumulate(offset(I64(k), loop.index, I64(per_line)))
-    if per_line > 1:
-        with cgutils.for_range(builder, depth, start=builder.mul(lines, I64(per_line))) as loop:
-            accumulate(loop.index)
+    with cgutils.for_range(builder, pages) as page:
+        later = builder.add(page.index, I64(PAGES_AHEAD))
+        later = builder.select(builder.icmp_signed("<", later, last_page), later, last_page)
+        own, fetched = (
+            offset(base, builder.load(builder.gep(table, [index])), page_bytes)
+            for base, index in ((weights, page.index), (ahead, later))
+        )
+        inputs = builder.gep(x, [builder.mul(page.index, depth)])
+        with cgutils.for_range(builder, lines) as loop:
+            for panel in range(panels):
+                emit_prefetch(builder, offset(offset(fetched, I64(panel), ahead_gap), loop.index, ahead_step))
+            for k in range(per_line):
+                accumulate(inputs, own, offset(I64(k), loop.index, I64(per_line)))
+        if per_line > 1:
+            with cgutils.for_range(builder, depth, start=builder.mul(lines, I64(per_line))) as loop:
+                accumulate(inputs, own, loop.index)
     for place, total in sums.items():
         builder.store(builder.load(total), cell(out, out_stride, *place), align=4)
 
@@ -125,6 +135,10 @@ def _tile_for(widen: Callable[..., Any], size: int) -> Callable[..., None]:
 #   start, start_stride   the sums' first terms
 #   out, out_stride
 #   ahead, ahead_step     an address to prefetch, and how far it moves for each cache line of a panel
+#   ahead_gap             and from one panel to the next
+#   table, pages          the sum goes on through so many pages of `depth` inputs each
+#   page_bytes            `weights` moves by this times a page's entry of `table`, and `ahead` by a later page's entry
+#   last_page             the last entry that may be read
 tile_float32 = _tile_for(_widen_float32, 4)
 tile_bfloat16 = _tile_for(_widen_bfloat16, 2)
 tile_float16 = _tile_for(_widen_float16, 2)
@@ -136,3 +150,18 @@ def _reader_for(widen: Callable[..., Any]) -> Callable[[int], Any]:
 
 # The 16 weights at an address, as a vector.
 read_float32, read_bfloat16, read_float16 = map(_reader_for, (_widen_float32, _widen_bfloat16, _widen_float16))
+
+
+@intrinsic
+def write_float16(_: Any, address: Any, lanes: Any) -> Any:
+    """Store a vector as float16, with numbers that are too large as the largest. Only if HAS_HALF."""
+
+    def emit(context: Any, builder: Any, _: Any, a: Any) -> Any:
+        lanes, kind = a[1], ir.VectorType(ir.HalfType(), LANES)
+        for order, bound in ((">", constant(FLOATS, 65504.0)), ("<", constant(FLOATS, -65504.0))):
+            lanes = builder.select(builder.fcmp_ordered(order, lanes, bound), bound, lanes)
+        if HAS_HALF:
+            builder.store(builder.fptrunc(lanes, kind), builder.inttoptr(a[0], kind.as_pointer()), align=2)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, VECTOR), emit

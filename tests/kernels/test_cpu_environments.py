@@ -79,8 +79,8 @@ def test_a_damaged_kernel_cache_is_rebuilt(tmp_path, monkeypatch, caplog, suffix
 @pytest.mark.parametrize(
     ("processor", "features", "register", "weights"),
     [
-        ("znver3", AVX2, "ymm", ["bfloat16", "float32", "float16", "int8"]),
-        ("znver4", AVX512, "zmm", ["bfloat16", "float32", "float16", "int8"]),
+        ("znver3", AVX2, "ymm", ["bfloat16", "float32", "float16"]),
+        ("znver4", AVX512, "zmm", ["bfloat16", "float32", "float16"]),
         ("sapphirerapids", AVX512, "zmm", ["bfloat16"]),
     ],
 )

@@ -338,3 +338,32 @@ def test_noise_is_uniform_and_uncorrelated_between_ids_positions_and_streams():
     assert stats.kstest(values.flatten(), "uniform").pvalue > 1e-3
     for axis in range(3):
         assert abs(stats.pearsonr(values.flatten(), values.roll(1, axis).flatten()).statistic) < 0.01
+
+
+@pytest.mark.parametrize("small_cache", [False, True])
+def test_cpu_attention_has_work_for_64_threads_and_the_same_bits_however_it_is_split(small_cache, rng, monkeypatch):
+    """With a float16 cache, its result is that of a float32 cache on rounded keys and values."""
+    shape, group = KVShape(rng.choice([1, 8]), rng.choice([6, 128]), rng.choice([40, 128])), rng.choice([1, 4])
+    draft, length, scoring = (
+        random_tree(rng, rng.choice([0, 5])),
+        rng.randint(1, 300),
+        Scoring(0.1, rng.choice([None, 70])),
+    )
+    queries = torch.randn(length + 1 + len(draft), shape.heads * group, shape.key_dim)
+    keys, values = (torch.randn(len(queries), shape.heads, dim) for dim in (shape.key_dim, shape.value_dim))
+    values[0, 0, 0], results = 1e6, []
+    for threads in (1, 3, 64):
+        kernels = CpuKernels(small_cache=small_cache and threads > 1)
+        stored = [x.clamp(-65504, 65504).half().float() if small_cache and threads == 1 else x for x in (keys, values)]
+        kv, buffers = paged(kernels, [shape], 1, 320)
+        for segment, nodes in ((Segment(0, 0, [0] * length), None), (Segment(0, length, [0], len(draft)), [draft])):
+            rows = buffers.fill([segment], nodes and fit(as_nodes(nodes), 1, 8)).rows
+            own = [x[segment.start :][: len(rows.slots)] for x in (queries, *stored)]
+            kernels.rotate_and_store(*own, None, kv.layers[0], rows)
+        results.append(poisoned(len(own[0]), shape.heads * group, shape.value_dim))
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+            replay = kernels.record(lambda: kernels.paged_attention(own[0], kv.layers[0], rows, scoring, results[-1]))  # noqa: B023
+        replay()
+        assert torch.equal(results[-1], results[0])
+    assert min(job.tasks for job in replay.args[0].jobs) >= min(64, results[0].numel() // 32)

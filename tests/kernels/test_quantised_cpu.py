@@ -1,16 +1,18 @@
 """The CPU's kernels for quantised weights, against the same arithmetic in float64."""
 
 import dataclasses
+import functools
 import math
 import platform
 
 import pytest
 import torch
-from llvmlite import binding
+from llvmlite import binding, ir
 from torch.testing import assert_close
 
 from forerun.kernels.cpu import CpuKernels, quantised
 from forerun.kernels.cpu.quantised import layout, tasks
+from forerun.kernels.cpu.quantised.emitter import I8, I32, Emitter, vector
 from forerun.kernels.cpu.quantised.target import Target
 from forerun.kernels.quantised import Quantised
 
@@ -76,28 +78,36 @@ class EmulatedVnni(Target):
     products, width = "vnni", 16
 
     def look_up(self, e, table, codes):
-        parts = [super(EmulatedVnni, self).look_up(e, table, e.pick(codes, [at])) for at in range(codes.type.count)]
-        for at, part in enumerate(parts):
-            codes = e.insert_element(codes, e.extract_element(part, tasks.I32(0)), tasks.I32(at))
-        return codes
+        halves = [
+            Target.look_up(self, e, table, e.pick(codes, range(at, at + 32))) for at in (0, 32) if codes.type.count > 4
+        ]
+        return (
+            e.shuffle_vector(*halves, ir.Constant(vector(I32, 64), list(range(64))))
+            if halves
+            else Target.look_up(self, e, table, codes)
+        )
 
-    def dot(self, e, weights, largest, address):
-        def intrinsic(name, kind, total, *operands):
-            w, x = (e.recast(one, tasks.I8) for one in operands)
-            each = e.mul(e.zext(w, wide := tasks.vector(tasks.I32, 64)), e.sext(x, wide))
-            for at in range(4):
-                total = e.add(total, e.pick(each, range(at, 64, 4)))
-            return total
+    def in_order(self, e, value):
+        return value
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(e, "intrinsic", intrinsic)
-            return super().dot(e, weights, largest, address)
+
+def emulating_vnni(e, name, kind, *operands, real=Emitter.intrinsic):
+    """The instruction as Intel's manual defines it."""
+    if "vpdpbusd" not in name:
+        return real(e, name, kind, *operands)
+    total, w, x = operands[0], *(e.recast(one, I8) for one in operands[1:])
+    each = e.mul(e.zext(w, vector(I32, 64)), e.sext(x, vector(I32, 64)))
+    return functools.reduce(e.add, [e.pick(each, range(at, 64, 4)) for at in range(4)], total)
 
 
 @pytest.fixture(params=["this processor", "AVX2", "no extensions", "emulated VNNI"])
 def kernels(request, monkeypatch):
     host = quantised.HOST
-    if request.param == "AVX2" and host.products != "vnni":
+    if request.param == "emulated VNNI":
+        if host.products != "pairs":
+            pytest.skip("only AVX2 emulates it")
+        monkeypatch.setattr(Emitter, "intrinsic", emulating_vnni)
+    elif request.param == "AVX2" and host.products != "vnni":
         pytest.skip("this processor has nothing more")
     others = {
         "AVX2": Target(host.triple, "generic", AVX2),
@@ -168,4 +178,4 @@ def test_every_coding_compiles_to_vnni(processor, features):
         coding = random_weight(2, 512, **options).coding
         module = tasks.build(layout.Layout(coding, Target(X86, processor, features)))
         assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
-        assert assembly.count("vpdpbusd") == (0 if coding.fp8 else 8 if processor == "znver4" else 16)
+        assert assembly.count("vpdpbusd") == (0 if coding.fp8 else 8 * 36 if processor == "znver4" else 16 * 21)

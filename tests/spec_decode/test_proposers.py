@@ -1,5 +1,6 @@
 """A wrong drafter still gives the right text, so these tests compare the drafts themselves."""
 
+import copy
 import random
 
 import pytest
@@ -124,8 +125,9 @@ def test_vocabularies_that_differ_only_in_padding_work_both_ways(tmp_path, targe
 
 
 def test_a_draft_model_is_rounded_to_8_bits_when_asked_or_when_the_budget_sets_itself():
-    model = build().bfloat16()
-    exact, seen = logits_of(build().bfloat16().float(), PROMPT + baseline(build().bfloat16().float(), PROMPT, 1)[0]), []
+    model = build(hidden_size=32, intermediate_size=64, head_dim=8).bfloat16()  # rows of whole blocks
+    wide = copy.deepcopy(model).float()
+    exact, seen = logits_of(wide, PROMPT + baseline(wide, PROMPT, 1)[0]), []
 
     class Spy(DraftModel):
         def draft(self, frontier, state):
@@ -139,7 +141,7 @@ def test_a_draft_model_is_rounded_to_8_bits_when_asked_or_when_the_budget_sets_i
             run(model, greedy(), speculative_config=config, plugins=[plugin(spy=Spy)]).outputs
             == run(model, greedy()).outputs
         )
-        assert (seen[0] > 0.001) == rounded and seen[0] < 1
+        assert (seen[0] > 0.01) == rounded and seen[0] < 1
     with pytest.raises(ConfigError, match="needs the cpu kernels"):
         LLM(model, kernels="reference", speculative_config={"model": model, "quantization": "int8"})
 

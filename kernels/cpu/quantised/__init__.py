@@ -22,6 +22,7 @@ from forerun.kernels.quantised import QUANT_BLOCK, Coding, Quantised
 HOST = Target(binding.get_process_triple(), machine.NAME, machine.FEATURES)
 _BAND_BYTES = 192 << 10  # of rounded rows that stay in the cache while the weights stream past
 _FEWEST_BAND_ROWS, _MOST_BAND_ROWS = 24, 96
+_TILES = 12  # a band's rows are a multiple of this, which leaves few tiles part full
 
 
 @functools.cache
@@ -76,12 +77,18 @@ def linear(x: Tensor, matrix: QuantisedMatrix, out: Tensor, workspace: Callable[
     count, blocks = len(x), matrix.inputs // QUANT_BLOCK
     row_bytes = blocks * tasks.record_bytes(matrix.coding)
     bands = cdiv(count, min(max(_BAND_BYTES // row_bytes, _FEWEST_BAND_ROWS), _MOST_BAND_ROWS))
-    height = cdiv(count, bands or 1) or 1
+    height = cdiv(count, (bands or 1) * _TILES) * _TILES or 1
     bands = cdiv(count, height)
     banding = (workspace(count * row_bytes), count, height, blocks)
     rounding = (*strided(x), matrix.groups.order, *banding)
     product = (matrix.data, *_tables(matrix), matrix.bias, matrix.outputs, *strided(out), *banding)
     return [
         _job(tasks.round_rows, matrix.coding, bands * cdiv(blocks, tasks.ROUNDED_BLOCKS), rounding, QUANT_BLOCK),
-        _job(tasks.multiply, matrix.coding, bands * cdiv(matrix.outputs, PANEL), product, height * PANEL),
+        _job(
+            tasks.multiply,
+            matrix.coding,
+            bands * cdiv(matrix.outputs, PANEL),
+            product,
+            (tasks.FACTORS + height) * PANEL,
+        ),
     ]

@@ -14,7 +14,7 @@ def _bits(element: Any) -> int:
     return 32 if element == F32 else 16 if element == ir.HalfType() else element.width
 
 
-class Emitter(ir.IRBuilder):  # type: ignore[misc]
+class Emitter(ir.IRBuilder):
     """Builds one `function(arguments, task, scratch)`. Addresses are 64-bit integers, and offsets count bytes."""
 
     def __init__(self, module: ir.Module, name: str) -> None:
@@ -32,6 +32,8 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
 
     def offset(self, base: Any, index: Any, size: Any = 1) -> Any:
         """base + index * size"""
+        if isinstance(index, int) and isinstance(size, int):
+            return self.add(base, I64(index * size))
         index, size = (I64(one) if isinstance(one, int) else one for one in (index, size))
         return self.add(base, self.mul(index, size))
 
@@ -44,6 +46,14 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
 
     def write(self, address: Any, value: Any) -> None:
         self.store(value, self.inttoptr(address, value.type.as_pointer()), align=1)
+
+    def masked(self, words: Any, mask: int) -> Any:
+        """`words & mask`, with the mask read from memory each time, where LLVM would give it a register for good."""
+        name = f"mask {mask} of {words.type.count}"
+        if (stored := self.module.globals.get(name)) is None:
+            stored = ir.GlobalVariable(self.module, words.type, name)
+            stored.initializer, stored.linkage = ir.Constant(words.type, [mask] * words.type.count), "internal"
+        return self.and_(words, self.load(stored))
 
     def pick(self, lanes: Any, places: Iterable[int]) -> Any:
         places = list(places)
@@ -79,4 +89,14 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         yield index
         index.add_incoming(following := self.add(index, I64(1)), self.block)
         self.cbranch(self.icmp_signed("!=", following, end), body, after := self.append_basic_block())
+        self.position_at_end(after)
+
+    def cases(self, value: Any, numbers: Iterable[int]) -> Iterator[int]:
+        """Yield each number. The code that is written meanwhile runs only if `value` equals it."""
+        switch = self.switch(value, after := self.append_basic_block())
+        for number in numbers:
+            switch.add_case(I64(number), block := self.append_basic_block())
+            self.position_at_end(block)
+            yield number
+            self.branch(after)
         self.position_at_end(after)

@@ -93,11 +93,11 @@ class Layout:
 
         if (bits := self.coding.bits) == 8:
             return e.recast(plane(quad), I8)
-        codes = e.by(e.and_, e.by(e.lshr, plane(quad % 4), quad // 4 * 4), _each_byte(15))
+        codes = e.masked(e.by(e.lshr, plane(quad % 4), quad // 4 * 4), _each_byte(15))
         if bits > 4:
             index, place = self._top_bits(quad)
             moved = e.by(e.shl if place < 4 else e.lshr, plane(index), abs(4 - place))
-            codes = e.or_(codes, e.by(e.and_, moved, _each_byte((1 << bits) - 16)))
+            codes = e.or_(codes, e.masked(moved, _each_byte((1 << bits) - 16)))
         codes = e.recast(codes, I8)
         if self.coding.levels:
             return self.target.look_up(e, [(level + self._shift + 128) % 256 - 128 for level in self._levels], codes)

@@ -7,6 +7,7 @@ Rounded rows go in *bands*, each as [blocks, rows] *records*. A record is a bloc
 group of weights in the block a multiple of the inputs' sum, which accounts for the weights' zero or minimum.
 """
 
+import itertools
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,11 @@ from llvmlite import ir
 
 from forerun.kernels.cpu.quantised.emitter import F32, I8, I32, I64, Emitter, vector
 from forerun.kernels.cpu.quantised.layout import FP8_SHORTFALL, PANEL, PLANE_BYTES, QUADS, Groups, Layout
-from forerun.kernels.cpu.quantised.target import LARGEST_ACTIVATION
+from forerun.kernels.cpu.quantised.products import LARGEST_ACTIVATION, DotProduct, choose
 from forerun.kernels.quantised import QUANT_BLOCK, Coding
 
 ROUNDED_BLOCKS = 8  # in a task
+FACTORS = 2  # rows of scratch for a block's scales: of its two halves, or with its minimums
 _PREFETCH_BYTES = 3072
 _FP8_INPUTS = 8  # whose widened weights stay in registers
 _LEAST_PEAK = 0x0D800000  # the bits of 2 ** -100, whose reciprocal cannot overflow
@@ -107,34 +109,61 @@ def round_rows(e: Emitter, layout: Layout) -> None:
             _write_record(e, layout, values, record)
 
 
-def _add_integers(e: Emitter, layout: Layout, codes: Any, groups: Any, lane: int, records: Any, rows: Any) -> None:
-    """Add one block's products to the sums of one register's outputs. Its weights are unpacked once for all rows."""
+def _add_tile(
+    e: Emitter, layout: Layout, dot: DotProduct, codes: Any, factors: Any, records: Any, sums: Any, rows: int
+) -> None:
+    """Add one block's products for a few rows, which share the unpacking, to their sums."""
     target, width, halves = layout.target, layout.target.width, _halves(layout.coding)
-    quads = [layout.read_quad(e, codes, I64(lane), width, quad) for quad in range(QUADS)]
-    quads = [target.prepare(e, quad, layout.largest) for quad in quads]
-    scales, *mins = ([read(half, I64(lane), width) for half in range(halves)] for read in groups)
-    if mins and layout.zero:
-        mins = [[e.fsub(mins[0][0], e.by(e.fmul, scales[0], layout.zero))]]
-    with e.loop(rows) as row:
-        record = e.offset(records, row, record_bytes(layout.coding))
-        place = e.offset(e.offset(e.scratch, 4 * lane), row, 4 * PANEL)
-        sums, step = e.read(place, F32, width), e.spread(e.offset(record, QUANT_BLOCK), F32, width)
-        for half in range(halves):
-            own = quads[half * QUADS // halves : (half + 1) * QUADS // halves]
-            exact = e.sitofp(target.dot(e, own, layout.largest, e.offset(record, 16 * half)), sums.type)
-            inputs = e.spread(e.offset(record, QUANT_BLOCK + 4 + 4 * half), F32, width)
-            product = target.fma(e, exact, step, inputs) if layout.zero and not mins else e.fmul(exact, step)
-            sums = target.fma(e, product, scales[half], sums)
-            if mins:
-                sums = target.fma(e, inputs, mins[0][half], sums)
-        e.write(place, sums)
+    lanes, size = range(0, PANEL, width), record_bytes(layout.coding)
+    for half in range(halves):
+        totals = dict.fromkeys(itertools.product(range(rows), lanes))
+        for first in range(half * QUADS // halves, (half + 1) * QUADS // halves, dot.step):
+            quads = range(first, first + dot.step)
+            weights = {
+                at: [dot.prepare(e, layout.read_quad(e, codes, I64(at), width, q)) for q in quads] for at in lanes
+            }
+            for row in range(rows):
+                inputs = [e.recast(e.spread(e.offset(records, row * size + 4 * q), I32, width), I8) for q in quads]
+                for lane in lanes:
+                    totals[row, lane] = target.in_order(e, dot.add(e, totals[row, lane], weights[lane], inputs))
+        for row in range(rows):
+            step, summed = (
+                e.spread(e.offset(records, row * size + QUANT_BLOCK + at), F32, width) for at in (0, 4 + 4 * half)
+            )
+            for lane in lanes:
+                scale, *minimum = (e.read(e.offset(one, lane, 4), F32, width) for one in factors[half])
+                exact, place = (
+                    e.sitofp(dot.finish(e, totals[row, lane]), scale.type),
+                    e.offset(sums, row * PANEL + lane, 4),
+                )
+                product = target.fma(e, exact, step, summed) if layout.zero and not minimum else e.fmul(exact, step)
+                total = target.fma(e, product, scale, e.read(place, F32, width))
+                e.write(place, target.fma(e, summed, *minimum, total) if minimum else total)
 
 
-def _add_floats(e: Emitter, layout: Layout, codes: Any, groups: Any, lane: int, records: Any, rows: Any) -> None:
-    """`_add_integers` for FP8."""
+def _add_integers(e: Emitter, layout: Layout, codes: Any, groups: Any, records: Any, rows: Any) -> None:
+    """Add one block's products to a band's sums. The block's scales wait in the scratch, as the registers are full."""
+    halves, factors = _halves(layout.coding), []
+    for half in range(halves):
+        scale, *minimum = (read(half, I64(0), PANEL) for read in groups)
+        if minimum and layout.zero:
+            minimum = [e.fsub(*minimum, e.by(e.fmul, scale, layout.zero))]
+        factors.append([e.offset(e.scratch, half + index - FACTORS, 4 * PANEL) for index in range(len(groups))])
+        for place, value in zip(factors[-1], (scale, *minimum), strict=True):
+            e.write(place, value)
+    dot = choose(layout.target, layout.largest, QUADS // halves)
+    with e.loop(e.by(e.udiv, e.offset(rows, dot.rows - 1), dot.rows)) as tile:
+        first = e.by(e.mul, tile, dot.rows)
+        own = e.offset(records, first, record_bytes(layout.coding)), e.offset(e.scratch, first, 4 * PANEL)
+        for count in e.cases(e.least(e.sub(rows, first), I64(dot.rows)), range(1, dot.rows + 1)):
+            _add_tile(e, layout, dot, codes, factors, *own, count)
+
+
+def _add_floats(e: Emitter, layout: Layout, codes: Any, groups: Any, records: Any, rows: Any) -> None:
+    """`_add_integers` for FP8. A few inputs' weights are widened once for all rows."""
     target, width = layout.target, layout.target.width
-    scale = e.by(e.fmul, groups[0](0, I64(lane), width), FP8_SHORTFALL)
-    for start in range(0, QUANT_BLOCK, _FP8_INPUTS):
+    for lane, start in itertools.product(range(0, PANEL, width), range(0, QUANT_BLOCK, _FP8_INPUTS)):
+        scale = e.by(e.fmul, groups[0](0, I64(lane), width), FP8_SHORTFALL)
         weights = {k: layout.read_fp8(e, codes, I64(lane), width, k) for k in range(start, start + _FP8_INPUTS)}
         with e.loop(rows) as row:
             record, part = e.offset(records, row, record_bytes(layout.coding)), None
@@ -146,7 +175,8 @@ def _add_floats(e: Emitter, layout: Layout, codes: Any, groups: Any, lane: int, 
 
 
 def multiply(e: Emitter, layout: Layout) -> None:
-    """A task is a panel and a band. Its sums are kept in the scratch, as [rows, 16]."""
+    """A task is a panel and a band. Its sums are kept in the scratch, as [rows, 16], after the factors."""
+    e.scratch = e.offset(e.scratch, FACTORS, 4 * PANEL)
     data, *tables, bias, outputs, out, out_stride, all_records, count, height, blocks = e.arguments(13)
     panels = e.by(e.udiv, e.offset(outputs, PANEL - 1), PANEL)
     panel = e.urem(e.task, panels)
@@ -167,8 +197,7 @@ def multiply(e: Emitter, layout: Layout) -> None:
             one.prefetch(block, _PREFETCH_BYTES // layout.block_bytes)
         readers = [partial(one.read, block) for one in groups]
         own_records = e.offset(records, e.mul(block, rows), record_bytes(layout.coding))
-        for lane in range(0, PANEL, layout.target.width):
-            (_add_floats if layout.coding.fp8 else _add_integers)(e, layout, codes, readers, lane, own_records, rows)
+        (_add_floats if layout.coding.fp8 else _add_integers)(e, layout, codes, readers, own_records, rows)
 
     width = e.offset(outputs, panel, -PANEL)
     with e.loop(rows) as row:
