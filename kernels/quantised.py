@@ -8,10 +8,13 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor
 
+from forerun.kernels.memory import lazy_zeros
+
 QUANT_BLOCK = 32  # a quantised matrix has a whole number of these in a row, and a CPU rounds activations by them
 SUPER_GROUP = 256  # inputs that share a super-scale
 
 Scheme: TypeAlias = Literal["q8_0", "q4_0"]
+_HUGE_PAGE = 2 << 20
 _TENSORS = ("codes", "scales", "mins", "super_scales", "super_mins")
 
 
@@ -98,12 +101,21 @@ def _alike(one: Weight, other: Weight) -> bool:
     return one.coding == other.coding and torch.equal(one.order, other.order)
 
 
+def _stack(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, into huge pages where it can: taking small ones from the system costs more than the copy."""
+    first, rows = parts[0], sum(map(len, parts))
+    if not first.is_cpu or first.nbytes < _HUGE_PAGE or any(part.dtype != first.dtype for part in parts):
+        return torch.cat(list(parts))
+    out = lazy_zeros(rows * first.shape[1], first.dtype).view(rows, -1)
+    return torch.cat([part.detach() for part in parts], out=out)
+
+
 def _join(run: Sequence[Weight]) -> Weight:
     if len(run) == 1:
         return run[0]
     if isinstance(first := run[0], Tensor):
-        return torch.cat(list(run))  # type: ignore[arg-type]
-    joined = {name: torch.cat([getattr(one, name) for one in run]) for name in first.tensors()}
+        return _stack(run)  # type: ignore[arg-type]
+    joined = {name: _stack([getattr(one, name) for one in run]) for name in first.tensors()}
     return dataclasses.replace(first, **joined)  # type: ignore[arg-type]
 
 

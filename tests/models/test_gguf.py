@@ -13,8 +13,9 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from forerun import LLM, CheckpointInfo, ModelError, SamplingParams
 from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.loader.gguf.blocks import BLOCK_TYPES
 from forerun.core.loader.identity import Identifier
-from forerun.kernels.quantised import Quantised
+from forerun.kernels.quantised import Quantised, join_outputs
 from gguf_files import random_blocks, small, vocabulary_keys, write_gguf
 from support import PLAIN, PROMPT, WHOLE, baseline, byte_tokenizer, forcing, greedy, run, save
 
@@ -42,7 +43,7 @@ def quantised(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", KEPT)
 def test_any_bytes_of_a_kept_type_are_read_exactly_and_stay_quantised(tmp_path, kind):
-    blocks = random_blocks(kind, 1100, 512)  # more than is unpacked at once
+    blocks = random_blocks(kind, 2100, 512)  # more than is unpacked at once
     write_gguf(tmp_path / "a.gguf", small(), tensors={"blk.0.ffn_down.weight": (blocks, Type[kind])})
     weight = Checkpoint(tmp_path / "a.gguf", None).tensors()["model.layers.0.mlp.down_proj.weight"]()
     assert isinstance(weight, Quantised) and int(weight.codes.max()) == 2**weight.bits - 1
@@ -292,3 +293,9 @@ Checkpoint({str(quantised)!r}, None).tokenizer().apply_chat_template([dict(role=
 print([name for name in ("transformers.activations", "torch.distributed.tensor", "sympy") if name in sys.modules])
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_large_matrices_are_fused_without_changing_a_weight():
+    parts = [BLOCK_TYPES["Q4_K"].unpack([random_blocks("Q4_K", 1100, 2048, seed)], 1100, 2048) for seed in (0, 1)]
+    (joined,) = join_outputs(parts)
+    assert torch.equal(joined.widen(), torch.cat([part.widen() for part in parts]))

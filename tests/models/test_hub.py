@@ -302,6 +302,11 @@ def test_a_gguf_repository_with_a_config_and_no_q4_k_m_gives_q8_0(gguf_hub):
         assert layers_of(NAME) == 4
 
 
+def test_a_mirror_that_lists_no_files_gives_gguf_files_by_name(gguf_hub):
+    gguf_hub.refused = {"listing"}
+    assert layers_of(f"{NAME}:Q8_0/m-00001-of-00002.gguf") == 4
+
+
 def test_gguf_files_that_are_absent_or_refused_are_named(gguf_hub):
     with pytest.raises(ModelError, match=r"no GGUF model that fits 'Q4_K'.* Q8_0/m-00001-of-00002\.gguf, m-Q4_K_M"):
         LLM(f"{NAME}:Q4_K")

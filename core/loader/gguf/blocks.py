@@ -26,12 +26,12 @@ def _words(field: _Array, dtype: str = "u8") -> _Array:
 
 def _spread(field: _Array, bits: int, run: int, out: _Array | None = None) -> _Array:
     """Give each number of `bits` bits a byte. Each `run` of bytes holds its first numbers in the lowest bits."""
-    words, each = _words(field, "u4" if run == 4 else "u8"), 8 // bits
-    mask = (((1 << bits) - 1) * _EACH_BYTE) & np.iinfo(words.dtype).max
+    words, each, mask = _words(field), 8 // bits, ((1 << bits) - 1) * _EACH_BYTE
     out = np.empty(each * len(words), words.dtype) if out is None else out
-    runs = out.view(f"V{run}")
+    runs, numbers = out.view(f"V{run}"), np.empty_like(words)
     for index in range(each):
-        runs[index::each] = ((words >> index * bits if index else words) & mask).view(runs.dtype)
+        np.bitwise_and(np.right_shift(words, index * bits, numbers) if index else words, mask, numbers)
+        runs[index::each] = numbers.view(runs.dtype)
     return out
 
 

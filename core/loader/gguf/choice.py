@@ -17,6 +17,7 @@ from forerun.core.loader.hub import DownloadError, HubAccess, way_out
 _Files = TypeVar("_Files", bound=Files)
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|imatrix\.gguf$|^(mtp|dflash|eagle3|dspark)-", re.IGNORECASE)  # no model by itself
+_OTHER_WEIGHTS = re.compile(r"\.safetensors$|model.*\.bin$")
 _TAGGED = re.compile(r"(.+):([\w.+/-]+)")
 _USUAL = ("Q4_K_M", "Q8_0")  # from a repository, unless another is asked for
 
@@ -94,6 +95,8 @@ def _on_hub(repository: str, revision: str | None, tag: str | None = None) -> li
             cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if _is_gguf(path.name)]
             _choose(repository, cached, tag, _USUAL)
             return cached
+        if tag and _is_gguf(tag):  # a mirror that lists no files still gives one by name
+            return [tag]
         problem = f"{repository!r} is not a folder, and its files cannot be listed on the Hub"
         raise DownloadError(f"{problem}: {way_out(error, repository)}") from error
 
@@ -101,8 +104,8 @@ def _on_hub(repository: str, revision: str | None, tag: str | None = None) -> li
 def _download(name: str, repository: str, revision: str | None, first: str) -> Found:
     try:
         files, parts = Files(repository, revision, first), _parts(first)
-    except OtherFormatError:  # the name was worked out from another part's
-        raise ModelError(f"{repository!r} lacks {first}, the first file of this model; choose another") from None
+    except OtherFormatError:
+        raise ModelError(f"{repository!r} has no file {first}; choose another of its models") from None
     except ModelError as error:
         raise DownloadError(f"cannot download {first} of {repository!r}; {way_out(error, repository)}") from error
     paths = files.fetch(*parts)
@@ -134,7 +137,7 @@ def _named(model: Any, revision: str | None, key: str) -> Found | None:
 def among(files: Files, revision: str | None) -> Found | None:
     """Return the GGUF model in a folder or a repository that has no weights of another kind."""
     names = files.names()
-    if not _models(names) or any(name.endswith((".safetensors", ".bin", ".index.json")) for name in names):
+    if not _models(names) or any(map(_OTHER_WEIGHTS.search, names)):
         return None
     if files.on_hub:
         return _download(files.name, files.name, revision, _choose(files.name, names, None, _USUAL))

@@ -17,7 +17,7 @@ from forerun.core.loader.tensor_files import stamp_of
 from forerun.kernels.quantised import Weight
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
-_CHUNK = 1 << 19  # weights that are unpacked at a time, so that every step's result stays in the cache
+_CHUNK = 1 << 20  # weights that are unpacked at a time, so that every step's result stays in the cache
 _MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_A_LAYER = {
     "attn_norm": "input_layernorm",
