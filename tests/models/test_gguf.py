@@ -196,6 +196,20 @@ def _retyped(data, number):
     return data[:place] + bytes([number]) + data[place + 1 :]
 
 
+def test_q6_0_of_ik_llama_cpp_follows_its_published_layout(tmp_path):
+    random = np.random.default_rng(0)
+    codes, scales = random.integers(0, 64, (128, 32), np.uint8), random.normal(0, 0.01, (128, 1)).astype("f2")
+    tops = [codes[:, start : start + 8] >> 4 << shift for start, shift in ((0, 0), (16, 2), (8, 4), (24, 6))]
+    blocks = np.hstack([scales.view("u1"), sum(tops), codes[:, :16] & 15 | codes[:, 16:] << 4])
+    room = np.resize(blocks, (64, 68))  # the package cannot write this type, so it takes the place of Q8_0
+    model = write_gguf(path := tmp_path / "a.gguf", small("qwen2"), tensors={"blk.0.attn_q.weight": (room, Type.Q8_0)})
+    path.write_bytes(_retyped(path.read_bytes(), 133))
+    weight = torch.tensor((codes.astype("f4") - 32) * scales).view(64, 64)
+    assert torch.equal(Checkpoint(path, None).tensors()["model.layers.0.self_attn.q_proj.weight"]().widen(), weight)
+    model.model.layers[0].self_attn.q_proj.weight.data = weight
+    assert_same_model(path, model, kernels="reference")
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -49,6 +49,12 @@ def _small_block(blocks: _Array, codes: _Array) -> _Parts:
     return {"scales": blocks["d"]} | ({"mins": blocks["m"]} if "m" in fields else {})
 
 
+def _q6_0(blocks: _Array, codes: _Array) -> _Parts:
+    _spread(blocks["low"], 4, 16, codes)
+    codes |= _spread(blocks["high"], 2, 8).reshape(-1, 2, 2).swapaxes(1, 2).reshape(-1) << 4
+    return {"scales": blocks["d"]}
+
+
 def _mxfp4(blocks: _Array, codes: _Array) -> _Parts:
     _spread(blocks["low"], 4, 16, codes)
     # The levels are doubled, so the scale is halved. The least one cannot be, and marks a block of zeros.
@@ -121,6 +127,7 @@ BLOCK_TYPES = {
     "Q4_1": BlockType("d:f2 m:f2 low:V16", _small_block, bits=4),
     "Q5_0": BlockType("d:f2 high:u4 low:V16", _small_block, bits=5, zero=16),
     "Q5_1": BlockType("d:f2 m:f2 high:u4 low:V16", _small_block, bits=5),
+    "Q6_0": BlockType("d:f2 high:u8 low:V16", _q6_0, bits=6, zero=32),
     "Q4_K": BlockType("d:f2 m:u2 scales:u4 mins:u4 both:u4 low:V128", _k_block, bits=4),
     "Q5_K": BlockType("d:f2 m:u2 scales:u4 mins:u4 both:u4 high:V32 low:V128", _k_block, bits=5),
     "Q6_K": BlockType("low:V128 high:V64 scales:V16 d:f2", _q6_k, bits=6, zero=32, group=16),

@@ -100,7 +100,7 @@ def _dtype(tensors: Mapping[str, StoredTensor]) -> str:
     """The dtype of most weights. If those are quantised, it is the 16-bit one in which activations cannot overflow."""
     sizes = Counter[str]()
     for tensor in tensors.values():
-        sizes[tensor.kind.name] += math.prod(tensor.shape)
+        sizes[tensor.kind] += math.prod(tensor.shape)
     return str(FLOATS.get(sizes.most_common(1)[0][0], torch.bfloat16)).removeprefix("torch.")
 
 

@@ -9,11 +9,14 @@ from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFValueType
+from gguf import GGUFValueType
 
 from forerun.core.errors import ModelError, describe
 from forerun.core.loader.tensor_files import refuse_lfs_pointer, stamp_of
 
+# Q6_0 is ik_llama.cpp's own, which puts it in the place of Q5_K where a row is no multiple of 256.
+_TYPE_NAMES = {133: "Q6_0"} | {int(kind): kind.name for kind in gguf.GGML_QUANT_SIZES}
+BLOCK_SIZES = {"Q6_0": (32, 26)} | {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}  # weights, bytes
 _LENGTH = struct.Struct("<Q")  # before each string
 _ARRAY = struct.Struct("<IQ")  # the type and the number of its items
 
@@ -43,12 +46,12 @@ class StoredTensor:
     path: Path
     stamp: tuple[int, int]  # of the file, when its header was read
     offset: int
-    kind: GGMLQuantizationType
+    kind: str
     shape: tuple[int, ...]  # in torch's order, which is the reverse of the file's
 
     @property
     def nbytes(self) -> int:
-        weights, size = gguf.GGML_QUANT_SIZES[self.kind]
+        weights, size = BLOCK_SIZES[self.kind]
         return math.prod(self.shape) // weights * size
 
 
@@ -96,15 +99,15 @@ class _Reader(gguf.GGUFReader):
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         for field in fields:
             shape, (kind,), (offset,) = (part.tolist() for part in field.parts[3:])
-            if kind not in gguf.GGML_QUANT_SIZES:
+            if kind not in _TYPE_NAMES:
                 raise ModelError(
                     f"{self.path} stores {field.name!r} in the unknown type {kind}, which may be a fork's own; "
                     "upgrade the gguf package, or choose a file in a type such as Q4_K_M or Q8_0"
                 )
             place = int(start_offs) + offset
-            tensor = StoredTensor(self.path, self.stamp, place, GGMLQuantizationType(kind), tuple(shape[::-1]))
-            if field.name in self.stored or not (shape and all(shape)) or shape[0] % gguf.GGML_QUANT_SIZES[kind][0]:
-                raise ValueError(f"{field.name!r} is stored twice, or {tensor.kind.name} cannot have its shape")
+            tensor = StoredTensor(self.path, self.stamp, place, _TYPE_NAMES[kind], tuple(shape[::-1]))
+            if field.name in self.stored or not (shape and all(shape)) or shape[0] % BLOCK_SIZES[tensor.kind][0]:
+                raise ValueError(f"{field.name!r} is stored twice, or {tensor.kind} cannot have its shape")
             self._require(place + tensor.nbytes, f"the tensor {field.name!r}")
             self.stored[field.name] = tensor
 

@@ -37,7 +37,7 @@ class GGUFSource:
             problem = f"the files of {self.name!r} hold {len(self._stored)} tensors, not {count}"
             raise ModelError(f"{problem}, so they are not of one split; download them again")
         self._kinds = Counter(tensor.kind for tensor in self._stored.values())
-        self.quantised = any(kind.name in BLOCK_TYPES for kind in self._kinds)
+        self.quantised = any(kind in BLOCK_TYPES for kind in self._kinds)
         self._warned = False
 
     def _check_part(self, number: int, metadata: dict[str, Any]) -> None:
@@ -64,7 +64,7 @@ class GGUFSource:
         for kind in self._kinds:
             if not is_readable(kind):
                 name = next(name for name, tensor in self._stored.items() if tensor.kind == kind)
-                problem = f"{self.name!r} stores {name!r} as {kind.name}, which the gguf package cannot read"
+                problem = f"{self.name!r} stores {name!r} as {kind}, which the gguf package cannot read"
                 raise ModelError(f"{problem}; upgrade that, or choose a file in a type such as Q4_K_M or Q8_0")
         return table
 
@@ -96,7 +96,7 @@ class GGUFSource:
         return sampled_digest(repr(self._table), self._paths)
 
     def _warn_of_widening(self) -> None:
-        widened = {kind.name: count for kind, count in self._kinds.items() if kind.name not in {*BLOCK_TYPES, *FLOATS}}
+        widened = {kind: count for kind, count in self._kinds.items() if kind not in {*BLOCK_TYPES, *FLOATS}}
         if widened and not self._warned:
             message = "%r has %d tensors in %s, which are widened, at a cost in memory and speed; these are not: %s"
             logger.warning(message, self.name, sum(widened.values()), ", ".join(widened), ", ".join(BLOCK_TYPES))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from forerun.core.errors import ModelError
 from forerun.core.loader.gguf.blocks import BLOCK_TYPES
-from forerun.core.loader.gguf.header import StoredTensor
+from forerun.core.loader.gguf.header import BLOCK_SIZES, StoredTensor
 from forerun.core.loader.tensor_files import stamp_of
 from forerun.kernels.quantised import Weight
 
@@ -43,11 +43,13 @@ def transformers_name(name: str) -> str | None:
     return f"model.layers.{layer}.{_IN_A_LAYER[module]}.{kind}" if module in _IN_A_LAYER else None
 
 
-def is_readable(kind: gguf.GGMLQuantizationType) -> bool:
+def is_readable(kind: str) -> bool:
+    if kind in FLOATS or kind in BLOCK_TYPES:
+        return True
     try:
-        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+        gguf.dequantize(np.zeros((1, BLOCK_SIZES[kind][1]), np.uint8), gguf.GGMLQuantizationType[kind])
     except NotImplementedError:
-        return kind.name in FLOATS
+        return False
     return True
 
 
@@ -74,7 +76,7 @@ def read_tensor(tensor: StoredTensor, paired: int | None = None, widen_to: torch
 
     `paired` is the size of a head whose rows are stored with each next to its rotary partner, not half a head away.
     """
-    kind, shape = tensor.kind.name, tensor.shape
+    kind, shape = tensor.kind, tensor.shape
     if kind in FLOATS:
         (whole,) = _chunks(tensor, shape[0], shape[0], paired)
         return torch.from_numpy(whole.reshape(-1)).view(FLOATS[kind]).view(shape)
@@ -84,6 +86,6 @@ def read_tensor(tensor: StoredTensor, paired: int | None = None, widen_to: torch
         return BLOCK_TYPES[kind].unpack(chunks, rows, inputs)
     widened, start = torch.empty(rows, inputs, dtype=widen_to), 0
     for chunk in chunks:
-        widened[start : start + len(chunk)] = torch.from_numpy(gguf.dequantize(chunk, tensor.kind))
+        widened[start : start + len(chunk)] = torch.from_numpy(gguf.dequantize(chunk, gguf.GGMLQuantizationType[kind]))
         start += len(chunk)
     return widened.view(shape)
