@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from forerun.kernels.interface import cdiv
 _Result = TypeVar("_Result")
 _capturing = threading.Lock()  # PyTorch allows one capture at a time in a process
 _thread = threading.local()
+_STREAMS = 32  # PyTorch has so many for each device, and hands them out in turn
 
 
 def cold_runs() -> int:
@@ -56,11 +58,13 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
     """A CUDA graph, with what the host must do around each replay, such as telling other ranks to replay theirs."""
 
     cuda: Any
+    pool: Any  # its working memory
+    stream: Any  # on which it was captured
     escorts: list[Callable[[], AbstractContextManager[object]]] = field(default_factory=list)
 
     def replay(self) -> None:
@@ -70,24 +74,43 @@ class Graph:
             self.cuda.replay()
 
 
+_graphs = weakref.WeakSet[Graph]()
+
+
+def _unused_stream(device: torch.device) -> Any:
+    """Graphs that are captured on one stream share a cuBLAS workspace, which PyTorch frees when any of them ends."""
+    taken = {graph.stream for graph in _graphs}
+    for _ in range(_STREAMS):
+        if (stream := torch.cuda.Stream(device)) not in taken:
+            break
+    return stream
+
+
 def being_captured() -> Graph | None:
     """The graph that this thread is capturing, if any."""
     return getattr(_thread, "graph", None)
 
 
 @contextmanager
-def capture(pool: Any, stream: Any) -> Iterator[Graph]:
-    """Not torch.cuda.graph, which would stall the step and empty the allocator's caches each time."""
-    graph = Graph(torch.cuda.CUDAGraph())
-    with _capturing, _without_collection(), torch.cuda.stream(stream):
-        torch.cuda.current_blas_handle()  # a thread's first use of cuBLAS allocates memory, which a capture forbids
-        graph.cuda.capture_begin(pool=pool, capture_error_mode="thread_local")
-        _thread.graph = graph
-        try:
-            yield graph
-        finally:
-            _thread.graph = None
-            graph.cuda.capture_end()
+def capture(device: torch.device, beside: Graph | None) -> Iterator[Graph]:
+    """Capture a graph that shares its working memory with the one `beside` it, or else has a new pool.
+
+    Not torch.cuda.graph, which would stall the step and empty the allocator's caches each time.
+    """
+    # A thread's first use of cuBLAS makes a handle, which a capture forbids. The other stream's workspace is left to
+    # be made during a capture, so that it lies in the pool and stays valid for as long as any of the pool's graphs.
+    torch.cuda.current_blas_handle()
+    with _capturing, _without_collection():
+        shared = (beside.pool, beside.stream) if beside else (torch.cuda.graph_pool_handle(), _unused_stream(device))
+        _graphs.add(graph := Graph(torch.cuda.CUDAGraph(), *shared))
+        with torch.cuda.stream(graph.stream):
+            graph.cuda.capture_begin(pool=graph.pool, capture_error_mode="thread_local")
+            _thread.graph = graph
+            try:
+                yield graph
+            finally:
+                _thread.graph = None
+                graph.cuda.capture_end()
 
 
 @dataclass
@@ -97,6 +120,7 @@ class _Bucket:
     inputs: StaticInputs
     graph: Any = None
     result: Any = None
+    fits: bool = True  # until a capture runs out of memory
 
 
 class CudaGraphRunner:
@@ -111,8 +135,7 @@ class CudaGraphRunner:
         self._buckets: dict[Hashable, _Bucket] = {}
         self._records = device.type == "cuda"  # elsewhere the same static buffers are used, but nothing is recorded
         self._checked = False  # whether a run has been watched for calls that need the host
-        self._pool: Any = None  # working memory, which the buckets share
-        self._stream: Any = None
+        self._latest: Graph | None = None  # the buckets' graphs share their working memory
 
     def run(self, function: Callable[..., _Result], static: bool, *inputs: Tensor | None, **constants: Any) -> _Result:
         """Call `function(*inputs, **constants)` with the inputs on the device, through a graph only if `static`."""
@@ -120,7 +143,7 @@ class CudaGraphRunner:
             return function(*(None if x is None else upload(x, self._device) for x in inputs), **constants)
         key = (*(None if x is None else x.shape for x in inputs), *constants.items())
         bucket = self._buckets.get(key)
-        if bucket is None or (self._records and bucket.graph is None):
+        if bucket is None or (self._records and bucket.fits and bucket.graph is None):
             _thread.cold_runs = cold_runs() + 1
         if bucket is None:
             # The first use is not recorded. It compiles the kernels, and makes whatever is made only once.
@@ -133,7 +156,7 @@ class CudaGraphRunner:
         call = partial(function, *bucket.inputs.buffers, **constants)
         if self._records and not self._checked:
             return self._check_host_use(call)
-        if bucket.graph is None and self._records:
+        if self._records and bucket.fits and bucket.graph is None:
             self._capture(bucket, call)
         if bucket.graph is None:
             return call()
@@ -153,13 +176,15 @@ class CudaGraphRunner:
         return result
 
     def _capture(self, bucket: _Bucket, call: Callable[[], Any]) -> None:
-        if self._pool is None:
-            self._pool = torch.cuda.graph_pool_handle()
-            self._stream = torch.cuda.Stream(self._device)
         try:
-            with capture(self._pool, self._stream) as graph:
+            with capture(self._device, self._latest) as graph:
                 bucket.result = call()
-            bucket.graph = graph
+            bucket.graph = self._latest = graph
             _thread.captures = captures() + 1
+        except torch.OutOfMemoryError:  # a smaller bucket may still fit
+            if all(one.fits for one in self._buckets.values()):
+                message = "%s cannot be captured at every size, for lack of memory; lower gpu_memory_utilization"
+                logger.warning(message, self._name)
+            bucket.fits = False
         except Exception as error:
             self._give_up(describe(error))

@@ -16,6 +16,7 @@ from torch import Tensor
 from forerun.core.api.params import SamplingParams
 from forerun.core.attention.draft_batch import DraftBatch
 from forerun.core.device.graphs import captures, cold_runs, padded_rows, power_of_two
+from forerun.core.device.hardware import free_bytes
 from forerun.core.device.transfer import wait
 from forerun.core.engine.core import EngineCore
 from forerun.core.errors import describe, logger
@@ -37,14 +38,6 @@ class _Form(NamedTuple):
 
     branching: bool
     sampled: bool
-
-
-def _until_captured(region: Callable[[], object]) -> None:
-    for _ in range(_COLD_RUNS):
-        before = cold_runs()
-        region()
-        if cold_runs() == before:
-            return
 
 
 def _prompt_sizes(most: int) -> list[int]:
@@ -78,6 +71,29 @@ class _StandIns:
         completion.slot, completion.tokens = self.demand.requests, [0] * min(inputs.max_model_len, _MOST_PROMPT_ROWS)
         return completion
 
+    def _until_captured(self, region: Callable[[], object]) -> None:
+        device, needed = self.core.runner.kernels.device, self.demand.passing_bytes
+        # The first reading is quick, and the second also counts what the allocator can give back.
+        if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < needed and free_bytes(device) < needed:
+            raise torch.OutOfMemoryError("what is left must be kept for the steps that are not captured")
+        for _ in range(_COLD_RUNS):
+            before = cold_runs()
+            region()
+            if cold_runs() == before:
+                return
+
+    def run(self) -> None:
+        for runner in self.core.speculator.runners:
+            if runner.on_device and runner.on_device.proposer.capturable:
+                try:
+                    self.draft(runner.on_device)
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:  # it counts as a fault if a request meets it too
+                    logger.info("%s could not draft for padding alone: %s", runner.name, describe(error))
+        self.decode()
+        self.read_prompts()
+
     def draft(self, drafter: DeviceDrafter) -> None:
         for rows in _prompt_sizes(self.demand.rows):
             drafter.read_padding(rows)
@@ -87,9 +103,9 @@ class _StandIns:
             sizes = {drafter.rows_for(rows, requests) for rows in range(counts[-1], counts[0] * (most + 1) + 1)}
             for rows in sorted(sizes, reverse=True):
                 for width in widths:
-                    _until_captured(partial(drafter.draft_padding, requests, rows, width))
+                    self._until_captured(partial(drafter.draft_padding, requests, rows, width))
             if (ahead := self.core.overlap.drafter) and self.core.runner.verifier.acceptor.capturable:
-                _until_captured(partial(ahead.queue_padding, requests))
+                self._until_captured(partial(ahead.queue_padding, requests))
         if self.core.speculator.only:  # its drafts reach the pass in the form that it gives them
             nodes, sampled, _, _ = drafter.draft_padding(1, drafter.rows_for(1, 1), most)
             self._forms = [_Form(nodes.parents is not None, sampled)]
@@ -119,7 +135,7 @@ class _StandIns:
         short = range(1, min(SHORT_PROMPT_ROWS, self.demand.rows, length) + 1) if runner.graph_limits else ()
         for rows in reversed({padded_rows(rows, self.demand.rows): rows for rows in short}.values()):
             batch = InputBatch([Chunk(completion, 0, rows, decoding=False, samples=True)], None, runner.graph_limits)
-            _until_captured(partial(runner.forward, batch))
+            self._until_captured(partial(runner.forward, batch))
 
     def _shapes(self, counts: Sequence[int]) -> Iterator[tuple[int, int]]:
         """Yield a number of requests and of nodes for each bucket of rows, with drafts and without."""
@@ -141,10 +157,10 @@ class _StandIns:
             InputBatch([Chunk(one, 0, 1, decoding=True, samples=True)] * requests, drafts, runner.graph_limits)
             for one in (self._greedy, self._filtered)
         )
-        _until_captured(partial(runner.forward, greedy))
+        self._until_captured(partial(runner.forward, greedy))
         positions = torch.zeros(greedy.sampled_rows, dtype=torch.int64, device=runner.kernels.device)
         for batch in (greedy, filtered):
-            _until_captured(partial(self._sample, batch, positions))
+            self._until_captured(partial(self._sample, batch, positions))
 
     def _sample(self, batch: InputBatch, positions: Tensor) -> None:
         runner = self.core.runner
@@ -155,16 +171,11 @@ class _StandIns:
 
 def capture_usual_steps(core: EngineCore, demand: Demand, step_nodes: int, trees: bool) -> None:
     start, before = time.perf_counter(), captures()
-    stand_ins = _StandIns(core, demand, step_nodes, trees)
     logger.info("Compiling kernels and capturing CUDA graphs (--no-warm-up leaves that to the first requests)")
-    for runner in core.speculator.runners:
-        if runner.on_device and runner.on_device.proposer.capturable:
-            try:
-                stand_ins.draft(runner.on_device)
-            except Exception as error:  # it counts as a fault if a request meets it too
-                logger.info("%s could not draft for padding alone: %s", runner.name, describe(error))
-    stand_ins.decode()
-    stand_ins.read_prompts()
+    try:
+        _StandIns(core, demand, step_nodes, trees).run()
+    except torch.OutOfMemoryError:
+        logger.warning("memory is short, so the other graphs are left to the requests; lower gpu_memory_utilization")
     wait(core.runner.kernels.device)
     core.check_ranks()
     logger.info("Captured %d CUDA graphs in %.1f s", captures() - before, time.perf_counter() - start)

@@ -40,8 +40,6 @@ class _Follower(Shard):
         self._orders, self.rank, self._device = orders, rank, device
         self._caches: dict[int, PagedKV] = {}
         self._graphs: dict[int, Graph] = {}
-        self._pool: Any = None
-        self._stream: Any = None
         self._used = 0  # bytes of the device's memory that loading took
 
     def serve(self) -> NoReturn:
@@ -53,9 +51,7 @@ class _Follower(Shard):
             if (number := order.pop("capture", None)) is None:
                 self._carry_out(**order)
                 continue
-            if not self._graphs:  # a pool ends with its last graph
-                self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self._device)
-            with capture(self._pool, self._stream) as self._graphs[number]:
+            with capture(self._device, next(iter(self._graphs.values()), None)) as self._graphs[number]:
                 self._carry_out(**order)
 
     def _carry_out(self, do: str, reply: bool = False, layout: Any = None, **arguments: Any) -> None:

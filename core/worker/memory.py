@@ -31,18 +31,26 @@ class Demand:
     vocab_size: int
     itemsize: int  # of an activation
 
+    @property
+    def _padded_rows(self) -> int:
+        return self.requests * (self.nodes + 1) if self.nodes else 0
+
+    @property
+    def passing_bytes(self) -> int:
+        """The most that a step takes only while it runs."""
+        # In vocabulary-sized rows of float32: the output layer's result or the rows gathered for logprobs, and what an
+        # acceptor is shown. A sampled draft's distributions are also built, checked and compared.
+        logits = 2 * self.logit_rows + self._padded_rows * (5 if self.sampled else 1)
+        activations = max(self.rows, self._padded_rows) * self.hidden_size * self.itemsize * _WIDTHS_PER_ROW
+        return logits * self.vocab_size * 4 + activations
+
     def working_bytes(self, device: torch.device) -> int:
-        padded = self.requests * (self.nodes + 1) if self.nodes else 0
-        # In vocabulary-sized rows of float32. Lasting: the raw and processed logits, and the drafts' distributions.
-        lasting = 2 * self.logit_rows + padded * self.sampled
-        # Passing: the output layer's result or the rows gathered for logprobs, and what an acceptor is shown. A sampled
-        # draft's distributions are also built, checked and compared.
-        passing = 2 * self.logit_rows + padded * (5 if self.sampled else 1)
-        activations = max(self.rows, padded) * self.hidden_size * self.itemsize * _WIDTHS_PER_ROW
+        # The raw and processed logits last, and so do the drafts' distributions.
+        lasting = (2 * self.logit_rows + self._padded_rows * self.sampled) * self.vocab_size * 4
         if device.type != "cuda":
-            return (lasting + passing) * self.vocab_size * 4 + activations
+            return lasting + self.passing_bytes
         # Graphs keep passing memory of their own, beside that of the passes that are not captured.
-        return (lasting + 2 * passing) * self.vocab_size * 4 + 2 * activations + _CUDA_RESERVE
+        return lasting + 2 * self.passing_bytes + _CUDA_RESERVE
 
 
 def size_cache(

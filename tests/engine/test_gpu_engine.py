@@ -1,17 +1,27 @@
 """The engine on CUDA: on the GPU if there is one, and otherwise on a simulated one under Triton's interpreter."""
 
 import contextlib
+import itertools
 import math
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 import forerun
 from forerun import LLM, ConfigError, Engine, SamplingParams
-from forerun.core.device.graphs import CudaGraphRunner, captures, padded_rows, power_of_two
+from forerun.core.device.graphs import (
+    CudaGraphRunner,
+    being_captured,
+    capture,
+    captures,
+    cold_runs,
+    padded_rows,
+    power_of_two,
+)
 from forerun.core.device.host_use import HostUse
 from forerun.kernels.quantised import Quantised
 from support import PLAIN, PROMPT, Branching, baseline, build, drain, greedy, ids, oracle, plugin, read_trace, run, tiny
@@ -239,6 +249,35 @@ def test_a_regions_integers_from_the_host_arrive_in_one_upload_beside_its_other_
         with Uploads() as uploads:
             results = runner.run(copy, True, None, *given)
         assert [x.tolist() for x in results] == [x.tolist() for x in inputs] and uploads.count == 1
+
+
+def test_a_size_whose_capture_runs_out_of_memory_runs_uncaptured_and_the_others_are_captured(gpu, caplog):
+    def double(x):
+        doubled = 2 * x
+        if being_captured() and len(x) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return doubled
+
+    runner, before = CudaGraphRunner("doubling", torch.device("cuda", 0)), captures()
+    for turn in range(4):
+        cold = cold_runs()
+        for size in (4, 2, 3, 1):
+            assert runner.run(double, True, torch.full([size], turn)).tolist() == [2 * turn] * size
+    assert captures() - before == 2 and cold_runs() == cold and caplog.text.count("for lack of memory") == 1
+
+
+def test_graphs_that_come_and_go_never_take_the_stream_of_one_that_lasts(gpu):
+    """PyTorch would free the cuBLAS workspace of the one that lasts. Each new head brings graphs of its own."""
+    x, streams = torch.ones(1, device="cuda"), itertools.cycle(range(32))
+
+    def captured():
+        with capture(x.device, None) as graph:
+            x.add_(1)
+        return graph
+
+    with mock.patch("torch.cuda.Stream", lambda _: next(streams)) if gpu else contextlib.nullcontext():
+        lasting = captured()
+        assert all(captured().stream != lasting.stream for _ in range(40))
 
 
 def test_a_short_prompt_that_runs_alone_replays_a_graph(gpu, caplog):

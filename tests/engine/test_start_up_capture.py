@@ -2,8 +2,10 @@
 
 import dataclasses
 import logging
+from unittest import mock
 
 import pytest
+import torch
 from tiny_drafters import METHODS, Wandering, drafting
 
 import forerun
@@ -126,3 +128,24 @@ def test_on_a_gpu_requests_only_replay_what_start_up_has_captured(gpu, method, c
         results = llm.generate(prompts, params)
     assert cold_runs() == before and [one.outputs for one in results] == [one.outputs for one in expected]
     assert results[0].speculation.drafted and all(record.levelno == logging.INFO for record in caplog.records)
+
+
+@pytest.mark.parametrize("sudden", [False, True])
+def test_an_engine_whose_graphs_use_up_the_memory_still_starts(gpu, sudden, caplog):
+    """The device is full after one graph. If that is `sudden`, nothing tells of it until an allocation fails."""
+    before, reading, empty = captures(), torch.cuda.mem_get_info(), torch.empty
+
+    def memory(*_):
+        return (0, reading[1]) if captures() > before else reading
+
+    def allocate(*arguments, **options):
+        if captures() > before:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return empty(*arguments, **options)
+
+    settings = {"speculative_config": PLAIN, "max_num_seqs": 2, "max_num_batched_tokens": 4, "kv_cache_tokens": 64}
+    with mock.patch("torch.empty", allocate) if sudden else mock.patch("torch.cuda.mem_get_info", memory):
+        llm = LLM(small(), device="cuda", warm_up=True, **settings)
+    assert captures() == before + 1 and caplog.text.count("memory is short") == 1
+    with llm:
+        assert llm.generate([ids([5, 9])], greedy(4))[0].outputs[0].token_ids == baseline(small(), [5, 9], 4)[0]

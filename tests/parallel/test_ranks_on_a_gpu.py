@@ -81,7 +81,7 @@ def test_a_cuda_graph_replays_nccls_broadcast_and_gather_in_a_world_of_one(gpu, 
     device = torch.device("cuda", 0)
     group = connect(Member(torch.distributed.HashStore(), 0, 1, device, "127.0.0.1", True), True).result(SECONDS)
     source, out = (torch.zeros(rows, 24, dtype=torch.bfloat16, device=device) for _ in range(2))
-    with capture(torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)) as graph:
+    with capture(device, None) as graph:
         given = group.broadcast({"odd": (torch.bool, [3]), "x": (source.dtype, source.shape)}, {"x": source})
         group.gather(given["x"], [range(24)], out)
     graph.replay()
