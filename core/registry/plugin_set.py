@@ -22,6 +22,7 @@ from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.hub import HubAccess
 from forerun.core.loader.identity import Identifier
 from forerun.core.loader.tokenizer_choice import choose_tokenizer
+from forerun.core.models.llama import LlamaModel
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.positions import context_limit
 from forerun.core.parallel.follower import follow_if_launched
@@ -85,6 +86,13 @@ class PluginSet:
         return not self.chains and (len(self.proposers) > 1 or any(one.needs.trees for one in self.proposers))
 
 
+def _warn_unless_invariant(model: LoadedModel, kernels_name: str) -> None:
+    if kernels_name == "reference":
+        logger.warning("batch_invariant has no effect on the reference kernels, so bits may still differ")
+    elif not isinstance(model.causal_lm, LlamaModel):
+        logger.warning("batch_invariant does not reach transformers' code in %s, so bits may still differ", model.name)
+
+
 def load_target(settings: Settings) -> Target:
     """On a rank above 0 that a launcher has started, this serves rank 0 and then exits."""
     launch = follow_if_launched(settings)
@@ -113,6 +121,8 @@ def load_target(settings: Settings) -> Target:
         split = SplitModel(ranks, checkpoint, settings.dtype, kernels, recipe, context, max_rows) if ranks else None
         model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows, split)
         generation.apply(checkpoint, model)
+        if settings.batch_invariant and "batch_invariant" in settings.model_fields_set:
+            _warn_unless_invariant(model, kernels_name)
         if checkpoint.dummy:
             logger.warning("the weights of %s are random, so its text means nothing", model.name)
         used = hardware.used_bytes(device) - before

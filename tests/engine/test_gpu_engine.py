@@ -196,6 +196,12 @@ def test_with_batch_invariance_trees_chunks_and_a_batch_change_no_bit(gpu, dtype
             assert llm.engine.stats.speculation.accepted > 4
 
 
+@pytest.mark.parametrize(("family", "kernels"), [("qwen3", "triton"), ("qwen3", "reference"), ("gemma2", "triton")])
+def test_batch_invariance_that_cannot_be_had_is_warned_of(gpu, family, kernels, caplog):
+    Engine(small(family), device="cuda", kernels=kernels, batch_invariant=True, **SMALL)
+    assert ("bits may still differ" in caplog.text) == ((family, kernels) != ("qwen3", "triton"))
+
+
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
 def test_logits_are_not_rounded_to_sixteen_bits(gpu, family, batch_invariant):
