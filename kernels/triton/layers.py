@@ -97,7 +97,7 @@ def _rotated_halves(
     return low, high
 
 
-@kernel("table_stride", "count")
+@kernel("table_stride", "count", fused=False)
 def _rotate_and_store(
     queries: Pointer, q_row: Value, q_head: Value,
     keys: Pointer, k_row: Value, k_head: Value,
