@@ -2,13 +2,23 @@
 
 import platform
 
+import numpy as np
 from llvmlite import binding
 from numba.core import codegen, config
 
-NAME = config.CPU_NAME if config.CPU_NAME is not None else binding.get_host_cpu_name()
-FEATURES = config.CPU_FEATURES if config.CPU_FEATURES is not None else codegen.get_host_cpu_features()
-_FEATURES = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 _ARM = platform.machine().lower() in ("aarch64", "arm64")
+
+
+def _host_features() -> str:
+    """LLVM does not report Arm's dot products, but NumPy does."""
+    extensions = np.show_config("dicts")["SIMD Extensions"].get if _ARM else {}.get
+    dot_products = "ASIMDDP" in (*extensions("baseline", ()), *extensions("found", ()))
+    return ",".join(filter(None, [codegen.get_host_cpu_features(), "+dotprod" * dot_products]))
+
+
+NAME = config.CPU_NAME if config.CPU_NAME is not None else binding.get_host_cpu_name()
+FEATURES = config.CPU_FEATURES if config.CPU_FEATURES is not None else _host_features()
+_FEATURES = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 HAS_FMA = _ARM or "fma" in _FEATURES
