@@ -138,7 +138,7 @@ def _add_tile(
                 )
                 product = target.fma(e, exact, step, summed) if layout.zero and not minimum else e.fmul(exact, step)
                 total = target.fma(e, product, scale, e.read(place, F32, width))
-                e.write(place, target.fma(e, summed, *minimum, total) if minimum else total)
+                e.write(place, target.fma(e, summed, minimum[0], total) if minimum else total)
 
 
 def _add_integers(e: Emitter, layout: Layout, codes: Any, groups: Any, records: Any, rows: Any) -> None:
