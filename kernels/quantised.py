@@ -93,7 +93,7 @@ class Quantised:
 Weight: TypeAlias = Tensor | Quantised
 
 
-def _alike(one: Weight, other: Weight) -> bool:
+def stored_alike(one: Weight, other: Weight) -> bool:
     if isinstance(one, Tensor) or isinstance(other, Tensor):
         return isinstance(one, Tensor) and isinstance(other, Tensor)
     if one.order is None or other.order is None:
@@ -123,7 +123,7 @@ def join_outputs(weights: Sequence[Weight]) -> list[Weight]:
     """Stack matrices that have the same inputs, as far as neighbours are stored alike."""
     runs: list[list[Weight]] = []
     for weight in weights:
-        if runs and _alike(runs[-1][-1], weight):
+        if runs and stored_alike(runs[-1][-1], weight):
             runs[-1].append(weight)
         else:
             runs.append([weight])

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, Self
 
 import torch
@@ -85,12 +85,17 @@ class CpuKernels(ReferenceKernels):
         if self._in_8_bits and isinstance(weight, Tensor):
             weight = round_to("q8_0", weight.cpu())
         if isinstance(weight, Quantised):
-            matrix, job = quantised.pack(weight, bias, self._allocate)
-            self._launch(job)
-            return matrix
+            return self.pack_fused([weight], bias)
         data = self._allocate(linear.packed_shape(*weight.shape), weight.dtype)
         self._launch(linear.pack(weight.cpu(), data))
         return linear.as_matrix(weight, None if bias is None else bias.cpu(), data)
+
+    def pack_fused(self, weights: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        if not quantised.pack_together(weights):
+            return super().pack_fused(weights, bias)
+        matrix, jobs = quantised.pack(weights, bias, self._allocate)
+        self._launch(*jobs)
+        return matrix
 
     def first_outputs(self, matrix: Matrix, count: int) -> Matrix:
         return dataclasses.replace(matrix, outputs=count)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from llvmlite import binding
@@ -17,7 +17,7 @@ from forerun.kernels.cpu.quantised import tasks
 from forerun.kernels.cpu.quantised.layout import PANEL, PLANE_BYTES, Layout
 from forerun.kernels.cpu.quantised.target import Target
 from forerun.kernels.interface import QuantisedMatrix, cdiv, strided
-from forerun.kernels.quantised import QUANT_BLOCK, Coding, Quantised
+from forerun.kernels.quantised import QUANT_BLOCK, Coding, Quantised, Weight, stored_alike
 
 HOST = Target(binding.get_process_triple(), machine.NAME, machine.FEATURES)
 _BAND_BYTES = 192 << 10  # of rounded rows that stay in the cache while the weights stream past
@@ -42,24 +42,37 @@ def _job(task: Callable[..., None], coding: Coding, count: int, arguments: Any, 
     return Job(_compiled(coding, HOST)[0][task.__name__], count, arguments, scratch)
 
 
-def pack(weight: Quantised, bias: Tensor | None, allocate: Callable[..., Tensor]) -> tuple[QuantisedMatrix, Job]:
-    """Return the matrix, and the job that fills in its codes. `allocate(shape, dtype)` must give zeros."""
-    outputs, inputs = weight.shape
+def pack_together(weights: Sequence[Weight]) -> TypeGuard[Sequence[Quantised]]:
+    """Whether `pack` can fuse these matrices as they are, which saves the copy that would join them."""
+    alike = all(isinstance(one, Quantised) and stored_alike(one, weights[0]) for one in weights)
+    return alike and not any(len(one) % PANEL for one in weights[:-1])
+
+
+def pack(
+    weights: Sequence[Quantised], bias: Tensor | None, allocate: Callable[..., Tensor]
+) -> tuple[QuantisedMatrix, list[Job]]:
+    """Return one matrix, and the jobs that fill in its codes. `allocate(shape, dtype)` must give zeros."""
+    first, outputs, inputs = weights[0], sum(map(len, weights)), weights[0].shape[1]
     panels, blocks = cdiv(outputs, PANEL), inputs // QUANT_BLOCK
-    packed = {"codes": allocate((panels, blocks, weight.bits, PLANE_BYTES), torch.uint8)}
-    for name, table in weight.tensors().items():
+    packed = {"codes": allocate((panels, blocks, first.bits, PLANE_BYTES), torch.uint8)}
+    for name, table in first.tensors().items():
         if name != "codes":
             packed[name] = allocate((panels, table.shape[1], PANEL), table.dtype)
-            lanes, whole = packed[name].transpose(1, 2), outputs // PANEL
-            lanes[:whole] = table[: whole * PANEL].unflatten(0, (whole, PANEL))
-            lanes[whole:, : outputs % PANEL] = table[whole * PANEL :]
-    order = None if weight.order is None else weight.order.to("cpu", torch.int64).contiguous()
-    groups = dataclasses.replace(weight, order=order, **packed)  # type: ignore[arg-type]
+    jobs, start = [], 0
+    for weight in weights:
+        whole, rest = divmod(len(weight), PANEL)
+        for name, table in weight.tensors().items():
+            if name != "codes":
+                lanes = packed[name][start : start + cdiv(len(weight), PANEL)].transpose(1, 2)
+                lanes[:whole] = table[: whole * PANEL].unflatten(0, (whole, PANEL))
+                lanes[whole:, :rest] = table[whole * PANEL :]
+        arguments = (weight.codes.cpu().contiguous(), len(weight), blocks, packed["codes"][start:])
+        jobs.append(_job(tasks.pack, first.coding, cdiv(len(weight), PANEL), arguments))
+        start += whole
+    order = None if first.order is None else first.order.to("cpu", torch.int64).contiguous()
+    groups = dataclasses.replace(first, order=order, **packed)  # type: ignore[arg-type]
     bias = None if bias is None else functional.pad(bias.cpu().float(), (0, panels * PANEL - outputs)).clone()
-    matrix = QuantisedMatrix(groups.codes, bias, outputs, inputs, coding=weight.coding, groups=groups)
-    return matrix, _job(
-        tasks.pack, matrix.coding, panels, (weight.codes.cpu().contiguous(), outputs, blocks, matrix.data)
-    )
+    return QuantisedMatrix(groups.codes, bias, outputs, inputs, coding=first.coding, groups=groups), jobs
 
 
 def _tables(matrix: QuantisedMatrix) -> tuple[Tensor | None, ...]:
