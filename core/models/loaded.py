@@ -14,8 +14,9 @@ from forerun.core.errors import RequestError
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.files import failing_as
 from forerun.core.loader.tokenizer import Tokenizer
-from forerun.core.models import llama
 from forerun.core.models.causal_lm import CausalLM
+from forerun.core.models.native.families import describe
+from forerun.core.models.native.model import NativeModel, open_source
 from forerun.kernels.interface import AttentionMetadata, Kernels
 
 
@@ -35,9 +36,10 @@ def in_range(kernels: Kernels, indices: Tensor, count: int) -> Tensor:
 
 
 def _load_causal_lm(checkpoint: Checkpoint, dtype: str, kernels: Kernels, max_context: int, max_rows: int) -> CausalLM:
-    if llama.is_supported(checkpoint):
-        with failing_as(f"cannot load model {checkpoint.name!r}"):
-            return llama.load(checkpoint, dtype, kernels, max_context, max_rows)
+    with failing_as(f"cannot load model {checkpoint.name!r}"):
+        if described := describe(checkpoint):
+            opened = open_source(described, checkpoint, dtype, kernels, max_context)
+            return NativeModel(*opened, kernels, max_context, max_rows)
     from forerun.core.models.transformers_model import TransformersModel  # it takes seconds to import
 
     return TransformersModel(checkpoint, dtype, kernels, max_context)

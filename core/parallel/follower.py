@@ -18,8 +18,9 @@ from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
 from forerun.core.device.graphs import Graph, capture
 from forerun.core.errors import ForerunError, ModelError, describe
-from forerun.core.models.llama import LlamaModel
-from forerun.core.models.llama_weights import Architecture, Loader, Partition
+from forerun.core.models.native import families  # noqa: F401 (it defines the layers that `from_json` builds)
+from forerun.core.models.native.architecture import from_json
+from forerun.core.models.native.model import NativeModel
 from forerun.core.models.shard import Dealt, Shard
 from forerun.core.parallel.channel import Channel
 from forerun.core.parallel.collectives import TIMEOUT, Group, Member, connect, place_of
@@ -34,7 +35,7 @@ class _Follower(Shard):
 
     _group: Group
     _kernels: Kernels
-    _model: LlamaModel
+    _model: NativeModel
 
     def __init__(self, orders: Channel, rank: int, device: torch.device) -> None:
         self._orders, self.rank, self._device = orders, rank, device
@@ -84,14 +85,13 @@ class _Follower(Shard):
         self.size = size
 
     def load(
-        self, sizes: dict[str, Any], itemsize: float, kernels: dict[str, Any], max_context: int, max_rows: int
+        self, architecture: Any, itemsize: float, kernels: dict[str, Any], max_context: int, max_rows: int
     ) -> None:
-        before, architecture = hardware.used_bytes(self._device), Architecture(**sizes)
-        size = int(Partition(architecture, self.size).weights(self.rank) * itemsize)
+        before, described = hardware.used_bytes(self._device), from_json(architecture)
+        size = int(described.weights(self.rank, self.size) * itemsize)
         hardware.require_memory(size, self._device, "its share of the model", "choose a smaller model, or more ranks")
         self._kernels = hardware.make_kernels(device=self._device, **kernels)
-        weights = Loader(architecture, self._kernels, self, None).load(max_context)
-        self._model = LlamaModel(architecture, weights, self._kernels, max_rows, self)
+        self._model = NativeModel(described, None, self._kernels, max_context, max_rows, self)
         self._used = hardware.used_bytes(self._device) - before
 
     def memory(self) -> tuple[int, int, int]:
@@ -99,7 +99,7 @@ class _Follower(Shard):
 
     def allocate(self, cache: int, pages: int, slots: int, max_entries: int) -> None:
         blocks = BlockTable(pages, slots, max_entries, self._device)
-        self._caches[cache] = PagedKV(self._model.parts.kv_layers(self.rank), blocks, self._kernels)
+        self._caches[cache] = PagedKV(self._model.architecture.kv_layers(self.rank, self.size), blocks, self._kernels)
 
     def decode(
         self, cache: int, embeddings: Tensor, pages: Tensor, logits: int, logit_rows: Tensor | None = None, **rows: Any

@@ -15,9 +15,10 @@ from forerun.core.device.hardware import Holding
 from forerun.core.errors import setting_error
 from forerun.core.loader.checkpoint import Checkpoint
 from forerun.core.loader.files import failing_as
-from forerun.core.models import llama
 from forerun.core.models.causal_lm import as_rows
-from forerun.core.models.llama_weights import Architecture, Loader
+from forerun.core.models.native.architecture import Architecture, to_json
+from forerun.core.models.native.families import describe
+from forerun.core.models.native.model import NativeModel, open_source
 from forerun.core.parallel.launcher import LOOPBACK, Launch
 from forerun.core.parallel.ranks import Ranks
 from forerun.kernels.interface import SLOT, AttentionMetadata, Kernels
@@ -25,17 +26,17 @@ from forerun.kernels.interface import SLOT, AttentionMetadata, Kernels
 _SETTING = "tensor_parallel_size"
 
 
-def _require_divisible(checkpoint: Checkpoint, size: int) -> None:
-    if not llama.is_supported(checkpoint):
+def _divisible(checkpoint: Checkpoint, size: int) -> Architecture:
+    if not (described := describe(checkpoint)):
         raise setting_error(
             _SETTING,
             f"{checkpoint.name!r} runs on transformers' code, which cannot be split; only unmodified Llama, Mistral, "
             "Qwen2 and Qwen3 models can, so set it to 1 or choose one of those",
         )
-    sizes = Architecture.of(checkpoint.config)
-    if size > (most := min(sizes.query_heads, sizes.hidden_size, sizes.intermediate_size, sizes.vocab_size)):
+    if size > (most := described.most_ranks):
         problem = f"each rank needs an attention head, and {checkpoint.name!r} has enough for {most}; lower it"
         raise setting_error(_SETTING, problem)
+    return described
 
 
 def _own_devices(first: torch.device, size: int) -> list[torch.device]:
@@ -57,7 +58,7 @@ def started_ranks(
         return
     if not distributed.is_available():
         raise setting_error(_SETTING, "this build of PyTorch has no torch.distributed; set it to 1")
-    _require_divisible(checkpoint, size)
+    _divisible(checkpoint, size)
     devices = [] if launch else _own_devices(device, size)
     threads = max(torch.get_num_threads() // size, 1)
     ranks = Ranks(size, launch.address if launch else LOOPBACK, None if launch or device.type != "cpu" else threads)
@@ -70,7 +71,7 @@ def started_ranks(
         on_error.pop_all()
 
 
-class SplitModel(llama.LlamaModel):
+class SplitModel(NativeModel):
     """A model on several ranks. A pass's inputs reach the others as tensors, and only its shapes as an order."""
 
     def __init__(
@@ -86,17 +87,18 @@ class SplitModel(llama.LlamaModel):
         with failing_as(f"cannot load model {checkpoint.name!r}"), ranks.starting():
             ranks.connect(kernels.device)
             here = [rank for rank, place in enumerate(ranks.places) if place == ranks.places[0]]
-            sizes, source = llama.open_source(checkpoint, dtype, kernels, max_context, ranks.size, here)
+            described = _divisible(checkpoint, ranks.size)
+            described, source = open_source(described, checkpoint, dtype, kernels, max_context, ranks.size, here)
             limits = {"max_context": max_context, "max_rows": max_rows}
-            ranks.tell("load", sizes=vars(sizes), itemsize=source.itemsize, kernels=recipe, **limits)
-            super().__init__(sizes, Loader(sizes, kernels, ranks, source).load(max_context), kernels, max_rows, ranks)
+            ranks.tell("load", architecture=to_json(described), itemsize=source.itemsize, kernels=recipe, **limits)
+            super().__init__(described, source, kernels, max_context, max_rows, ranks)
             ranks.ask("memory")  # which a rank answers only once it has loaded
         self.ranks = ranks
         self._caches = weakref.WeakKeyDictionary[PagedKV, int]()
 
     def open_cache(self, blocks: BlockTable) -> tuple[PagedKV, Callable[[Tensor, Tensor, Tensor], None]]:
         """Allocate a KV cache on every rank. Return rank 0's pages, and `copy_accepted_kv` for them all."""
-        self._twin(kv := PagedKV(self.parts.kv_layers(0), blocks, self._kernels))
+        self._twin(kv := PagedKV(self.architecture.kv_layers(0, self.ranks.size), blocks, self._kernels))
         return kv, partial(self._copy_accepted_kv, kv)
 
     def holdings(self, used: int, drafting: int, lent: int) -> list[Holding]:
@@ -108,7 +110,7 @@ class SplitModel(llama.LlamaModel):
         readings = [(hardware.total_bytes(device), hardware.free_bytes(device), used), *self.ranks.ask("memory")]
         found: dict[str, Holding] = {}
         for rank, (place, (total, free, taken)) in enumerate(zip(self.ranks.places, readings, strict=True)):
-            share = bytes_per_token(self.parts.kv_layers(rank), self._kernels)
+            share = bytes_per_token(self.architecture.kv_layers(rank, self.ranks.size), self._kernels)
             holding = found.setdefault(place, Holding(total, free, 0, 0))
             holding.used += taken
             holding.per_token += share * (1 + lent) if rank else share + drafting

@@ -22,8 +22,8 @@ from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.hub import HubAccess
 from forerun.core.loader.identity import Identifier
 from forerun.core.loader.tokenizer_choice import choose_tokenizer
-from forerun.core.models.llama import LlamaModel
 from forerun.core.models.loaded import LoadedModel
+from forerun.core.models.native.model import NativeModel
 from forerun.core.models.positions import context_limit
 from forerun.core.parallel.follower import follow_if_launched
 from forerun.core.parallel.split_model import SplitModel, started_ranks
@@ -89,7 +89,7 @@ class PluginSet:
 def _warn_unless_invariant(model: LoadedModel, kernels_name: str) -> None:
     if kernels_name == "reference":
         logger.warning("batch_invariant has no effect on the reference kernels, so bits may still differ")
-    elif not isinstance(model.causal_lm, LlamaModel):
+    elif not isinstance(model.causal_lm, NativeModel):
         logger.warning("batch_invariant does not reach transformers' code in %s, so bits may still differ", model.name)
 
 

@@ -1,6 +1,6 @@
 """A model that is split over ranks gives the bits of one that is whole."""
 
-import dataclasses
+import inspect
 import itertools
 
 import psutil
@@ -102,9 +102,8 @@ def test_two_ranks_give_the_same_when_steps_overlap(targets, name, tmp_path, mon
 
 
 def numbers_in_layers(target):
-    parts = [
-        getattr(one, field.name) for one in target.model.causal_lm.weights.layers for field in dataclasses.fields(one)
-    ]
+    runs = [run for block in target.model.causal_lm._blocks for _, run in block]
+    parts = [part for run in runs for part in inspect.getclosurevars(run).nonlocals.values()]
     return sum(part.outputs * part.inputs for part in parts if hasattr(part, "outputs"))
 
 
@@ -113,7 +112,7 @@ def test_rank_0_holds_half_of_each_matrix_and_of_the_cache(targets):
     whole, split = targets
     matrices = [one for one in tiny("qwen3").model.layers.parameters() if one.ndim == 2]
     assert numbers_in_layers(whole) == sum(one.numel() for one in matrices) == 2 * numbers_in_layers(split)
-    assert split.split.weights.head.outputs == 32 and split.model.kv_layers == whole.model.kv_layers
+    assert split.split._head.outputs == 32 and split.model.kv_layers == whole.model.kv_layers
     with engine_on(split, load_settings(None, {"model": "m", "speculative_config": PLAIN, **LIMITS})) as engine:
         assert [shape.heads for shape in engine._core.runner.kv.shapes] == [1, 1]
 

@@ -1,0 +1,1 @@
+"""The native back end: decoders that are built from our own kernels."""

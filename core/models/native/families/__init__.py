@@ -1,0 +1,26 @@
+"""The families that run natively. Each describes a transformers config, or gives None for a variant that it cannot."""
+
+from collections.abc import Callable
+from typing import Any
+
+from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.models.causal_lm import is_customised
+from forerun.core.models.native.architecture import Architecture
+from forerun.core.models.native.families import llama
+
+FAMILIES: dict[str, Callable[[Any], Architecture | None]] = {  # by `model_type`
+    "llama": llama.describe,
+    "mistral": llama.describe,
+    "qwen2": llama.describe,
+    "qwen3": llama.describe,
+}
+
+
+def describe(checkpoint: Checkpoint) -> Architecture | None:
+    """Return None if the model needs transformers' own code."""
+    config = checkpoint.config
+    if config.model_type not in FAMILIES or not getattr(config, "is_causal", True):
+        return None
+    if checkpoint.module is not None and any(map(is_customised, checkpoint.module.modules())):
+        return None
+    return FAMILIES[config.model_type](config)

@@ -1,0 +1,74 @@
+"""Packs the share of a model's weights that one rank holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerun.core.models.native.source import OUTPUT
+from forerun.core.models.shard import Shard, divide_outputs
+from forerun.kernels.interface import Kernels, Matrix, Norm
+from forerun.kernels.quantised import Weight
+
+
+@dataclass
+class Loader:
+    """Every rank asks for the same tensors in the same order. `parts` always lists each rank's rows of a tensor."""
+
+    kernels: Kernels
+    shard: Shard
+    source: Any  # a `Source` on rank 0, and None on the others
+    hidden_size: int
+    eps: float
+    max_context: int
+    _kv_layers: int = 0
+    _rotary_tables: dict[int, Tensor] = field(default_factory=dict)
+
+    def divide(self, outputs: int) -> list[range]:
+        return divide_outputs(outputs, self.shard.size)
+
+    def everywhere(self, count: int) -> list[range]:
+        """The `parts` that give all rows to every rank."""
+        return [range(count)] * self.shard.size
+
+    def next_kv_layer(self) -> int:
+        """Claim the next layer of the KV cache, and return its index."""
+        self._kv_layers += 1
+        return self._kv_layers - 1
+
+    def vector(self, name: str, parts: Sequence[range]) -> Tensor:
+        return self.shard.deal(lambda: self.source.reader.tensor(name, (parts[-1].stop,)), parts)
+
+    def rows(self, name: str, parts: Sequence[range], inputs: int) -> Weight:
+        shape = (parts[-1].stop, inputs)
+        return self.shard.deal(lambda: self.source.reader.matrix(name, shape, vocabulary=name == OUTPUT), parts)
+
+    def norm(self, module: str, width: int) -> Norm:
+        weight = self.vector(f"{module}.weight", self.everywhere(width))
+        return Norm(weight.to(self.kernels.device, self.kernels.dtype, copy=True).contiguous(), self.eps)
+
+    def linear(self, prefix: str, modules: Mapping[str, Sequence[range]], inputs: int, bias: bool = False) -> Matrix:
+        """Fuse linear modules into one matrix."""
+        weights = [self.rows(f"{prefix}.{module}.weight", parts, inputs) for module, parts in modules.items()]
+        biases = [self.vector(f"{prefix}.{module}.bias", parts) for module, parts in modules.items() if bias]
+        return self.kernels.pack_fused(weights, torch.cat(biases) if bias else None)
+
+    def rotary_table(self, dim: int) -> Tensor:
+        if dim not in self._rotary_tables:
+            table = self.shard.deal(lambda: self.source.rotary_table(dim), self.everywhere(self.max_context))
+            self._rotary_tables[dim] = table.to(self.kernels.device)
+        return self._rotary_tables[dim]
+
+    def tables(self, vocab_size: int, tied: bool) -> tuple[Matrix | None, Matrix]:
+        """The embedding, which only rank 0 holds, and the output layer, whose share there a tied embedding contains."""
+        source, kernels, parts = self.source, self.kernels, self.divide(vocab_size)
+        if not source:
+            return None, kernels.pack(self.rows(OUTPUT, parts, self.hidden_size))
+        table = source.reader.matrix(source.tables[0], (vocab_size, self.hidden_size), vocabulary=True)
+        embedding = kernels.pack(table)
+        if tied:
+            return embedding, kernels.first_outputs(embedding, len(self.shard.deal(lambda: table, parts)))
+        table = None  # freed before the output layer is read
+        return embedding, kernels.pack(self.rows(OUTPUT, parts, self.hidden_size))

@@ -1,0 +1,142 @@
+"""Runs a described decoder on our kernels."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from forerun.core.attention.buffers import Inputs, overlay
+from forerun.core.attention.kv_cache import PagedKV
+from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.loader.files import with_progress
+from forerun.core.loader.weights import bytes_per_weight
+from forerun.core.models.causal_lm import CausalLM, as_rows, look_up, normalise
+from forerun.core.models.native.architecture import Architecture
+from forerun.core.models.native.forward import Buffers, Pass
+from forerun.core.models.native.loader import Loader
+from forerun.core.models.native.source import Source
+from forerun.core.models.shard import WHOLE, Shard
+from forerun.kernels.interface import AttentionMetadata, Kernels
+
+_RECORDINGS = 64  # passes of different sizes that are kept ready to replay
+
+
+def open_source(
+    described: Architecture,
+    checkpoint: Checkpoint,
+    dtype: str,
+    kernels: Kernels,
+    max_context: int,
+    ranks: int = 1,
+    here: Sequence[int] = (0,),
+) -> tuple[Architecture, Source]:
+    """Get ready to read a model for some `ranks`, of which those `here` share this device."""
+    held = sum(described.weights(rank, ranks) for rank in here)
+    itemsize = bytes_per_weight(checkpoint, dtype, described.weights())
+    source = Source(checkpoint, dtype, kernels, max_context, held, itemsize)
+    return dataclasses.replace(described, tied=len(source.tables) == 1), source
+
+
+class NativeModel(CausalLM):
+    """A decoder, or one rank's share of it. It runs in fixed buffers, so that a pass can be replayed."""
+
+    capturable = True
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        source: Source | None,  # only on rank 0
+        kernels: Kernels,
+        max_context: int,
+        max_rows: int,
+        shard: Shard = WHOLE,
+    ) -> None:
+        self.architecture, self._kernels, self._shard = architecture, kernels, shard
+        self.vocab_size, self.hidden_size = architecture.vocab_size, architecture.hidden_size
+        self.num_layers, self.kv_layers = len(architecture.blocks), architecture.kv_layers()
+        self._buffers = Buffers(kernels, max_rows)
+        loader = Loader(kernels, shard, source, self.hidden_size, architecture.eps, max_context)
+        self._vocabulary = loader.divide(self.vocab_size)
+        # The largest tensors go first, while a temporary second copy of one cannot raise the peak of memory.
+        self._embedding, self._head = loader.tables(self.vocab_size, architecture.tied)
+        self._norm = loader.norm("norm", self.hidden_size)
+        blocks = with_progress(architecture.blocks, f"Loading {source.name}") if source else architecture.blocks
+        self._blocks = [
+            [(loader.norm(one.norm, self.hidden_size), one.layer.load(loader)) for one in block] for block in blocks
+        ]
+        if source:
+            source.account_for_spares()
+
+    def residual(self, count: int) -> Tensor:
+        """The buffer in which `decode` expects a pass's embeddings."""
+        return self._buffers.get("residual", count, self.hidden_size)
+
+    def forward(
+        self, inputs: Inputs, kv: PagedKV, logit_rows: Tensor | None, logits: Tensor, taps: tuple[int, ...] = ()
+    ) -> dict[int, Tensor]:
+        assert self._embedding
+        count = len(inputs.ids)
+        embeddings = self.residual(count)
+        self._kernels.lookup(self._embedding, inputs.ids, embeddings)
+        overlay(embeddings, inputs.embedded)
+        tapped = {tap: self._buffers.get(f"tap {tap}", count, self.hidden_size) for tap in taps}
+        self.decode(inputs.rows, kv, logit_rows, logits, tapped)
+        return tapped
+
+    def decode(
+        self,
+        rows: AttentionMetadata,
+        kv: PagedKV,
+        logit_rows: Tensor | None,
+        logits: Tensor | None,
+        tapped: dict[int, Tensor],
+    ) -> None:
+        """The part of `forward` that every rank runs, on the embeddings in `residual`."""
+        step = Pass(self._kernels, self._shard, rows, kv, self._buffers)
+        # Our own recording cannot hold a gather, and under a graph it would keep stale `rows.segments`.
+        if self._kernels.capturable or self._shard is not WHOLE:
+            self._run(step, tapped)
+        else:
+            self._replay(step, tapped)
+        if logits is not None:
+            normed = step.buffer("normed", self.hidden_size)
+            self._project(normed if logit_rows is None else normed.index_select(0, logit_rows), logits)
+
+    def _project(self, normed: Tensor, out: Tensor) -> None:
+        own = out if self._shard is WHOLE else out.new_empty(len(out), self._head.outputs)
+        self._kernels.linear(normed, self._head, own)
+        if len(out):
+            self._shard.gather(own, self._vocabulary, out)
+
+    def _replay(self, step: Pass, tapped: dict[int, Tensor]) -> None:
+        """Replay the kernel launches of `_run`, which are recorded the first time that a pass of this size is seen."""
+        key, recordings = (self, len(step.rows.slots), tuple(tapped), step.rows.slots.data_ptr()), step.kv.recordings
+        replay = recordings.pop(key, None) or self._kernels.record(lambda: self._run(step, tapped))
+        recordings[key] = replay  # put last, so that the first is the longest unused
+        if len(recordings) > _RECORDINGS:
+            del recordings[next(iter(recordings))]
+        replay()
+
+    def _run(self, step: Pass, tapped: dict[int, Tensor]) -> None:
+        residual, normed, delta = (step.buffer(name, self.hidden_size) for name in ("residual", "normed", "delta"))
+        stream, pending = residual, None  # a layer's result is added to the stream by the next norm
+        for index, block in enumerate(self._blocks):
+            total = tapped.get(index, residual)
+            for norm, run in block:
+                self._kernels.add_rms_norm(stream, pending, norm, total, normed)
+                run(step, normed, delta)
+                stream, pending, total = total, delta, residual
+        self._kernels.add_rms_norm(stream, pending, self._norm, tapped.get(self.num_layers, residual), normed)
+
+    def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
+        assert self._embedding
+        return look_up(self._kernels, self._embedding, ids)
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        return normalise(self._kernels, hidden, self._norm)[1]
+
+    def head(self, hidden: Tensor) -> Tensor:
+        rows = as_rows(self._kernels, hidden, self.hidden_size)
+        self._project(rows, out := rows.new_empty(len(rows), self.vocab_size, dtype=torch.float32))
+        return out.view(*hidden.shape[:-1], self.vocab_size)
