@@ -1,6 +1,7 @@
 """What the processor that numba compiles for can do, and the register tile that suits it."""
 
 import platform
+from typing import Any
 
 import numpy as np
 from llvmlite import binding
@@ -11,8 +12,8 @@ _ARM = platform.machine().lower() in ("aarch64", "arm64")
 
 def _host_features() -> str:
     """LLVM does not report Arm's dot products, but NumPy does."""
-    extensions = np.show_config("dicts")["SIMD Extensions"].get if _ARM else {}.get
-    dot_products = "ASIMDDP" in (*extensions("baseline", ()), *extensions("found", ()))
+    listed: Any = np.show_config("dicts")["SIMD Extensions"] if _ARM else {}
+    dot_products = "ASIMDDP" in (*listed.get("baseline", ()), *listed.get("found", ()))
     return ",".join(filter(None, [codegen.get_host_cpu_features(), "+dotprod" * dot_products]))
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -21,7 +21,7 @@ Run = Callable[[Pass, Tensor, Tensor], None]
 class Description:
     """A value whose fields are numbers, text, sequences and other descriptions."""
 
-    _kinds: ClassVar[dict[str, type[Self]]] = {}
+    _kinds: ClassVar[dict[str, type["Description"]]] = {}
 
     def __init_subclass__(cls) -> None:
         cls._kinds[cls.__name__] = cls
