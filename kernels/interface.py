@@ -7,7 +7,7 @@ free unless noted.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -30,6 +30,7 @@ class KVShape:
     heads: int
     key_dim: int
     value_dim: int
+    window: int | None = field(default=None, compare=False)  # as in `Scoring`; a target frees the pages behind it
 
 
 @dataclass(frozen=True)

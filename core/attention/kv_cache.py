@@ -10,7 +10,7 @@ import torch
 
 from forerun.core.device.hardware import zeros
 from forerun.core.device.transfer import copy_into, integers
-from forerun.kernels.interface import BLOCK, Kernels, KVLayer, KVShape, Pages, cdiv
+from forerun.kernels.interface import BLOCK, AttentionMetadata, Kernels, KVLayer, KVShape, Pages, cdiv
 
 _MEMORY_PAGE = 4096
 
@@ -160,3 +160,7 @@ class PagedKV:
                 used += places.numel()
             self.layers.append(KVLayer(*parts))
         self.pages = Pages(data, torch.cat(starts).to(data.device), torch.cat(steps).to(data.device), blocks.table)
+
+    def rows_for(self, layer: int, rows: AttentionMetadata) -> AttentionMetadata:
+        """Return `rows` with the block table that a layer's pages are listed in."""
+        return rows

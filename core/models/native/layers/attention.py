@@ -41,7 +41,7 @@ class Attention(Layer):
         return ((queries + 2 * keys) * hidden + outputs * self.query_heads) * self.head_dim
 
     def kv_layers(self, rank: int, ranks: int) -> tuple[KVShape, ...]:
-        return (KVShape(self._own_heads(rank, ranks)[1], self.head_dim, self.head_dim),)
+        return (KVShape(self._own_heads(rank, ranks)[1], self.head_dim, self.head_dim, self.window),)
 
     def load(self, loader: Loader) -> Run:
         dim, shard, hidden = self.head_dim, loader.shard, loader.divide(loader.hidden_size)
@@ -58,10 +58,10 @@ class Attention(Layer):
             kernels, pages = step.kernels, _first_heads(step.kv.layers[index], kv_heads)
             projected, attended = step.buffer("qkv", qkv.outputs), step.buffer("attended", output.inputs)
             queries, keys, values = projected.unflatten(1, (-1, dim)).split([query_heads, kv_heads, kv_heads], 1)
-            own = step.own(attended, query_parts)
+            own, rows = step.own(attended, query_parts), step.kv.rows_for(index, step.rows)
             kernels.linear(x, qkv, projected)
-            kernels.rotate_and_store(queries, keys, values, rotary, pages, step.rows)
-            kernels.paged_attention(queries, pages, step.rows, scoring, own.view(queries.shape))
+            kernels.rotate_and_store(queries, keys, values, rotary, pages, rows)
+            kernels.paged_attention(queries, pages, rows, scoring, own.view(queries.shape))
             step.shard.gather(own, query_parts, attended)
             step.linear(attended, output, hidden, out)
 
