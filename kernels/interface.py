@@ -8,7 +8,7 @@ free unless noted.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Literal, Self, get_args
 
 import torch
 from torch import Tensor
@@ -21,6 +21,9 @@ BLOCK = 16  # cache entries in a page
 # positions from ENTRY on, then draft nodes that follow them, then padding. FIRST is the entry of position 0.
 ROW, SIZE, SLOT, ENTRY, COUNT, FIRST = range(6)
 COLUMNS = 6
+
+Activation = Literal["silu", "gelu", "sigmoid"]  # GELU in its tanh form
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,7 @@ def parts_of(matrix: Matrix, out: Tensor) -> Iterator[tuple[Matrix, Tensor]]:
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm."""
+    """An RMS norm. The normed values are rounded to the dtype of `weight`, which may be float32, before it applies."""
 
     weight: Tensor
     eps: float
@@ -124,11 +127,12 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Half-split rotary embedding, after an optional norm over each head."""
+    """Half-split rotary embedding of as much of each head as the table is wide, after an optional norm over it all."""
 
-    table: Tensor  # [positions, head_dim] float32, contiguous: the cosines, then the sines
+    table: Tensor  # [positions, width] float32, contiguous: the cosines, then the sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -153,6 +157,17 @@ class Noise:
 def strided(table: Tensor | None) -> tuple[Tensor | None, int]:
     """Return an optional table and the stride between its rows, to pass to a kernel."""
     return table, 0 if table is None else table.stride(0)
+
+
+def by_head(*tensors: Tensor | None) -> list[Tensor | int | None]:
+    """List each optional [T, heads, dim] with the strides between its rows and its heads. [T, dim] is one head."""
+    return [word for x in tensors for word in (*strided(x), x.stride(1) if x is not None and x.dim() == 3 else 0)]
+
+
+def head_norms(rotary: Rotary | None) -> list[Tensor | float | None]:
+    """List the weight and the epsilon of the queries' norm, the keys' and the values', to pass to a kernel."""
+    norms = (rotary.query_norm, rotary.key_norm, rotary.value_norm) if rotary else (None, None, None)
+    return [word for norm in norms for word in ((norm.weight, float(norm.eps)) if norm else (None, 0.0))]
 
 
 def noise_keys(noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
@@ -224,20 +239,37 @@ class Kernels(ABC):
         self.silu_and_mul(gates, out)
 
     @abstractmethod
-    def add_rms_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
-        """total = x + delta, and out = norm(total). `total` may be `x`."""
+    def add_rms_norm(
+        self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor, scale: float = 1.0
+    ) -> None:
+        """total = (x + delta) * scale, and out = norm(total). `total` may be `x`."""
 
-    @abstractmethod
     def silu_and_mul(self, x: Tensor, out: Tensor) -> None:
         """out = silu(first half of x) * second half."""
+        gates, values = x.chunk(2, 1)
+        self.activate_and_mul(gates, values, "silu", out)
+
+    @abstractmethod
+    def activate_and_mul(self, gates: Tensor, values: Tensor, activation: Activation, out: Tensor) -> None:
+        """out = activation(gates) * values, all [T, width] or all [T, heads, dim]. `out` may be either input."""
+
+    @abstractmethod
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """logits = cap * tanh(logits / cap), in place, on float32 [R, V]."""
 
     @abstractmethod
     def rotate_and_store(
-        self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
+        self,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        rotary: Rotary | None,
+        layer: KVLayer,
+        rows: AttentionMetadata,
     ) -> None:
         """Rotate `query` in place, and cache the rotated `key` and `value`, which may be overwritten.
 
-        All three are [T, heads, dim].
+        All three are [T, heads, dim], and `value` may be `key`. A layer that reads another's pages gives neither.
         """
 
     @abstractmethod

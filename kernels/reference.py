@@ -1,5 +1,8 @@
 """Every operation in plain PyTorch: slow, for any device, and the standard that the other back ends are tested by."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,6 +10,7 @@ from torch.nn import functional
 from forerun.kernels.interface import (
     BLOCK,
     SIZE,
+    Activation,
     AttentionMetadata,
     DraftTensors,
     Kernels,
@@ -22,18 +26,24 @@ from forerun.kernels.interface import (
 from forerun.kernels.noise import gumbel, uniform
 from forerun.kernels.quantised import Quantised, Weight
 
+ACTIVATE: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
+
 
 def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     wide = x.float()
-    return norm.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype)
+    return norm.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(norm.weight.dtype)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, -1)
-    low, high = x.chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    low, high = x[..., : angles.shape[1]].chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, x[..., angles.shape[1] :]], -1)
 
 
 def _visible(rows: AttentionMetadata, chosen: Tensor, window: int | None) -> Tensor:
@@ -106,21 +116,34 @@ class ReferenceKernels(Kernels):
             bias = None if part.bias is None else part.bias.to(out.dtype)
             columns.copy_(functional.linear(x.to(out.dtype), part.data.to(out.dtype), bias))
 
-    def add_rms_norm(self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> None:
-        total.copy_(x if delta is None else x + delta)
+    def add_rms_norm(
+        self, x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor, scale: float = 1.0
+    ) -> None:
+        total.copy_((x if delta is None else x + delta) * scale)
         out.copy_(_rms_norm(total, norm))
 
-    def silu_and_mul(self, x: Tensor, out: Tensor) -> None:
-        gate, up = x.chunk(2, -1)
-        out.copy_(functional.silu(gate) * up)
+    def activate_and_mul(self, gates: Tensor, values: Tensor, activation: Activation, out: Tensor) -> None:
+        out.copy_(ACTIVATE[activation](gates) * values)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
 
     def rotate_and_store(
-        self, query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
+        self,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        rotary: Rotary | None,
+        layer: KVLayer,
+        rows: AttentionMetadata,
     ) -> None:
         if rotary is not None:
-            angles = rotary.table[rows.positions]
-            query.copy_(_rotate(_rms_norm(query, rotary.query_norm), angles))
-            key.copy_(_rotate(_rms_norm(key, rotary.key_norm), angles))
+            query.copy_(_rotate(_rms_norm(query, rotary.query_norm), rotary.table[rows.positions]))
+        if key is None or value is None:
+            return
+        if rotary is not None:
+            key = _rotate(_rms_norm(key, rotary.key_norm), rotary.table[rows.positions]).to(key.dtype)
+            value = _rms_norm(value, rotary.value_norm).to(value.dtype)
         pages, offsets = rows.block_table[rows.slots, rows.entries // BLOCK], rows.entries % BLOCK
         layer.keys[pages, :, :, offsets] = key
         layer.values[pages, :, offsets, : value.shape[-1]] = value

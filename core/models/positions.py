@@ -23,15 +23,22 @@ def context_limit(config: Any) -> tuple[int, str]:
     return limit, "the model's context"
 
 
-def rotary_table(config: Any, head_dim: int, positions: int) -> Tensor:
-    """Compute the RoPE table [positions, head_dim], whose rows hold the cosines, then the sines."""
+def rotary_table(config: Any, dim: int, positions: int, layer_type: str | None = None) -> Tensor:
+    """Compute the RoPE table [positions, dim], whose rows hold the cosines, then the sines.
+
+    `layer_type` chooses among the parameters of a config that has a set for each kind of layer.
+    """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope = config.rope_parameters
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if rope["rope_type"] == "default":
-        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2).float() / dim)
         gain = 1.0
     else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        if layer_type and getattr(config, "is_heterogeneous", False):
+            config = config.per_layer_config[layer_type]
+        frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
+    if 2 * len(frequencies) != dim:
+        raise ValueError(f"its RoPE parameters turn {2 * len(frequencies)} numbers of a head, where it needs {dim}")
     angles = torch.arange(positions).float()[:, None] * frequencies.float()
     return torch.cat([angles.cos(), angles.sin()], 1) * gain

@@ -120,7 +120,8 @@ class CpuKernels(ReferenceKernels):
 
     prepare = _launching(placing.prepare)
     add_rms_norm = _launching(layers.add_rms_norm)
-    silu_and_mul = _launching(layers.silu_and_mul)
+    activate_and_mul = _launching(layers.activate_and_mul)
+    soft_cap = _launching(layers.soft_cap)
     rotate_and_store = _launching(layers.rotate_and_store)
     copy_accepted_kv = _launching(placing.copy_accepted_kv)
     filter_logits = _launching(sampling.filter_logits)

@@ -11,9 +11,23 @@ from forerun.kernels.cpu.machine import LANES
 from forerun.kernels.cpu.native import Pointer, address_of, as_float, at, floats, halves, ints, kernel, unpack
 from forerun.kernels.cpu.tile import write_float16
 from forerun.kernels.cpu.vector import exp, fma, full, if_less, lane_sum, load, store
-from forerun.kernels.interface import BLOCK, AttentionMetadata, KVLayer, Norm, Rotary, cdiv, strided
+from forerun.kernels.interface import (
+    ACTIVATIONS,
+    BLOCK,
+    Activation,
+    AttentionMetadata,
+    KVLayer,
+    Norm,
+    Rotary,
+    by_head,
+    cdiv,
+    head_norms,
+    strided,
+)
 
-_SILU_SPAN = 2048  # outputs in a task
+_SPAN = 2048  # outputs in a task
+_GELU, _SIGMOID = ACTIVATIONS.index("gelu"), ACTIVATIONS.index("sigmoid")
+_SOFT_CAP = len(ACTIVATIONS)
 
 
 @kernel
@@ -27,9 +41,9 @@ def _rms_norm(x: Pointer, width: int, weight: Pointer, eps: Any, out: Pointer) -
         store(out, i, width, load(x, i, width, 0.0) * scale * load(weight, i, width, 0.0))
 
 
-def add_rms_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor) -> Job:
+def add_rms_norm(x: Tensor, delta: Tensor | None, norm: Norm, total: Tensor, out: Tensor, scale: float = 1.0) -> Job:
     arguments = (*strided(x), *strided(delta), x.shape[1], norm.weight, float(norm.eps), *strided(total), *strided(out))
-    return Job(add_rms_norm_task, len(x), arguments)
+    return Job(add_rms_norm_task, len(x), (*arguments, float(scale)))
 
 
 @kernel
@@ -40,53 +54,68 @@ def add_rms_norm_task(arguments: Pointer, row: int, scratch: Pointer) -> None:
         lanes = load(at(floats(x), row * x_stride), i, width, 0.0)
         if delta:
             lanes = lanes + load(at(floats(delta), row * delta_stride), i, width, 0.0)
-        store(sums, i, width, lanes)
+        store(sums, i, width, lanes * as_float(arguments[11]))
     _rms_norm(sums, width, floats(weight), as_float(eps), at(floats(out), row * out_stride))
 
 
-def silu_and_mul(x: Tensor, out: Tensor) -> Job:
-    tasks = len(x) * cdiv(out.shape[1], _SILU_SPAN)
-    return Job(silu_and_mul_task, tasks, (*strided(x), len(x), out.shape[1], *strided(out)))
+def _elementwise(function: int, x: Tensor, values: Tensor | None, out: Tensor, cap: float = 0.0) -> Job:
+    heads, width = x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
+    arguments = (*by_head(x, values, out), len(x), heads, width, function, cap)
+    return Job(elementwise_task, len(x) * cdiv(width, _SPAN), arguments)
+
+
+def activate_and_mul(gates: Tensor, values: Tensor, activation: Activation, out: Tensor) -> Job:
+    return _elementwise(ACTIVATIONS.index(activation), gates, values, out)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Job:
+    return _elementwise(_SOFT_CAP, logits, None, logits, float(cap))
 
 
 @kernel
-def silu_and_mul_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
-    x, x_stride, count, width, out, out_stride = unpack(arguments, 6)
-    row, start = task % count, task // count * _SILU_SPAN
-    gates = at(floats(x), row * x_stride)
-    for i in range(start, min(start + _SILU_SPAN, width), LANES):
-        gate = load(gates, i, width, 0.0)
-        silu = gate / (1.0 + exp(if_less(gate, -80.0, 80.0, 0.0 - gate)))
-        store(at(floats(out), row * out_stride), i, width, silu * load(at(gates, width), i, width, 0.0))
+def activate(x: Any, activation: int) -> Any:
+    """Apply `ACTIVATIONS[activation]` to a vector. GELU's (1 + tanh(y)) / 2 is the sigmoid of 2y."""
+    inner = x * (1.5957691216057308 + 0.07135481627260025 * x * x) if activation == _GELU else x
+    return (full(1.0) if activation == _SIGMOID else x) / (1.0 + exp(if_less(inner, -80.0, 80.0, 0.0 - inner)))
+
+
+@kernel
+def elementwise_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
+    x, x_row, x_head, values, v_row, v_head, out, out_row, out_head, count, heads, width, function = unpack(
+        arguments, 13
+    )
+    row, start, cap = task % count, task // count * _SPAN, as_float(arguments[13])
+    for head in range(heads):
+        for i in range(start, min(start + _SPAN, width), LANES):
+            lanes = load(at(floats(x), row * x_row + head * x_head), i, width, 0.0)
+            if function == _SOFT_CAP:
+                lanes = (2.0 * activate(lanes * (float32(2) / cap), _SIGMOID) - 1.0) * cap
+            else:
+                lanes = activate(lanes, function) * load(at(floats(values), row * v_row + head * v_head), i, width, 0.0)
+            store(at(floats(out), row * out_row + head * out_head), i, width, lanes)
 
 
 def rotate_and_store(
-    query: Tensor, key: Tensor, value: Tensor, rotary: Rotary | None, layer: KVLayer, rows: AttentionMetadata
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    rotary: Rotary | None,
+    layer: KVLayer,
+    rows: AttentionMetadata,
 ) -> Job:
-    sources = [word for x in (query, key, value) for word in (x, x.stride(0), x.stride(1))]
-    sizes = (query.shape[1] // key.shape[1], key.shape[2], value.shape[2], layer.values.shape[3])
-    norms = (rotary.query_norm, rotary.key_norm) if rotary else (None, None)
-    rotation = [word for norm in norms for word in ((norm.weight, float(norm.eps)) if norm else (None, 0.0))]
+    count, heads, padded_dim = len(query), layer.keys.shape[1], layer.values.shape[3]
+    sizes = (query.shape[1] // heads, query.shape[2], 0 if value is None else value.shape[2], padded_dim)
+    rotation = (*strided(rotary.table if rotary else None), *head_norms(rotary))
     cache = (*strided(layer.keys), *strided(layer.values))
     places = (rows.slots, rows.positions, rows.entries, *strided(rows.block_table))
-    arguments = (
-        *sources,
-        *sizes,
-        rotary.table if rotary else None,
-        *rotation,
-        *cache,
-        *places,
-        len(key),
-        layer.keys.itemsize,
-    )
-    return Job(rotate_and_store_task, len(key) * key.shape[1], arguments, LANES)
+    arguments = (*by_head(query, key, value), *sizes, *rotation, *cache, *places, count, layer.keys.itemsize)
+    return Job(rotate_and_store_task, count * heads, arguments, LANES + padded_dim)
 
 
 @kernel
-def _rotate(head: Pointer, dim: int, angles: Pointer, weight: int, eps: int) -> None:
+def _rotate(head: Pointer, dim: int, angles: Pointer, half: int, weight: int, eps: int) -> None:
     if weight:
         _rms_norm(head, dim, floats(weight), as_float(eps), head)
-    half = dim // 2
     for i in range(0, half, LANES):
         low, high = load(head, i, half, 0.0), load(at(head, half), i, half, 0.0)
         cos, sin = load(angles, i, half, 0.0), load(at(angles, half), i, half, 0.0)
@@ -97,17 +126,24 @@ def _rotate(head: Pointer, dim: int, angles: Pointer, weight: int, eps: int) -> 
 @kernel
 def rotate_and_store_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
     queries, q_row, q_head, keys, k_row, k_head, values, v_row, v_head = unpack(arguments, 9)
-    group, key_dim, value_dim, padded_dim, table, q_norm, q_eps, k_norm, k_eps = unpack(at(arguments, 9), 9)
-    key_pages, key_stride, value_pages, value_stride = unpack(at(arguments, 18), 4)
-    slots, positions, entries, block_table, table_stride, count, size = unpack(at(arguments, 22), 7)
+    group, key_dim, value_dim, padded_dim, table, turned = unpack(at(arguments, 9), 6)
+    q_norm, q_eps, k_norm, k_eps, v_norm, v_eps = unpack(at(arguments, 15), 6)
+    key_pages, key_stride, value_pages, value_stride = unpack(at(arguments, 21), 4)
+    slots, positions, entries, block_table, table_stride, count, size = unpack(at(arguments, 25), 7)
     # Consecutive rows share the cache lines of a transposed page, so a thread's tasks keep to one head.
     head, row = task // count, task % count
-    key, value = at(floats(keys), row * k_row + head * k_head), at(floats(values), row * v_row + head * v_head)
-    if table:
-        angles = at(floats(table), ints(positions)[row] * key_dim)
-        _rotate(key, key_dim, angles, k_norm, k_eps)
-        for query_head in range(head * group, (head + 1) * group):
-            _rotate(at(floats(queries), row * q_row + query_head * q_head), key_dim, angles, q_norm, q_eps)
+    angles, half = at(floats(table), ints(positions)[row] * turned), turned // 2
+    for query_head in range(head * group, (head + 1) * group):
+        _rotate(at(floats(queries), row * q_row + query_head * q_head), key_dim, angles, half, q_norm, q_eps)
+    if not keys:
+        return
+    key, given = at(floats(keys), row * k_row + head * k_head), at(floats(values), row * v_row + head * v_head)
+    value = at(scratch, LANES)  # a copy, as it may be the key
+    for i in range(0, value_dim, LANES):
+        store(value, i, value_dim, load(given, i, value_dim, 0.0))
+    if v_norm:
+        _rms_norm(value, value_dim, floats(v_norm), as_float(v_eps), value)
+    _rotate(key, key_dim, angles, half, k_norm, k_eps)
     entry = ints(entries)[row]
     page = ints(block_table)[ints(slots)[row] * table_stride + entry // BLOCK]
     column = key_pages + size * (page * key_stride + head * key_dim * BLOCK + entry % BLOCK)

@@ -23,7 +23,7 @@ from forerun.kernels.cpu import native
 from forerun.kernels.cpu.attention import paged_attention_task
 from forerun.kernels.cpu.cache import compile_cached
 from forerun.kernels.cpu.job import Job
-from forerun.kernels.cpu.layers import add_rms_norm_task, rotate_and_store_task, silu_and_mul_task
+from forerun.kernels.cpu.layers import add_rms_norm_task, elementwise_task, rotate_and_store_task
 from forerun.kernels.cpu.linear import linear_task, lookup_task, pack_task
 from forerun.kernels.cpu.native import Pointer, at, fetch_add, floats, ints, kernel, load_acquire, unpack
 from forerun.kernels.cpu.placing import copy_accepted_kv_task, prepare_task
@@ -34,7 +34,7 @@ _FUNCTIONS = (
     linear_task,
     lookup_task,
     add_rms_norm_task,
-    silu_and_mul_task,
+    elementwise_task,
     rotate_and_store_task,
     paged_attention_task,
     filter_logits_task,
@@ -62,7 +62,7 @@ def _run_task(function: int, arguments: Pointer, task: int, scratch: Pointer) ->
     elif function == 2:
         add_rms_norm_task(arguments, task, scratch)
     elif function == 3:
-        silu_and_mul_task(arguments, task, scratch)
+        elementwise_task(arguments, task, scratch)
     elif function == 4:
         rotate_and_store_task(arguments, task, scratch)
     elif function == 5:

@@ -103,15 +103,28 @@ def test_the_likeliest_tokens_equal_pytorchs(kernels, rng):
 def test_norm_and_activation_equal_the_reference(kernels, both, rng):
     rows, width = rng.randint(1, 9), rng.choice([1, 7, 16, 50, 2100])
     x, delta, gates = (torch.randn(rows, n * width).to(kernels.dtype) for n in (1, 1, 2))
-    norm, delta = Norm(torch.randn(width).to(kernels.dtype), 1e-5), delta if rng.random() < 0.7 else None
-    results = []
+    norm = Norm(torch.randn(width).to(rng.choice([kernels.dtype, torch.float32])), 1e-5)
+    delta, scale, results = delta if rng.random() < 0.7 else None, rng.choice([1.0, 0.7]), []
     for one in both:
         results.append(poisoned(3, rows + 1, width + 3, dtype=kernels.dtype))
         total, normed, gated = results[-1][:, :rows, :width]
-        one.add_rms_norm(x, delta, norm, total, normed)
+        one.add_rms_norm(x, delta, norm, total, normed, scale)
         one.silu_and_mul(gates * 40, gated)
         assert results[-1].isnan().sum() == results[-1].numel() - 3 * rows * width
     assert_near(*(result.nan_to_num(0) for result in results))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "sigmoid"])
+def test_gates_among_heads_and_the_soft_cap_equal_the_reference(kernels, both, activation):
+    torch.manual_seed(0)
+    packed, logits, results = (torch.randn(3, 6, 21) * 4).to(kernels.dtype), torch.randn(2, 2100) * 30, []
+    logits[0, :2] = torch.tensor([1e9, -1e9])
+    for one in both:
+        results.append((heads := packed.clone(), capped := logits.clone()))
+        one.activate_and_mul(heads[:, 1::2], heads[:, ::2], activation, heads[:, ::2])
+        one.soft_cap(capped, 30.0)
+    for found, expected in zip(*results, strict=True):
+        assert_near(found, expected)
 
 
 def paged(kernels, shapes, slots, entries, tree_width=8):
@@ -181,7 +194,8 @@ def test_attention_equals_the_reference_on_ragged_batches_with_trees(kernels, bo
     sinks = rng.choice([None, torch.randn(heads).to(dtype)])
     scoring = Scoring(0.2, rng.choice([None, None, 1, 3, 20, 90]), rng.choice([None, 2.0]), sinks)
     norms = [Norm(torch.randn(shape.key_dim).to(dtype), 1e-6) for _ in range(rng.choice([0, 2]))]
-    rotary = rng.choice([None, Rotary(torch.rand(260, shape.key_dim), *norms)])
+    norms += [Norm(torch.randn(shape.value_dim), 1e-6)] * bool(norms)
+    rotary = rng.choice([None, *(Rotary(torch.rand(260, turned), *norms) for turned in (shape.key_dim, 4))])
     caches = [paged(one, [shape], 4, 260) for one in both]
     for segments, nodes in ((prompts, None), (later, fit(as_nodes(drafts), 4, 8))):
         count, results = sum(len(one.tokens) + one.nodes for one in segments), []
@@ -191,6 +205,8 @@ def test_attention_equals_the_reference_on_ragged_batches_with_trees(kernels, bo
             rows, rotated = buffers.fill(segments, nodes).rows, queries.clone()
             results.append(poisoned(count, heads, shape.value_dim, dtype=dtype))
             one.rotate_and_store(rotated, keys.clone(), values, rotary, kv.layers[0], rows)
+            one.rotate_and_store(alone := queries.clone(), None, None, rotary, kv.layers[0], rows)
+            assert torch.equal(alone, rotated)
             one.paged_attention(rotated, kv.layers[0], rows, scoring, results[-1])
         assert_near(*results)
 

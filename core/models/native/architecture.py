@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from forerun.core.models.native.forward import Pass
-from forerun.core.models.native.loader import Loader
+from forerun.core.models.native.loader import Loader, NormForm
 from forerun.core.models.shard import divide_outputs
 from forerun.kernels.interface import KVShape
 
@@ -81,6 +81,8 @@ class Architecture(Description):
     eps: float
     tied: bool
     blocks: Sequence[Sequence[Residual]]
+    norms: NormForm = "w"
+    final_norm: str = "norm"
 
     def _layers(self) -> Iterator[Layer]:
         return (one.layer for block in self.blocks for one in block)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from forerun.core.models.native.source import OUTPUT
 from forerun.core.models.shard import Shard, divide_outputs
 from forerun.kernels.interface import Kernels, Matrix, Norm
 from forerun.kernels.quantised import Weight
+
+# What a norm multiplies by: its stored weight after rounding, as in Llama; or that weight, or 1 more, in float32.
+NormForm = Literal["w", "float32 w", "1+w"]
 
 
 @dataclass
@@ -23,8 +26,9 @@ class Loader:
     hidden_size: int
     eps: float
     max_context: int
+    norms: NormForm = "w"
     _kv_layers: int = 0
-    _rotary_tables: dict[int, Tensor] = field(default_factory=dict)
+    _rotary_tables: dict[tuple[int, str | None], Tensor] = field(default_factory=dict)
 
     def divide(self, outputs: int) -> list[range]:
         return divide_outputs(outputs, self.shard.size)
@@ -45,9 +49,15 @@ class Loader:
         shape = (parts[-1].stop, inputs)
         return self.shard.deal(lambda: self.source.reader.matrix(name, shape, vocabulary=name == OUTPUT), parts)
 
-    def norm(self, module: str, width: int) -> Norm:
-        weight = self.vector(f"{module}.weight", self.everywhere(width))
-        return Norm(weight.to(self.kernels.device, self.kernels.dtype, copy=True).contiguous(), self.eps)
+    def norm(self, module: str, width: int, form: NormForm | None = None) -> Norm:
+        """Read a norm, which has the model's form unless it is given another."""
+        weight, form = self.vector(f"{module}.weight", self.everywhere(width)), form or self.norms
+        weight = weight.to(self.kernels.device, self.kernels.dtype if form == "w" else torch.float32, copy=True)
+        return Norm(weight.contiguous() + 1 if form == "1+w" else weight.contiguous(), self.eps)
+
+    def bare_norm(self, width: int) -> Norm:
+        """A norm that has no weight."""
+        return Norm(torch.ones(width, dtype=torch.float32, device=self.kernels.device), self.eps)
 
     def linear(self, prefix: str, modules: Mapping[str, Sequence[range]], inputs: int, bias: bool = False) -> Matrix:
         """Fuse linear modules into one matrix."""
@@ -55,11 +65,11 @@ class Loader:
         biases = [self.vector(f"{prefix}.{module}.bias", parts) for module, parts in modules.items() if bias]
         return self.kernels.pack_fused(weights, torch.cat(biases) if bias else None)
 
-    def rotary_table(self, dim: int) -> Tensor:
-        if dim not in self._rotary_tables:
-            table = self.shard.deal(lambda: self.source.rotary_table(dim), self.everywhere(self.max_context))
-            self._rotary_tables[dim] = table.to(self.kernels.device)
-        return self._rotary_tables[dim]
+    def rotary_table(self, dim: int, layer_type: str | None = None) -> Tensor:
+        if (key := (dim, layer_type)) not in self._rotary_tables:
+            table = self.shard.deal(lambda: self.source.rotary_table(*key), self.everywhere(self.max_context))
+            self._rotary_tables[key] = table.to(self.kernels.device)
+        return self._rotary_tables[key]
 
     def tables(self, vocab_size: int, tied: bool) -> tuple[Matrix | None, Matrix]:
         """The embedding, which only rank 0 holds, and the output layer, whose share there a tied embedding contains."""

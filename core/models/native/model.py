@@ -56,11 +56,11 @@ class NativeModel(CausalLM):
         self.vocab_size, self.hidden_size = architecture.vocab_size, architecture.hidden_size
         self.num_layers, self.kv_layers = len(architecture.blocks), architecture.kv_layers()
         self._buffers = Buffers(kernels, max_rows)
-        loader = Loader(kernels, shard, source, self.hidden_size, architecture.eps, max_context)
+        loader = Loader(kernels, shard, source, self.hidden_size, architecture.eps, max_context, architecture.norms)
         self._vocabulary = loader.divide(self.vocab_size)
         # The largest tensors go first, while a temporary second copy of one cannot raise the peak of memory.
         self._embedding, self._head = loader.tables(self.vocab_size, architecture.tied)
-        self._norm = loader.norm("norm", self.hidden_size)
+        self._norm = loader.norm(architecture.final_norm, self.hidden_size)
         blocks = with_progress(architecture.blocks, f"Loading {source.name}") if source else architecture.blocks
         self._blocks = [
             [(loader.norm(one.norm, self.hidden_size), one.layer.load(loader)) for one in block] for block in blocks

@@ -1,7 +1,6 @@
 """A checkpoint's tensors, as the native back end reads them."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from forerun.core.device.hardware import require_memory
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.weights import RandomWeights, WeightReader, warn_of_unused
+from forerun.core.loader.wrappers import text_tensors
 from forerun.core.models.positions import rotary_table
 from forerun.kernels.interface import Kernels
 from forerun.kernels.quantised import Quantised, Weight
@@ -40,29 +40,30 @@ class Source:
             subject=subject,
             if_missing=way_out,
             if_misshapen=way_out,
-            stored={name.removeprefix("model.").removeprefix("model."): read for name, read in stored.items()},
+            stored=text_tensors(stored),
             random=RandomWeights(checkpoint.stored_dtype, kernels.device) if checkpoint.dummy else None,
             kernels=kernels,
             dtype=dtype,
             rounding=checkpoint.rounding,
             cast_vectors=True,
         )
-        self.tables = self._tables(checkpoint.config)
+        self.tables = self._tables(checkpoint)
 
-    def _tables(self, config: Any) -> list[str]:
+    def _tables(self, checkpoint: Checkpoint) -> list[str]:
         """Name the embedding, then any other output layer. Tied ones may be stored under either name, or differ."""
-        if not config.tie_word_embeddings:
+        config = checkpoint.text_config
+        if not any(getattr(one, "tie_word_embeddings", False) for one in (checkpoint.config, config)):
             return [EMBEDDING, OUTPUT]
         names = [name for name in (EMBEDDING, OUTPUT) if name in self.reader.stored] or [EMBEDDING]
         read = partial(self.reader.matrix, shape=(config.vocab_size, config.hidden_size), vocabulary=True)
         return names[:1] if names[1:] and _same(*map(read, names)) else names
 
-    def rotary_table(self, head_dim: int) -> Tensor:
-        return rotary_table(self._checkpoint.config, head_dim, self._max_context)
+    def rotary_table(self, dim: int, layer_type: str | None) -> Tensor:
+        return rotary_table(self._checkpoint.text_config, dim, self._max_context, layer_type)
 
     def account_for_spares(self) -> None:
         """Leave out tensors that the config has no use for, as transformers does."""
-        spare = self.reader.unread()
+        spare = [name for name in self.reader.unread() if not name.startswith("mtp.")]  # a drafter may read those
         if self._checkpoint.module is None:
             warn_of_unused(self.name, spare)
         else:  # a module uses what it has, whatever its config says

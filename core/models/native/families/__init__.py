@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.loader.wrappers import language_config
 from forerun.core.models.causal_lm import is_customised
 from forerun.core.models.native.architecture import Architecture
 from forerun.core.models.native.families import llama
@@ -18,7 +19,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture | None]] = {  # by `model_type`
 
 def describe(checkpoint: Checkpoint) -> Architecture | None:
     """Return None if the model needs transformers' own code."""
-    config = checkpoint.config
+    config = language_config(checkpoint.config)
     if config.model_type not in FAMILIES or not getattr(config, "is_causal", True):
         return None
     if checkpoint.module is not None and any(map(is_customised, checkpoint.module.modules())):

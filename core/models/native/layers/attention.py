@@ -1,5 +1,6 @@
 """Grouped-query attention over the paged KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -27,6 +28,13 @@ class Attention(Layer):
     qkv_bias: bool = False
     output_bias: bool = False
     head_norms: bool = False
+    gated: bool = False  # `q_proj` gives each head's query, then a gate whose sigmoid multiplies that head's result
+    sinks: bool = False
+    scale: float | None = None  # of the scores, if it is not head_dim ** -0.5
+    rotary_dim: int | None = None  # if only the start of each head is turned
+    layer_type: str | None = None  # which of the config's sets of RoPE parameters it takes, if there are several
+    output_module: str = "o_proj"
+    norm_modules: Sequence[str] = ("q_norm", "k_norm")
 
     @property
     def most_ranks(self) -> int:
@@ -38,30 +46,39 @@ class Attention(Layer):
 
     def weights(self, hidden: int, rank: int, ranks: int) -> int:
         (queries, keys), outputs = self._own_heads(rank, ranks), len(divide_outputs(hidden, ranks)[rank])
-        return ((queries + 2 * keys) * hidden + outputs * self.query_heads) * self.head_dim
+        return ((queries * (1 + self.gated) + 2 * keys) * hidden + outputs * self.query_heads) * self.head_dim
 
     def kv_layers(self, rank: int, ranks: int) -> tuple[KVShape, ...]:
         return (KVShape(self._own_heads(rank, ranks)[1], self.head_dim, self.head_dim, self.window),)
 
     def load(self, loader: Loader) -> Run:
         dim, shard, hidden = self.head_dim, loader.shard, loader.divide(loader.hidden_size)
-        query_parts, key_parts = (scaled(one, dim) for one in divide_heads(self.query_heads, self.kv_heads, shard.size))
-        query_heads, kv_heads = self._own_heads(shard.rank, shard.size)
-        projections = {"q_proj": query_parts, "k_proj": key_parts, "v_proj": key_parts}
+        query_heads, kv_heads = divide_heads(self.query_heads, self.kv_heads, shard.size)
+        query_parts, key_parts = scaled(query_heads, dim), scaled(kv_heads, dim)
+        projections = {"q_proj": scaled(query_parts, 1 + self.gated), "k_proj": key_parts, "v_proj": key_parts}
+        head_counts = [len(parts[shard.rank]) // dim for parts in projections.values()]
         qkv = loader.linear(self.name, projections, loader.hidden_size, self.qkv_bias)
-        output = loader.linear(self.name, {"o_proj": hidden}, self.query_heads * dim, self.output_bias)
-        norms = [loader.norm(f"{self.name}.{name}", dim) for name in ("q_norm", "k_norm") if self.head_norms]
-        rotary, scoring = Rotary(loader.rotary_table(dim), *norms), Scoring(dim**-0.5, self.window)
+        output = loader.linear(self.name, {self.output_module: hidden}, self.query_heads * dim, self.output_bias)
+        norms = [loader.norm(f"{self.name}.{name}", dim) for name in self.norm_modules if self.head_norms]
+        rotary = Rotary(loader.rotary_table(self.rotary_dim or dim, self.layer_type), *norms)
+        sinks = loader.vector(f"{self.name}.sinks", query_heads) if self.sinks else None
+        sinks = None if sinks is None else sinks.to(loader.kernels.device, loader.kernels.dtype, copy=True)
+        scoring = Scoring(self.scale or dim**-0.5, self.window, sinks=sinks)
         index = loader.next_kv_layer()
 
         def run(step: Pass, x: Tensor, out: Tensor) -> None:
-            kernels, pages = step.kernels, _first_heads(step.kv.layers[index], kv_heads)
+            kernels, pages = step.kernels, _first_heads(step.kv.layers[index], len(kv_heads[shard.rank]))
             projected, attended = step.buffer("qkv", qkv.outputs), step.buffer("attended", output.inputs)
-            queries, keys, values = projected.unflatten(1, (-1, dim)).split([query_heads, kv_heads, kv_heads], 1)
-            own, rows = step.own(attended, query_parts), step.kv.rows_for(index, step.rows)
+            queries, keys, values = projected.unflatten(1, (-1, dim)).split(head_counts, 1)
+            if self.gated:
+                queries, gates = queries[:, ::2], queries[:, 1::2]
+            own = step.own(attended, query_parts)
+            results = own.view(queries.shape)
             kernels.linear(x, qkv, projected)
-            kernels.rotate_and_store(queries, keys, values, rotary, pages, rows)
-            kernels.paged_attention(queries, pages, rows, scoring, own.view(queries.shape))
+            kernels.rotate_and_store(queries, keys, values, rotary, pages, step.rows)
+            kernels.paged_attention(queries, pages, step.rows, scoring, results)
+            if self.gated:
+                kernels.activate_and_mul(gates, results, "sigmoid", results)
             step.shard.gather(own, query_parts, attended)
             step.linear(attended, output, hidden, out)
 

@@ -1,5 +1,6 @@
 """The gated feed-forward layer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -8,14 +9,17 @@ from forerun.core.models.native.architecture import Layer, Run
 from forerun.core.models.native.forward import Pass
 from forerun.core.models.native.loader import Loader
 from forerun.core.models.shard import divide_outputs
+from forerun.kernels.interface import Activation
 
 
 @dataclass(frozen=True)
 class Mlp(Layer):
-    """down(silu(gate(x)) * up(x))"""
+    """down(activation(gate(x)) * up(x))"""
 
     width: int
     bias: bool = False
+    activation: Activation = "silu"
+    modules: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
 
     @property
     def most_ranks(self) -> int:
@@ -27,13 +31,18 @@ class Mlp(Layer):
 
     def load(self, loader: Loader) -> Run:
         inner, hidden = loader.divide(self.width), loader.divide(loader.hidden_size)
-        gate_up = loader.linear(self.name, {"gate_proj": inner, "up_proj": inner}, loader.hidden_size, self.bias)
-        down = loader.linear(self.name, {"down_proj": hidden}, self.width, self.bias)
+        gate_up = loader.linear(self.name, dict.fromkeys(self.modules[:2], inner), loader.hidden_size, self.bias)
+        down = loader.linear(self.name, {self.modules[2]: hidden}, self.width, self.bias)
 
         def run(step: Pass, x: Tensor, out: Tensor) -> None:
             activated = step.buffer("activated", self.width)
-            own = step.own(activated, inner)
-            step.kernels.gated_linear(x, gate_up, step.buffer("gate_up", gate_up.outputs), own)
+            own, both = step.own(activated, inner), step.buffer("gate_up", gate_up.outputs)
+            if self.activation == "silu":
+                step.kernels.gated_linear(x, gate_up, both, own)
+            else:
+                gates, values = both.chunk(2, 1)
+                step.kernels.linear(x, gate_up, both)
+                step.kernels.activate_and_mul(gates, values, self.activation, own)
             step.shard.gather(own, inner, activated)
             step.linear(activated, down, hidden, out)
 
