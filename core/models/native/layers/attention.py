@@ -72,11 +72,11 @@ class Attention(Layer):
             queries, keys, values = projected.unflatten(1, (-1, dim)).split(head_counts, 1)
             if self.gated:
                 queries, gates = queries[:, ::2], queries[:, 1::2]
-            own = step.own(attended, query_parts)
+            own, rows = step.own(attended, query_parts), step.kv.rows_for(index, step.rows)
             results = own.view(queries.shape)
             kernels.linear(x, qkv, projected)
-            kernels.rotate_and_store(queries, keys, values, rotary, pages, step.rows)
-            kernels.paged_attention(queries, pages, step.rows, scoring, results)
+            kernels.rotate_and_store(queries, keys, values, rotary, pages, rows)
+            kernels.paged_attention(queries, pages, rows, scoring, results)
             if self.gated:
                 kernels.activate_and_mul(gates, results, "sigmoid", results)
             step.shard.gather(own, query_parts, attended)
