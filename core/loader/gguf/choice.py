@@ -15,10 +15,13 @@ from forerun.core.loader.files import Files, OtherFormatError
 from forerun.core.loader.hub import DownloadError, HubAccess, way_out
 
 _Files = TypeVar("_Files", bound=Files)
-_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|^(mtp|dflash|eagle3|dspark)-", re.IGNORECASE)  # no model by itself
+_SPLIT = re.compile(r"-\d{5}(-of-(\d{5}))(?=\.gguf$)", re.IGNORECASE)
+# These are no models. Name-Q4_K_M-imatrix.gguf is one, and macOS leaves a ._ file beside each that it copies to a drive.
+_COMPANION = re.compile(
+    r"mmproj|^(\._|imatrix|(mtp|dflash|eagle3|dspark)-)|(\.|^(?!.*(?<![a-z0-9])I?Q\d).*)imatrix\.gguf$", re.IGNORECASE
+)
 _OTHER_WEIGHTS = re.compile(r"\.safetensors$|model.*\.bin$")
-_TAGGED = re.compile(r"(.+):([\w.+/-]+)")
+_TAGGED = re.compile(r"(.+):([\w.+/-]+|[^:\\]+\.gguf)", re.IGNORECASE)
 _USUAL = ("Q4_K_M", "Q8_0")  # from a repository, unless another is asked for
 
 
@@ -44,7 +47,7 @@ def _parts(name: str) -> list[str]:
     """The names of all the files of a split model, given any one."""
     if not (split := _SPLIT.search(name)):
         return [name]
-    return [_SPLIT.sub(f"-{number + 1:05}-of-{split[2]}", name) for number in range(max(int(split[2]), 1))]
+    return [_SPLIT.sub(f"-{number + 1:05}{split[1]}", name) for number in range(max(int(split[2]), 1))]
 
 
 def _models(names: Iterable[str]) -> list[str]:
