@@ -16,6 +16,7 @@ CODINGS = {
     "Q6_K": {"bits": 6, "zero": 32, "group": 16, "scales": torch.int8},
     "IQ4_NL": {"bits": 4, "levels": IQ4},
     "IQ4_XS": {"bits": 4, "levels": IQ4, "scales": torch.int8},
+    "IQ5_K": {"bits": 8, "zero": 128, "group": 16, "scales": torch.int8},
     "MXFP4": {"bits": 4, "levels": E2M1, "scales": torch.float8_e8m0fnu},
     "W8A8": {"bits": 8, "zero": 128, "group": None, "scales": torch.bfloat16},
     "W4A16": {"bits": 4, "zero": 8, "group": 64, "scales": torch.bfloat16},

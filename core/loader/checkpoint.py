@@ -225,6 +225,12 @@ class Checkpoint:
                 return [(str(path.resolve()), *stamp_of(path)) for path in self._source.weight_files()]
         return []
 
+    def quantised_size(self, dtype: str) -> int:
+        """About the bytes that a quantised model takes in memory, under that setting of `dtype`."""
+        if isinstance(self._source, _OnDisk | _InMemory):
+            return sum(size for *_, size in self.stamps())
+        return self._source.size_in_memory(None if dtype == "auto" else getattr(torch, dtype))
+
     def tensors(self, at_once: bool = False, widen_to: torch.dtype = torch.float32) -> WeightReaders:
         """Return a reader for each tensor. Copy what it gives, which may be a mapped file or the user's own weights.
 

@@ -123,7 +123,7 @@ def bytes_per_weight(checkpoint: Checkpoint, dtype: str, count: int) -> float:
     if checkpoint.rounding:
         return BITS_PER_WEIGHT[checkpoint.rounding] / 8
     plain = weight_dtype(dtype, checkpoint.stored_dtype).itemsize
-    return min(sum(size for *_, size in checkpoint.stamps()) / count, plain) if checkpoint.quantised else plain
+    return min(checkpoint.quantised_size(dtype) / count, plain) if checkpoint.quantised else plain
 
 
 def warn_of_unused(model: str, names: Collection[str]) -> None:

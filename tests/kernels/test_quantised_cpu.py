@@ -26,6 +26,7 @@ CODINGS = {
     "Q4_K": {"bits": 4, "mins": True, "dtype": torch.int8},
     "Q6_K": {"bits": 6, "zero": 32, "group": 16, "dtype": torch.int8},
     "IQ4_XS": {"bits": 4, "levels": IQ4, "dtype": torch.int8},
+    "IQ5_K": {"bits": 8, "zero": 128, "group": 16, "dtype": torch.int8},
     "MXFP4": {"bits": 4, "levels": E2M1, "dtype": torch.float8_e8m0fnu},
     "W8A8": {"bits": 8, "zero": 128, "group": 512, "dtype": torch.float32},
     "GPTQ, 8 bits": {"bits": 8, "mins": True, "group": 96, "dtype": torch.float32, "ordered": True},

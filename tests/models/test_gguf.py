@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -15,6 +16,7 @@ from forerun import LLM, CheckpointInfo, ModelError, SamplingParams
 from forerun.core.loader.checkpoint import Checkpoint
 from forerun.core.loader.gguf.blocks import BLOCK_TYPES
 from forerun.core.loader.identity import Identifier
+from forerun.core.loader.weights import bytes_per_weight
 from forerun.kernels.quantised import Quantised, join_outputs
 from gguf_files import random_blocks, small, vocabulary_keys, write_gguf
 from support import PLAIN, PROMPT, WHOLE, baseline, byte_tokenizer, forcing, greedy, run, save
@@ -170,6 +172,27 @@ def test_a_folder_stands_for_its_one_model_or_for_the_type_after_a_colon(tmp_pat
     assert layers(save(tmp_path, small(num_hidden_layers=3))) == 3
 
 
+def test_a_folders_model_is_told_from_its_companions_however_it_is_spelt(tmp_path):
+    write_gguf(tmp_path / "a.gguf", small(), split_max_tensors=16)
+    for part in list(tmp_path.iterdir()):
+        part.rename(tmp_path / part.name.upper())
+    for name in ("imatrix_unsloth.gguf", "m-imatrix.gguf", "m-Q8_0.imatrix.gguf", "._m-Q4_K_M.gguf"):
+        (tmp_path / name).touch()
+    assert CheckpointInfo(tmp_path).tensor_names == small().state_dict().keys()
+    write_gguf(tmp_path / "my model (1)-Q4_K_M-imatrix.gguf", small(num_hidden_layers=1))
+    for tag in ("Q4_K_M", "my model (1)-Q4_K_M-imatrix.gguf"):
+        assert CheckpointInfo(f"{tmp_path}:{tag}").config["num_hidden_layers"] == 1
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("auto", 2), ("float32", 4)])
+def test_memory_is_checked_at_the_widened_size(tmp_path, dtype, size):
+    model = small(hidden_size=256, num_hidden_layers=1)
+    write_gguf(path := tmp_path / "a.gguf", model, lambda name: "Q2_K" if "mlp" in name else "Q8_0")
+    count, widened = model.num_parameters(), 3 * 256 * 256
+    found = bytes_per_weight(Checkpoint(path, None), dtype, count) * count
+    assert found == pytest.approx(widened * size + (count - widened) * 34 / 32, rel=0.02)
+
+
 def test_a_file_that_is_cut_anywhere_is_called_truncated(quantised, tmp_path):
     whole, start = quantised.read_bytes(), gguf.GGUFReader(quantised).data_offset
     for size in [0, 3, 4, 9, *range(24, start, 97), start, len(whole) // 2, len(whole) - 40]:
@@ -191,8 +214,8 @@ def test_a_damaged_header_never_gives_another_kind_of_error(quantised, tmp_path)
     assert refused > 100
 
 
-def _retyped(data, number):
-    place = data.index(b"blk.0.attn_q.weight") + len(b"blk.0.attn_q.weight") + 4 + 16
+def _retyped(data, number, name=b"blk.0.attn_q.weight"):
+    place = data.index(name) + len(name) + 4 + 16
     return data[:place] + bytes([number]) + data[place + 1 :]
 
 
@@ -210,6 +233,19 @@ def test_q6_0_of_ik_llama_cpp_follows_its_published_layout(tmp_path):
     assert_same_model(path, model, kernels="reference")
 
 
+@pytest.mark.parametrize(("kind", "number"), [("IQ4_K", 139), ("IQ5_K", 140)])
+def test_the_types_in_ik_llama_cpps_iq4_mixes_give_its_own_values(tmp_path, kind, number):
+    """The stored rows are random blocks, with what that program's `dequantize_row` functions make of them."""
+    stored = np.load(Path(__file__).parents[1] / "stored" / "ik_llama_blocks.npz")
+    blocks, weight = np.tile(stored[kind], (16, 1)), torch.tensor(stored[f"{kind} values"]).repeat(16, 1)
+    room = {"blk.0.ffn_down.weight": (np.resize(blocks, (64, 272)), Type.Q8_0)}
+    model = write_gguf(path := tmp_path / "a.gguf", small(), tensors=room)
+    path.write_bytes(_retyped(path.read_bytes(), number, b"blk.0.ffn_down.weight"))
+    assert torch.equal(Checkpoint(path, None).tensors()["model.layers.0.mlp.down_proj.weight"]().widen(), weight)
+    model.model.layers[0].mlp.down_proj.weight.data = weight
+    assert_same_model(path, model, tolerance=0.05)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -217,7 +253,7 @@ def test_q6_0_of_ik_llama_cpp_follows_its_published_layout(tmp_path):
         (lambda data: b"<html>", "not a GGUF file"),
         (lambda data: b"GGUF\x09" + data[5:], "version 9"),
         (lambda data: b"GGUF\0\0\0\x03" + data[8:], "big-endian"),
-        (lambda data: _retyped(data, 139), "'blk.0.attn_q.weight' in the unknown type 139"),
+        (lambda data: _retyped(data, 138), "'blk.0.attn_q.weight' in the unknown type 138"),
         (lambda data: _retyped(data, Type.I8), "'blk.0.attn_q.weight' as I8"),
     ],
 )

@@ -17,6 +17,10 @@ _Array = NDArray[Any]
 _Parts = dict[str, _Array]  # by the fields of `Quantised`
 _EACH_BYTE = 0x0101010101010101
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_IQ5_LEVELS = (
+    *(-126, -114, -103, -92, -83, -74, -65, -57, -50, -43, -36, -30, -24, -18, -12, -6),
+    *(-1, 5, 11, 17, 23, 29, 36, 43, 51, 59, 68, 77, 87, 97, 109, 121),
+)
 _TWICE_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
@@ -92,9 +96,24 @@ def _iq4_xs(blocks: _Array, codes: _Array) -> _Parts:
     return {"scales": (low | high << 4).astype("i1") - 32, "super_scales": blocks["d"]}
 
 
+def _iq_k(blocks: _Array, codes: _Array) -> _Parts:
+    """Each group may raise its levels a little, which no kernel's table can. So a code becomes its level, in 8 bits."""
+    five_bits = "high" in (blocks.dtype.names or ())
+    levels, lift, run = (_IQ5_LEVELS, 2, 32) if five_bits else (_IQ4_LEVELS, 4, 16)
+    _spread(blocks["low"], 4, run, codes)
+    if five_bits:
+        codes |= _spread(blocks["high"], 1, 32) << 4
+    each = codes.view("u1").reshape(-1, 16)
+    each[:] = (np.array(levels) + 128).astype("u1")[each]
+    each += np.unpackbits(_words(blocks["lifted"], "u1"), bitorder="little")[:, None] * np.uint8(lift)
+    groups = np.arange(16, dtype="u8")
+    low, high = blocks["scales"][:, None] >> 4 * groups & 15, blocks["tops"][:, None] >> 2 * groups & 3
+    return {"scales": (low | high << 4).astype("i1") - 32, "super_scales": blocks["d"]}
+
+
 @dataclass(frozen=True)
 class BlockType:
-    """A GGUF type that stays at its size: the fields of one block, and how they make a `Quantised`."""
+    """A GGUF type that stays quantised: the fields of one block, and how they make a `Quantised`."""
 
     fields: str  # each as name:dtype, in NumPy's spelling
     decode: Callable[[_Array, _Array], _Parts]  # writes the codes into its second argument, and returns the rest
@@ -133,5 +152,7 @@ BLOCK_TYPES = {
     "Q6_K": BlockType("low:V128 high:V64 scales:V16 d:f2", _q6_k, bits=6, zero=32, group=16),
     "IQ4_NL": BlockType("d:f2 low:V16", _small_block, bits=4, levels=_IQ4_LEVELS),
     "IQ4_XS": BlockType("d:f2 tops:u2 scales:u4 low:V128", _iq4_xs, bits=4, levels=_IQ4_LEVELS),
+    "IQ4_K": BlockType("d:f2 lifted:u2 tops:u4 scales:u8 low:V128", _iq_k, bits=8, zero=128, group=16),
+    "IQ5_K": BlockType("d:f2 lifted:u2 tops:u4 scales:u8 low:V128 high:V32", _iq_k, bits=8, zero=128, group=16),
     "MXFP4": BlockType("e:u1 low:V16", _mxfp4, bits=4, levels=_TWICE_E2M1),
 }

@@ -14,9 +14,10 @@ from gguf import GGUFValueType
 from forerun.core.errors import ModelError, describe
 from forerun.core.loader.tensor_files import refuse_lfs_pointer, stamp_of
 
-# Q6_0 is ik_llama.cpp's own, which puts it in the place of Q5_K where a row is no multiple of 256.
-_TYPE_NAMES = {133: "Q6_0"} | {int(kind): kind.name for kind in gguf.GGML_QUANT_SIZES}
-BLOCK_SIZES = {"Q6_0": (32, 26)} | {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}  # weights, bytes
+# ik_llama.cpp's quantiser puts these types of its own into the usual mixes, such as IQ4_XS.
+_TYPES = {133: ("Q6_0", (32, 26)), 139: ("IQ4_K", (256, 144)), 140: ("IQ5_K", (256, 176))}
+_TYPES |= {int(kind): (kind.name, sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
+BLOCK_SIZES = dict(_TYPES.values())  # weights, bytes
 _LENGTH = struct.Struct("<Q")  # before each string
 _ARRAY = struct.Struct("<IQ")  # the type and the number of its items
 
@@ -99,13 +100,13 @@ class _Reader(gguf.GGUFReader):
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         for field in fields:
             shape, (kind,), (offset,) = (part.tolist() for part in field.parts[3:])
-            if kind not in _TYPE_NAMES:
+            if kind not in _TYPES:
                 raise ModelError(
                     f"{self.path} stores {field.name!r} in the unknown type {kind}, which may be a fork's own; "
                     "upgrade the gguf package, or choose a file in a type such as Q4_K_M or Q8_0"
                 )
             place = int(start_offs) + offset
-            tensor = StoredTensor(self.path, self.stamp, place, _TYPE_NAMES[kind], tuple(shape[::-1]))
+            tensor = StoredTensor(self.path, self.stamp, place, _TYPES[kind][0], tuple(shape[::-1]))
             if field.name in self.stored or not (shape and all(shape)) or shape[0] % BLOCK_SIZES[tensor.kind][0]:
                 raise ValueError(f"{field.name!r} is stored twice, or {tensor.kind} cannot have its shape")
             self._require(place + tensor.nbytes, f"the tensor {field.name!r}")

@@ -14,7 +14,7 @@ from forerun.core.loader.gguf.blocks import BLOCK_TYPES
 from forerun.core.loader.gguf.choice import Found
 from forerun.core.loader.gguf.config import ROPE_DIVISORS, generation_config, model_config
 from forerun.core.loader.gguf.header import read_header
-from forerun.core.loader.gguf.tensors import FLOATS, is_readable, read_tensor, transformers_name
+from forerun.core.loader.gguf.tensors import FLOATS, is_readable, read_tensor, size_in_memory, transformers_name
 from forerun.core.loader.gguf.tokenizer import build_tokenizer
 from forerun.core.loader.tensor_files import WeightReaders, sampled_digest
 
@@ -53,6 +53,9 @@ class GGUFSource:
 
     def weight_files(self) -> list[Path]:
         return self._paths
+
+    def size_in_memory(self, dtype: torch.dtype | None) -> int:
+        return sum(size_in_memory(tensor, dtype) for tensor in self._stored.values())
 
     @cached_property
     def _table(self) -> dict[str, Any]:

@@ -53,6 +53,14 @@ def is_readable(kind: str) -> bool:
     return True
 
 
+def size_in_memory(tensor: StoredTensor, dtype: torch.dtype | None) -> int:
+    """About the bytes that a tensor takes once it is loaded. Floats and widened types take `dtype`, if one is set."""
+    count = math.prod(tensor.shape)
+    if packed := BLOCK_TYPES.get(tensor.kind):
+        return max(tensor.nbytes, count * packed.bits // 8 + count // packed.group)
+    return count * (dtype or FLOATS.get(tensor.kind, torch.float16)).itemsize
+
+
 def _chunks(tensor: StoredTensor, rows: int, at_once: int, paired: int | None) -> Iterator[NDArray[Any]]:
     """Yield the bytes of `at_once` rows at a time, in one buffer. A map would count as a second copy of the model."""
     step = math.ceil(at_once / (paired or 1)) * (paired or 1)
