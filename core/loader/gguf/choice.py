@@ -16,7 +16,7 @@ from forerun.core.loader.hub import DownloadError, HubAccess, way_out
 
 _Files = TypeVar("_Files", bound=Files)
 _SPLIT = re.compile(r"-\d{5}(-of-(\d{5}))(?=\.gguf$)", re.IGNORECASE)
-# These are no models. Name-Q4_K_M-imatrix.gguf is one, and macOS leaves a ._ file beside each that it copies to a drive.
+# These are no models, though Name-Q4_K_M-imatrix.gguf is one. On some drives macOS puts a ._ file beside each file.
 _COMPANION = re.compile(
     r"mmproj|^(\._|imatrix|(mtp|dflash|eagle3|dspark)-)|(\.|^(?!.*(?<![a-z0-9])I?Q\d).*)imatrix\.gguf$", re.IGNORECASE
 )
