@@ -101,13 +101,12 @@ class _Follower(Shard):
         blocks = BlockTable(pages, slots, max_entries, self._device)
         self._caches[cache] = PagedKV(self._model.architecture.kv_layers(self.rank, self.size), blocks, self._kernels)
 
-    def decode(
-        self, cache: int, embeddings: Tensor, pages: Tensor, logits: int, logit_rows: Tensor | None = None, **rows: Any
-    ) -> None:
+    def decode(self, cache: int, pages: Tensor, logits: int, logit_rows: Tensor | None = None, **rows: Any) -> None:
         kv = self._caches[cache]
         kv.blocks.table.index_copy_(0, rows["segments"][:, SLOT], pages)
-        self._model.residual(len(embeddings)).copy_(embeddings)
-        out = embeddings.new_empty(logits, self._model.vocab_size, dtype=torch.float32) if logits else None
+        for name, buffer in self._model.embedded(len(rows["slots"])).items():
+            buffer.copy_(rows.pop(name))
+        out = pages.new_empty(logits, self._model.vocab_size, dtype=torch.float32) if logits else None
         self._model.decode(AttentionMetadata(block_table=kv.blocks.table, **rows), kv, logit_rows, out, {})
 
     def head(self, hidden: Tensor) -> None:

@@ -30,8 +30,8 @@ def _divisible(checkpoint: Checkpoint, size: int) -> Architecture:
     if not (described := describe(checkpoint)):
         raise setting_error(
             _SETTING,
-            f"{checkpoint.name!r} runs on transformers' code, which cannot be split; only unmodified Llama, Mistral, "
-            "Qwen2 and Qwen3 models can, so set it to 1 or choose one of those",
+            f"{checkpoint.name!r} runs on transformers' code, which cannot be split; set it to 1, or choose "
+            "an unmodified model of a native family, such as Llama, Qwen or Gemma 3",
         )
     if size > (most := described.most_ranks):
         problem = f"each rank needs an attention head, and {checkpoint.name!r} has enough for {most}; lower it"
@@ -133,7 +133,7 @@ class SplitModel(NativeModel):
         logits: Tensor | None,
         tapped: dict[int, Tensor],
     ) -> None:
-        given = vars(rows) | {"logit_rows": logit_rows, "embeddings": self.residual(len(rows.slots))}
+        given = vars(rows) | {"logit_rows": logit_rows} | self.embedded(len(rows.slots))
         del given["block_table"]  # only the rows of this pass's requests are sent
         given["pages"] = rows.block_table.index_select(0, rows.segments[:, SLOT])
         tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}

@@ -68,8 +68,18 @@ class Layer(Description, ABC):
 class Residual(Description):
     """A layer that reads the residual stream through a norm, and adds its result to it."""
 
-    norm: str
+    norm: str | None  # if None, the layer reads the stream itself
     layer: Layer
+    post_norm: str | None = None  # of the result, before it is added
+    scalar: str | None = None  # a tensor of one number, which multiplies the sum
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding(Description):
+    """A second, narrow embedding of each token for each block, made on rank 0 from a table and the first embedding."""
+
+    width: int
+    blocks: int
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,9 @@ class Architecture(Description):
     blocks: Sequence[Sequence[Residual]]
     norms: NormForm = "w"
     final_norm: str = "norm"
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+    per_layer: PerLayerEmbedding | None = None
 
     def _layers(self) -> Iterator[Layer]:
         return (one.layer for block in self.blocks for one in block)
@@ -98,4 +111,7 @@ class Architecture(Description):
         """Count the numbers in a rank's matrices."""
         own = len(divide_outputs(self.vocab_size, ranks)[rank])
         tables = own if rank else self.vocab_size + own * (not self.tied)
-        return tables * self.hidden_size + sum(layer.weights(self.hidden_size, rank, ranks) for layer in self._layers())
+        count = tables * self.hidden_size + sum(one.weights(self.hidden_size, rank, ranks) for one in self._layers())
+        if self.per_layer and not rank:
+            count += (self.vocab_size + self.hidden_size) * self.per_layer.width * self.per_layer.blocks
+        return count

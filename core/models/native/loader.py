@@ -1,7 +1,10 @@
 """Packs the share of a model's weights that one rank holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, pairwise
+from operator import getitem
 from typing import Any, Literal
 
 import torch
@@ -64,6 +67,18 @@ class Loader:
         weights = [self.rows(f"{prefix}.{module}.weight", parts, inputs) for module, parts in modules.items()]
         biases = [self.vector(f"{prefix}.{module}.bias", parts) for module, parts in modules.items() if bias]
         return self.kernels.pack_fused(weights, torch.cat(biases) if bias else None)
+
+    def stacked(self, name: str, modules: Collection[Sequence[range]], inputs: int) -> Matrix:
+        """Like `linear`, for modules that are stored one above the other in a single matrix."""
+        starts = [0, *accumulate(parts[-1].stop for parts in modules)]
+        whole = self.source and self.source.reader.matrix(f"{name}.weight", (starts[-1], inputs))
+        reads = (partial(getitem, whole, slice(*ends)) for ends in pairwise(starts))
+        return self.kernels.pack_fused([self.shard.deal(*pair) for pair in zip(reads, modules, strict=True)])
+
+    def skip(self, prefix: str) -> None:
+        """Say that tensors whose names begin so may be stored although they are of no use."""
+        if self.source:
+            self.source.skipped.append(prefix)
 
     def rotary_table(self, dim: int, layer_type: str | None = None) -> Tensor:
         if (key := (dim, layer_type)) not in self._rotary_tables:

@@ -14,8 +14,10 @@ from forerun.core.loader.weights import bytes_per_weight
 from forerun.core.models.causal_lm import CausalLM, as_rows, look_up, normalise
 from forerun.core.models.native.architecture import Architecture
 from forerun.core.models.native.forward import Buffers, Pass
+from forerun.core.models.native.layers.per_layer import PER_LAYER, PerLayerTables
 from forerun.core.models.native.loader import Loader
 from forerun.core.models.native.source import Source
+from forerun.core.models.native.stack import Stack
 from forerun.core.models.shard import WHOLE, Shard
 from forerun.kernels.interface import AttentionMetadata, Kernels
 
@@ -60,28 +62,36 @@ class NativeModel(CausalLM):
         self._vocabulary = loader.divide(self.vocab_size)
         # The largest tensors go first, while a temporary second copy of one cannot raise the peak of memory.
         self._embedding, self._head = loader.tables(self.vocab_size, architecture.tied)
-        self._norm = loader.norm(architecture.final_norm, self.hidden_size)
+        self.takes_embeddings = not (per_layer := architecture.per_layer)
+        self._per_layer = PerLayerTables(per_layer, self.vocab_size, loader) if per_layer and source else None
+        # transformers rounds the scale to the activations' dtype, and the models were trained so.
+        self._embedding_scale = torch.tensor(architecture.embedding_scale, dtype=kernels.dtype, device="cpu").item()
         blocks = with_progress(architecture.blocks, f"Loading {source.name}") if source else architecture.blocks
-        self._blocks = [
-            [(loader.norm(one.norm, self.hidden_size), one.layer.load(loader)) for one in block] for block in blocks
-        ]
+        self._stack = Stack(blocks, architecture.final_norm, loader)
         if source:
             source.account_for_spares()
 
-    def residual(self, count: int) -> Tensor:
-        """The buffer in which `decode` expects a pass's embeddings."""
-        return self._buffers.get("residual", count, self.hidden_size)
+    def embedded(self, count: int) -> dict[str, Tensor]:
+        """The buffers in which `decode` expects a pass's embeddings."""
+        found = {"embeddings": self._buffers.get("residual", count, self.hidden_size)}
+        if per_layer := self.architecture.per_layer:
+            found["per_layer"] = self._buffers.get(PER_LAYER, count, per_layer.width * per_layer.blocks)
+        return found
 
     def forward(
         self, inputs: Inputs, kv: PagedKV, logit_rows: Tensor | None, logits: Tensor, taps: tuple[int, ...] = ()
     ) -> dict[int, Tensor]:
         assert self._embedding
         count = len(inputs.ids)
-        embeddings = self.residual(count)
+        embeddings, *per_layer = self.embedded(count).values()
         self._kernels.lookup(self._embedding, inputs.ids, embeddings)
-        overlay(embeddings, inputs.embedded)
+        overlay(self._scaled(embeddings), inputs.embedded)
+        if self._per_layer:
+            self._per_layer.embed(inputs.ids, embeddings, self._buffers, *per_layer)
         tapped = {tap: self._buffers.get(f"tap {tap}", count, self.hidden_size) for tap in taps}
         self.decode(inputs.rows, kv, logit_rows, logits, tapped)
+        if (cap := self.architecture.logit_cap) and len(logits):
+            self._kernels.soft_cap(logits, cap)
         return tapped
 
     def decode(
@@ -92,11 +102,11 @@ class NativeModel(CausalLM):
         logits: Tensor | None,
         tapped: dict[int, Tensor],
     ) -> None:
-        """The part of `forward` that every rank runs, on the embeddings in `residual`."""
+        """The part of `forward` that every rank runs, on the embeddings in `embedded`."""
         step = Pass(self._kernels, self._shard, rows, kv, self._buffers)
         # Our own recording cannot hold a gather, and under a graph it would keep stale `rows.segments`.
         if self._kernels.capturable or self._shard is not WHOLE:
-            self._run(step, tapped)
+            self._stack.run(step, tapped)
         else:
             self._replay(step, tapped)
         if logits is not None:
@@ -110,31 +120,24 @@ class NativeModel(CausalLM):
             self._shard.gather(own, self._vocabulary, out)
 
     def _replay(self, step: Pass, tapped: dict[int, Tensor]) -> None:
-        """Replay the kernel launches of `_run`, which are recorded the first time that a pass of this size is seen."""
+        """Replay the kernel launches of the blocks, which are recorded the first time that a pass of this size is seen."""
         key, recordings = (self, len(step.rows.slots), tuple(tapped), step.rows.slots.data_ptr()), step.kv.recordings
-        replay = recordings.pop(key, None) or self._kernels.record(lambda: self._run(step, tapped))
+        replay = recordings.pop(key, None) or self._kernels.record(lambda: self._stack.run(step, tapped))
         recordings[key] = replay  # put last, so that the first is the longest unused
         if len(recordings) > _RECORDINGS:
             del recordings[next(iter(recordings))]
         replay()
 
-    def _run(self, step: Pass, tapped: dict[int, Tensor]) -> None:
-        residual, normed, delta = (step.buffer(name, self.hidden_size) for name in ("residual", "normed", "delta"))
-        stream, pending = residual, None  # a layer's result is added to the stream by the next norm
-        for index, block in enumerate(self._blocks):
-            total = tapped.get(index, residual)
-            for norm, run in block:
-                self._kernels.add_rms_norm(stream, pending, norm, total, normed)
-                run(step, normed, delta)
-                stream, pending, total = total, delta, residual
-        self._kernels.add_rms_norm(stream, pending, self._norm, tapped.get(self.num_layers, residual), normed)
+    def _scaled(self, embeddings: Tensor) -> Tensor:
+        return embeddings if self._embedding_scale == 1 else embeddings.mul_(self._embedding_scale)
 
     def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
         assert self._embedding
-        return look_up(self._kernels, self._embedding, ids)
+        rows = look_up(self._kernels, self._embedding, ids)
+        return rows if raw else self._scaled(rows)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        return normalise(self._kernels, hidden, self._norm)[1]
+        return normalise(self._kernels, hidden, self._stack.final_norm)[1]
 
     def head(self, hidden: Tensor) -> Tensor:
         rows = as_rows(self._kernels, hidden, self.hidden_size)

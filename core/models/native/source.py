@@ -47,6 +47,7 @@ class Source:
             rounding=checkpoint.rounding,
             cast_vectors=True,
         )
+        self.skipped = ["mtp."]  # how the names begin of tensors that may be left unread; a drafter reads these
         self.tables = self._tables(checkpoint)
 
     def _tables(self, checkpoint: Checkpoint) -> list[str]:
@@ -63,7 +64,7 @@ class Source:
 
     def account_for_spares(self) -> None:
         """Leave out tensors that the config has no use for, as transformers does."""
-        spare = [name for name in self.reader.unread() if not name.startswith("mtp.")]  # a drafter may read those
+        spare = [name for name in self.reader.unread() if not name.startswith(tuple(self.skipped))]
         if self._checkpoint.module is None:
             warn_of_unused(self.name, spare)
         else:  # a module uses what it has, whatever its config says

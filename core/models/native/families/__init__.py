@@ -7,11 +7,15 @@ from forerun.core.loader.checkpoint import Checkpoint
 from forerun.core.loader.wrappers import language_config
 from forerun.core.models.causal_lm import is_customised
 from forerun.core.models.native.architecture import Architecture
-from forerun.core.models.native.families import llama
+from forerun.core.models.native.families import gemma, llama, phi3
 
 FAMILIES: dict[str, Callable[[Any], Architecture | None]] = {  # by `model_type`
+    "gemma3_text": gemma.describe_3,
+    "gemma4_text": gemma.describe_4,
+    "gemma4_unified_text": gemma.describe_4,
     "llama": llama.describe,
     "mistral": llama.describe,
+    "phi3": phi3.describe,
     "qwen2": llama.describe,
     "qwen3": llama.describe,
 }

@@ -20,6 +20,7 @@ class Mlp(Layer):
     bias: bool = False
     activation: Activation = "silu"
     modules: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+    stacked: str | None = None  # the one module that holds the first two, if they are stored so
 
     @property
     def most_ranks(self) -> int:
@@ -31,7 +32,10 @@ class Mlp(Layer):
 
     def load(self, loader: Loader) -> Run:
         inner, hidden = loader.divide(self.width), loader.divide(loader.hidden_size)
-        gate_up = loader.linear(self.name, dict.fromkeys(self.modules[:2], inner), loader.hidden_size, self.bias)
+        if self.stacked:
+            gate_up = loader.stacked(f"{self.name}.{self.stacked}", [inner, inner], loader.hidden_size)
+        else:
+            gate_up = loader.linear(self.name, dict.fromkeys(self.modules[:2], inner), loader.hidden_size, self.bias)
         down = loader.linear(self.name, {self.modules[2]: hidden}, self.width, self.bias)
 
         def run(step: Pass, x: Tensor, out: Tensor) -> None:
