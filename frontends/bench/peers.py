@@ -44,7 +44,11 @@ class TransformersBackend(Backend):
             kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
             model = kind.from_pretrained(None, config=config, state_dict=state, dtype=dtype)
         else:
-            model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, config=config, dtype=dtype)
+            try:
+                model = AutoModelForCausalLM.from_pretrained(checkpoint.folder, config=config, dtype=dtype)
+            except Exception as error:  # it needs other packages, or a GPU, for most quantised formats
+                problem = f"transformers cannot load {checkpoint.name!r} ({describe(error):.300})"
+                raise ModelError(f"{problem}; mend that, or drop --transformers") from error
         model.generation_config = GenerationConfig()  # the checkpoint's may ask for cuts, penalties or stop strings
         self._model = model.to(target.kernels.device)
 
