@@ -15,7 +15,7 @@ from forerun.core.loader.files import ADAPTER, Files
 from forerun.core.loader.gguf import choice
 from forerun.core.loader.hub import DownloadError
 from forerun.core.loader.overrides import overridden
-from forerun.core.loader.quantised.methods import stored_format
+from forerun.core.loader.quantised.methods import refuse_packed, stored_format
 from forerun.core.loader.quantised.rounding import rounding_for
 from forerun.core.loader.tensor_files import TensorReaders, WeightReaders, sampled_digest, stamp_of, unwrapped
 from forerun.core.loader.tokenizer_files import load_tokenizer
@@ -238,5 +238,8 @@ class Checkpoint:
         """
         if isinstance(self._source, _OnDisk | _InMemory):
             stored = self._source.tensors(mapped=True, at_once=at_once)
-            return self._format.readers(self.name, stored) if self._format else dict(stored)
+            if self._format:
+                return self._format.readers(self.name, stored)
+            refuse_packed(self.name, stored)
+            return dict(stored)
         return self._source.tensors(widen_to=widen_to)

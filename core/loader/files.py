@@ -64,7 +64,8 @@ class Files:
         self.on_hub = not (self.name and self.folder.is_dir())
         self._only_cached = False  # neither the Hub nor the cache can say which other files there are
         if self.on_hub and self.folder.is_file():
-            raise ModelError(f"{self.name!r} is not a folder or a GGUF file; give the folder that has the {markers[0]}")
+            kinds = "a folder" if self.folder.suffix.lower() == ".gguf" else "a folder or a GGUF file"
+            raise ModelError(f"{self.name!r} is not {kinds}; give the folder that has the {markers[0]}")
         if self.on_hub:
             self._marker, self.folder = self._find_commit(revision, markers)
         elif revision is not None:

@@ -126,7 +126,13 @@ def bytes_per_weight(checkpoint: Checkpoint, dtype: str, count: int) -> float:
     return min(checkpoint.quantised_size(dtype) / count, plain) if checkpoint.quantised else plain
 
 
-def warn_of_unused(model: str, names: Collection[str]) -> None:
-    if names:
+def warn_of_unused(model: str, names: Collection[str], stored: Mapping[str, Callable[[], Weight]]) -> None:
+    """A bias of zeros is no loss, and AutoGPTQ gave one to every module."""
+
+    def is_zero_bias(name: str) -> bool:
+        bias = stored[name]() if name.endswith(".bias") and name in stored else None
+        return isinstance(bias, Tensor) and not bias.any()
+
+    if names := [name for name in names if not is_zero_bias(name)]:
         message = "model %r stores %r (%d such in all), which its config has no use for, so it is left out"
         logger.warning(message, model, min(names), len(names))

@@ -85,7 +85,8 @@ def _from_state(checkpoint: Checkpoint, empty: Any, state: dict[str, Tensor], dt
 
 def _pretrained(checkpoint: Checkpoint, empty: Any, dtype: torch.dtype) -> tuple[Any, StandIns | None]:
     # One lasting map of a quantised file would count as a second copy of the model in memory.
-    stand_ins = StandIns(f"model {checkpoint.name!r}", checkpoint.tensors(at_once=not checkpoint.quantised), dtype)
+    stored = checkpoint.tensors(at_once=not checkpoint.quantised)
+    stand_ins = StandIns(f"model {checkpoint.name!r}", stored, dtype)
     if checkpoint.quantised and any(isinstance(module, Conv1D) for module in empty.modules()):
         raise unsupported(checkpoint, "its Conv1D layers cannot be read from a quantised checkpoint")
     experts = filter(are_plain_experts, empty.modules() if checkpoint.quantised else ())
@@ -96,7 +97,7 @@ def _pretrained(checkpoint: Checkpoint, empty: Any, dtype: torch.dtype) -> tuple
         del model
         widened |= lost
         model, spare = _from_state(checkpoint, empty, stand_ins.state(transposed, widened), dtype)
-    warn_of_unused(checkpoint.name, spare)
+    warn_of_unused(checkpoint.name, spare, stored)
     _warn_of_floats(checkpoint, widened - set(spare))
     return model, stand_ins if checkpoint.quantised else None
 

@@ -11,7 +11,7 @@ from forerun.core.registry.plugin_set import load_target
 from forerun.kernels.quantised import Quantised
 from forerun.kernels.reference import ReferenceKernels
 from quantised_files import FORMATS, SIZES, awq, gptq, rewrite, write
-from support import PROMPT, WHOLE, build, greedy, logits_of, run, save
+from support import PROMPT, WHOLE, build, byte_tokenizer, greedy, logits_of, run, save
 
 Q = "model.layers.0.self_attn.q_proj"
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -130,6 +130,28 @@ def test_8_bit_floats_are_refused_if_the_config_does_not_say_how_to_scale_them(f
         LLM(write(tmp_path, "fp8 per tensor", family)[0], hf_overrides={"quantization_config": None})
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_packed_integers_are_refused_if_the_config_does_not_name_their_format(family, tmp_path):
+    with pytest.raises(ModelError, match=r"stores '.*\.qweight', but its config\.json has no quantization_config"):
+        LLM(write(tmp_path, "gptq", family)[0], hf_overrides={"quantization_config": None})
+
+
+@pytest.mark.parametrize("family", ["qwen2", "granite"])
+def test_a_spare_bias_is_reported_only_if_it_is_not_all_zeros(family, tmp_path, caplog):
+    folder, reference = write(tmp_path, "gptq", family)
+    for value in (0.0, 1.0):
+        spare = {"model.layers.0.mlp.down_proj.bias": torch.full((SIZES["hidden_size"],), value)}
+        assert distance(rewrite(folder, lambda tensors, spare=spare: tensors | spare), reference) < 1e-3
+        assert ("down_proj.bias" in caplog.text) == bool(value)
+
+
+def test_bench_says_why_transformers_cannot_race_a_format(cli, tmp_path):
+    folder, _ = write(tmp_path, "awq", vocab_size=320)
+    byte_tokenizer().save_pretrained(folder)
+    code, _, err = cli("bench", "--model", folder, "--limit", 1, "--max-tokens", 2, "--transformers")
+    assert code == 2 and "transformers cannot load" in err and "drop --transformers" in err
+
+
 def grouped(**weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"a": {"targets": ["Linear"], "weights": weights}}}
 
@@ -138,7 +160,7 @@ def grouped(**weights):
     ("config", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes', which is not supported"),
-        ({"load_in_4bit": True}, "quant_method 'none'"),
+        ({"group_size": 64, "bits": 4}, "'bits': 4}, which names no quant_method, as in MLX's"),
         ({"quant_method": "gptq"}, "bits is missing"),
         ({"quant_method": "gptq", "bits": 3}, "bits is 3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),

@@ -1,6 +1,6 @@
 """Finds the format that a model's config names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -20,6 +20,16 @@ _FORMATS: dict[str, type[Format]] = {
     "gptq": GPTQ,
     "mxfp4": MXFP4,
 }
+_WAY_OUT = f"{', '.join(_FORMATS)}, GGUF or 16 bits"
+
+
+def refuse_packed(model: str, names: Iterable[str]) -> None:
+    """For a model whose config names no format. Early GPTQ and AWQ checkpoints keep that in a file of its own."""
+    if packed := next((name for name in names if name.endswith((".qweight", ".weight_packed"))), None):
+        raise ModelError(
+            f"{model!r} is quantised, as it stores {packed!r}, but its config.json has no quantization_config; "
+            "copy its quantize_config.json or quant_config.json under that key, with a quant_method of gptq or awq"
+        )
 
 
 def stored_format(model: str, config: Any, in_memory: bool) -> tuple[str | None, Format | None]:
@@ -30,11 +40,16 @@ def stored_format(model: str, config: Any, in_memory: bool) -> tuple[str | None,
     if in_memory:
         raise ModelError(f"{model!r} is a quantised model in memory, which cannot be read; give its folder or Hub name")
     table = table.to_dict() if hasattr(table, "to_dict") else table
+    if isinstance(table, Mapping) and not table.get("quant_method"):
+        raise ModelError(
+            f"{model!r} has the quantization_config {table!r:.100}, which names no quant_method, as in MLX's "
+            f"format, and is not supported; choose a checkpoint in {_WAY_OUT}"
+        )
     method = quantization_named(str(table.get("quant_method") if isinstance(table, Mapping) else table))
     if method not in _FORMATS:
         raise ModelError(
             f"{model!r} is quantised with the quant_method {method!r:.60}, which is not supported; "
-            f"choose a checkpoint in {', '.join(_FORMATS)}, GGUF or 16 bits"
+            f"choose a checkpoint in {_WAY_OUT}"
         )
     try:
         return method, _FORMATS[method].model_validate(table)

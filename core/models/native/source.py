@@ -66,7 +66,7 @@ class Source:
         """Leave out tensors that the config has no use for, as transformers does."""
         spare = [name for name in self.reader.unread() if not name.startswith(tuple(self.skipped))]
         if self._checkpoint.module is None:
-            warn_of_unused(self.name, spare)
+            warn_of_unused(self.name, spare, self.reader.stored)
         else:  # a module uses what it has, whatever its config says
             inside = [name for name in spare if name.startswith(("embed_tokens.", "layers.", "norm.", "lm_head."))]
             self.reader.refuse(inside, self.reader.if_missing)
