@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 import transformers
 from pydantic import BaseModel
@@ -89,6 +90,15 @@ def baseline(model, prompt, count, process=lambda tokens, logits: logits):
         processed.append(process(tokens, raw[-1].clone()))
         tokens.append(int(processed[-1].argmax()))
     return tokens[len(prompt) :], torch.stack(raw), torch.stack(processed)
+
+
+def assert_matches(result, model, prompt, count):
+    tokens, logits, _ = baseline(model, prompt, count)
+    assert result.outputs[0].token_ids == tokens
+    for row, expected in zip(result.outputs[0].logprobs, logits.log_softmax(1), strict=True):
+        assert {token: entry.logprob for token, entry in row.items()} == pytest.approx(
+            {token: float(expected[token]) for token in row}, abs=2e-3
+        )
 
 
 def plugin(**classes):

@@ -172,7 +172,8 @@ class Checkpoint:
         if overrides:
             self.config = overridden(self.transformers_config(), self._source.config_json(), overrides)
         self.text_config = self.config.get_text_config()
-        stored = self.config.dtype if self.module is None else next(model.parameters()).dtype
+        stated = self.config.dtype or self.text_config.dtype
+        stored = stated if self.module is None else next(model.parameters()).dtype
         # `save_pretrained` leaves the dtype's name in the config of the model that it saves.
         self.stored_dtype = getattr(torch, stored, None) if isinstance(stored, str) else stored
         method, self._format = stored_format(self.name, self.config, self.module is not None)
@@ -201,8 +202,9 @@ class Checkpoint:
 
     def eos_token_ids(self, *generation_configs: Mapping[str, Any]) -> list[int]:
         """Return the stop tokens of the first generation config that has any, or else the model config's."""
-        found = (table["eos_token_id"] for table in generation_configs if table.get("eos_token_id") is not None)
-        value = next(found, getattr(self.text_config, "eos_token_id", None))
+        stated = [table.get("eos_token_id") for table in generation_configs]
+        stated += [getattr(config, "eos_token_id", None) for config in (self.config, self.text_config)]
+        value = next((one for one in stated if one is not None), None)
         ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
         if not all(isinstance(token, int) for token in ids):
             raise ModelError(f"the model's eos_token_id is {value!r:.60}; correct its config to one or more token ids")

@@ -112,6 +112,8 @@ class Identifier:
         self, checkpoint: Checkpoint, vocabulary: Callable[[], Mapping[int, str] | None], cache: Callable[[], Path]
     ) -> None:
         self.name, config = checkpoint.name, checkpoint.text_config
+        if getattr(config, "is_heterogeneous", False):  # it refuses to give a size that varies between its layers
+            config = config.per_layer_config[0]
         self._cache = cache
         rope = getattr(config, "rope_parameters", None) or {}
         self._config = {key: getattr(config, key, None) for key in _CONFIG_KEYS}

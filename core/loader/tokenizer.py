@@ -12,7 +12,9 @@ from typing import Any
 from forerun.core.errors import ContextLengthError, RequestError, describe
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+ONLY_TEXT = "only text is supported, not images, sound or video, even if the model has a tower for them"
 _CUT_TOKENS = 64  # the most tokens that cutting a text inside a word could add
+_PROBE = "20461"  # a message that a template has no reason to change, or to hold itself
 _WORD = re.compile("\N{LOWER ONE EIGHTH BLOCK}?[A-Za-z0-9]+|<0x61>")
 _FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of a byte
 # A byte-level vocabulary spells a visible byte as its Latin-1 character, and the others as the characters from 256 on.
@@ -24,8 +26,12 @@ def _as_text(content: Any) -> Any:
     if not isinstance(content, list | tuple):
         return "" if content is None else content
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-        raise RequestError("only text is supported; give a message's content as a string, or as parts with a 'text'")
+        raise RequestError(f"{ONLY_TEXT}; give a message's content as a string, or as parts with a 'text'")
     return "\n".join(part["text"] for part in content)
+
+
+def _as_parts(text: Any) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": text}]
 
 
 def _check_unicode(text: str) -> None:
@@ -108,6 +114,18 @@ class Tokenizer:
         after_break = [ids[len(line_break) :] for ids in spelt[2::3] if ids[: len(line_break)] == line_break]
         return {tuple(ids) for ids in (*spelt[0::3], *spelt[1::3], *after_break) if ids}
 
+    def _needs_parts(self, options: Mapping[str, Any]) -> bool:
+        """A processor's template may show a message's content only if that is a list of parts."""
+
+        def shows(content: Any) -> bool:
+            try:
+                message = {"role": "user", "content": content}
+                return _PROBE in self.wrapped.apply_chat_template([message], tokenize=False, **options)
+            except Exception:
+                return False
+
+        return not shows(_PROBE) and shows(_as_parts(_PROBE))
+
     def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         if not self.wrapped.chat_template and "chat_template" not in options:
             raise RequestError("this model has no chat template; pass plain text (generate, or --raw on the CLI)")
@@ -115,6 +133,8 @@ class Tokenizer:
         if not (well_formed and messages and all({"role", "content"} <= message.keys() for message in messages)):
             raise RequestError("a conversation is a non-empty list of messages, each with a 'role' and a 'content'")
         plain = [{**message, "content": _as_text(message["content"])} for message in messages]
+        if self._needs_parts(options):
+            plain = [message | {"content": _as_parts(message["content"])} for message in plain]
         try:
             return self.wrapped.apply_chat_template(plain, tokenize=False, **{"add_generation_prompt": True, **options})
         except Exception as error:  # a template is a program, and refuses in its own ways

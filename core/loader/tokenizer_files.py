@@ -46,6 +46,12 @@ def _model_config(files: Files) -> Any:
     return config
 
 
+def _processor_template(files: Files) -> str | None:
+    """A model that also reads images may keep its chat template with its processor."""
+    names = (name for name in ("chat_template.json", "processor_config.json") if _fetch_if_possible(files, name))
+    return next(filter(None, ((files.read_json(name) or {}).get("chat_template") for name in names)), None)
+
+
 def _problem(files: Files, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return "it needs code from the checkpoint, which is never run"
@@ -69,7 +75,12 @@ def load_tokenizer(files: Files) -> Any:
     config = _model_config(files)
     try:
         # Where mistral-common is installed, transformers would use its tokenizer, which gives no token's bytes.
-        return AutoTokenizer.from_pretrained(files.folder, config=config, trust_remote_code=False, mistral_format=False)
+        found = AutoTokenizer.from_pretrained(
+            files.folder, config=config, trust_remote_code=False, mistral_format=False
+        )
     except Exception as error:
         problem = _problem(files, error)
         raise ModelError(f"cannot load the tokenizer of {files.name!r}: {problem}; {_WAY_OUT}") from error
+    if not found.chat_template and config.sub_configs:
+        found.chat_template = _processor_template(files)
+    return found

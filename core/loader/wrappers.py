@@ -9,30 +9,21 @@ _INSIDE = re.compile(r"(model\.)*(language_model|text_model)\.")
 _BESIDE = ("lm_head.", "mtp.")  # parts of the language model that a wrapper keeps at its top
 
 # On text alone these compute just what their language model does. Others, such as PaliGemma, change its mask.
-_PLAIN_WRAPPERS = frozenset(
-    [
-        "aya_vision",
-        "cohere2_vision",
-        "idefics3",
-        "internvl",
-        "lfm2_vl",
-        "llava",
-        "llava_next",
-        "llava_next_video",
-        "llava_onevision",
-        "mistral3",
-        "smolvlm",
-        "video_llava",
-        "vipllava",
-        "voxtral",
-    ]
-)
+_PLAIN_WRAPPERS = {
+    *("aya_vision", "cohere2_vision", "idefics3", "internvl", "lfm2_vl", "llava", "llava_next", "llava_next_video"),
+    *("llava_onevision", "mistral3", "smolvlm", "video_llava", "vipllava", "voxtral"),
+}
 
 
 def language_config(config: Any) -> Any:
     """The config of the language model in a wrapper that adds nothing to it on text; or else `config` itself."""
     text = config.get_text_config()
     return text if config.model_type in _PLAIN_WRAPPERS or text.model_type == f"{config.model_type}_text" else config
+
+
+def is_tied(config: Any) -> bool:
+    """Whether the output layer may be the embedding. A wrapper says so in its own config or in its language model's."""
+    return any(getattr(one, "tie_word_embeddings", False) for one in (config, config.get_text_config()))
 
 
 def text_tensors(stored: Mapping[str, _T]) -> dict[str, _T]:

@@ -21,6 +21,7 @@ from forerun.core.loader.quantised.methods import CONFIG_KEYS
 from forerun.core.loader.quantised.rounding import rounded
 from forerun.core.loader.quantised.stand_ins import StandIns
 from forerun.core.loader.weights import bytes_per_weight, warn_of_unused
+from forerun.core.loader.wrappers import is_tied, language_config, text_tensors
 from forerun.core.models.causal_lm import is_customised
 from forerun.core.models.packed_modules import STACKS, PackedExperts, PackedLinear, are_plain_experts
 from forerun.kernels.interface import Kernels, Matrix
@@ -37,14 +38,21 @@ def unsupported(checkpoint: Checkpoint, reason: str) -> ModelError:
     )
 
 
+def _causal_config(checkpoint: Checkpoint) -> Any:
+    """The config to build from: a wrapper's language model alone, where that is known to give the same text."""
+    config = language_config(checkpoint.config)
+    return config if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING else checkpoint.config
+
+
 def _refuse_by_config(checkpoint: Checkpoint) -> None:
     config = checkpoint.text_config
     if checkpoint.config.is_encoder_decoder:
         raise unsupported(checkpoint, "it has an encoder")
-    if checkpoint.module is None and type(checkpoint.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if checkpoint.module is None and type(_causal_config(checkpoint)) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise unsupported(checkpoint, "it is not a causal language model")
     given = checkpoint.module
-    if getattr(MODEL_FOR_CAUSAL_LM_MAPPING[type(checkpoint.config)] if given is None else given, "_is_stateful", False):
+    model = MODEL_FOR_CAUSAL_LM_MAPPING[type(_causal_config(checkpoint))] if given is None else given
+    if getattr(model, "_is_stateful", False):
         raise unsupported(checkpoint, "it keeps a recurrent state, which cannot be rolled back after a rejected draft")
     kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
     if others := kinds - _ATTENTION_LAYERS:
@@ -86,6 +94,8 @@ def _from_state(checkpoint: Checkpoint, empty: Any, state: dict[str, Tensor], dt
 def _pretrained(checkpoint: Checkpoint, empty: Any, dtype: torch.dtype) -> tuple[Any, StandIns | None]:
     # One lasting map of a quantised file would count as a second copy of the model in memory.
     stored = checkpoint.tensors(at_once=not checkpoint.quantised)
+    if empty.config.model_type != checkpoint.config.model_type:
+        stored = {name: read for name, read in text_tensors(stored).items() if not name.startswith("mtp.")}
     stand_ins = StandIns(f"model {checkpoint.name!r}", stored, dtype)
     if checkpoint.quantised and any(isinstance(module, Conv1D) for module in empty.modules()):
         raise unsupported(checkpoint, "its Conv1D layers cannot be read from a quantised checkpoint")
@@ -109,7 +119,9 @@ def _warn_of_floats(checkpoint: Checkpoint, names: Collection[str]) -> None:
 
 
 def _load(checkpoint: Checkpoint, kernels: Kernels) -> tuple[Any, StandIns | None]:
-    config = copy.deepcopy(checkpoint.config)
+    config = copy.deepcopy(_causal_config(checkpoint))
+    if is_tied(checkpoint.config):
+        config.tie_word_embeddings = True
     for part, key in itertools.product((config, config.get_text_config()), CONFIG_KEYS):
         vars(part).pop(key, None)  # or transformers would bring in quantised layers of its own
     # In the activations' dtype, not the weights': a model rounds constants such as its embedding scale to that dtype.

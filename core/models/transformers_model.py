@@ -14,10 +14,11 @@ from forerun.core.attention.buffers import InputBuffers, Inputs, Segment, overla
 from forerun.core.attention.draft_batch import as_nodes, fit
 from forerun.core.attention.kv_cache import BlockTable, PagedKV
 from forerun.core.attention.tree import NO_DRAFT, Tree
-from forerun.core.errors import ForerunError, ModelError, describe
+from forerun.core.errors import ForerunError, ModelError, describe, setting_error
 from forerun.core.loader.checkpoint import Checkpoint
 from forerun.core.models.adoption import adopt, unsupported
 from forerun.core.models.causal_lm import CausalLM
+from forerun.core.models.positions import short_context
 from forerun.kernels.interface import BLOCK, Kernels, KVShape, Scoring
 
 _PAGED, _SURVEY = "forerun", "forerun_survey"
@@ -79,11 +80,26 @@ class TransformersModel(CausalLM):
         self._windows: list[int | None] = []
         try:
             with torch.no_grad():
+                self._fix_long_rope(checkpoint, max_context)
                 self._probe(checkpoint, min(_PROBE_TOKENS, max_context))
         except ForerunError:
             raise
         except Exception as error:
             raise unsupported(checkpoint, f"a trial pass failed ({describe(error)})") from error
+
+    def _fix_long_rope(self, checkpoint: Checkpoint, max_context: int) -> None:
+        """transformers chooses LongRoPE's factors by the longest request in a pass, so make both choices the long."""
+        if max_context <= (short := short_context(checkpoint.text_config) or max_context):
+            return
+        x, fixed = torch.zeros(1, device=self._kernels.device), []
+        for module in self._model.modules():
+            if getattr(module, "rope_type", None) == "longrope":
+                far = module(x, torch.tensor([[1, short]], device=x.device))
+                module.original_inv_freq = module.inv_freq.clone()
+                fixed.append(torch.equal(module(x, torch.tensor([[1, 1]], device=x.device))[1][:, 0], far[1][:, 0]))
+        if not (fixed and all(fixed)):
+            problem = f"beyond {short}, the LongRoPE of {checkpoint.name!r} follows the longest request in the batch"
+            raise setting_error("max_model_len", f"{problem}; lower it")
 
     def _use_attention(self, name: str) -> None:
         for module in self._model.modules():

@@ -24,7 +24,7 @@ from forerun.core.loader.identity import Identifier
 from forerun.core.loader.tokenizer_choice import choose_tokenizer
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.native.model import NativeModel
-from forerun.core.models.positions import context_limit
+from forerun.core.models.positions import context_limit, short_context
 from forerun.core.parallel.follower import follow_if_launched
 from forerun.core.parallel.split_model import SplitModel, started_ranks
 from forerun.core.registry.generation_config import GenerationSettings
@@ -106,7 +106,7 @@ def load_target(settings: Settings) -> Target:
         if settings.load_format == "gguf" and checkpoint.stored_as != "gguf":
             raise setting_error("load_format", f"{checkpoint.name!r} is not a GGUF file; name one, or drop the setting")
         limit, reason = context_limit(checkpoint.text_config)
-        context = settings.max_model_len or limit
+        context = settings.max_model_len or min(limit, short_context(checkpoint.text_config) or limit)
         if context > limit:
             raise setting_error("max_model_len", f"{checkpoint.name!r} allows at most {limit} ({reason}); lower it")
         generation = GenerationSettings(settings)

@@ -11,6 +11,7 @@ from torch import Tensor
 from forerun.core.api.params import SamplingParams
 from forerun.core.api.randomness import completion_seed
 from forerun.core.errors import ContextLengthError, RequestError, unknown
+from forerun.core.loader.tokenizer import ONLY_TEXT
 from forerun.core.logits.compiler import RuleCompiler
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.scheduler.request import Completion, Progress, Request
@@ -19,6 +20,7 @@ from forerun.kernels.interface import Kernels
 
 Prompt: TypeAlias = str | Mapping[str, Any]
 _FORMS = ("prompt", "prompt_token_ids", "prompt_embeds")
+_MEDIA = "multi_modal_data"
 _ALL = slice(None)
 OnDevice: TypeAlias = Callable[[Callable[[], Tensor]], Tensor]  # makes a call at a time when it may use the device
 _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {  # for each, its test and what passes it
@@ -34,7 +36,11 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {  # for each, its test
 
 def _checked_fields(prompt: Prompt) -> Mapping[str, Any]:
     fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-    for key in fields.keys() - {*_FORMS, *_OPTIONS}:
+    if isinstance(media := fields.get(_MEDIA), Mapping) and not media:  # as vLLM's callers pass it for text
+        media = None
+    if media is not None:
+        raise RequestError(f"{ONLY_TEXT}; drop {_MEDIA!r}")
+    for key in fields.keys() - {*_FORMS, *_OPTIONS, _MEDIA}:
         raise RequestError(unknown("prompt key", str(key), [*_FORMS, *_OPTIONS]))
     for key, (passes, expected) in _OPTIONS.items():
         if (value := fields.get(key)) is not None and not passes(value):

@@ -9,7 +9,21 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from forerun import LLM, ConfigError, ModelError, RequestError
-from support import PLAIN, PROMPT, SMOL, baseline, build, greedy, ids, logits_of, oracle, run, save, tiny
+from support import (
+    PLAIN,
+    PROMPT,
+    SMOL,
+    assert_matches,
+    baseline,
+    build,
+    greedy,
+    ids,
+    logits_of,
+    oracle,
+    run,
+    save,
+    tiny,
+)
 
 ALTERNATING = ["sliding_attention", "full_attention"]
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
@@ -44,15 +58,6 @@ FAMILIES = {
 }
 
 
-def assert_matches(result, model, prompt, count):
-    tokens, logits, _ = baseline(model, prompt, count)
-    assert result.outputs[0].token_ids == tokens
-    for row, expected in zip(result.outputs[0].logprobs, logits.log_softmax(1), strict=True):
-        assert {token: entry.logprob for token, entry in row.items()} == pytest.approx(
-            {token: float(expected[token]) for token in row}, abs=2e-3
-        )
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_gives_transformers_tokens_and_logprobs_through_trees_and_chunks(name, tmp_path):
     family, overrides = FAMILIES[name]
@@ -68,10 +73,10 @@ def test_each_family_gives_transformers_tokens_and_logprobs_through_trees_and_ch
                 assert_matches(result, model, PROMPT, 30)
 
 
-def test_a_model_with_shared_keys_and_per_layer_embeddings_runs_from_ids_alone():
+def test_shared_keys_and_per_layer_embeddings_also_run_on_transformers_code_from_ids_alone():
     per_layer = {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2}
     layers = {"num_hidden_layers": 4, "layer_types": ALTERNATING * 2, "sliding_window": 6}
-    model = build("gemma4_text", head_dim=8, global_head_dim=16, **layers, **per_layer)
+    model = build("gemma4_text", head_dim=8, global_head_dim=16, hidden_activation="relu", **layers, **per_layer)
     drafting = oracle(baseline(model, PROMPT, 20)[0], trees=True)
     assert_matches(run(model, greedy(logprobs=2), **drafting), model, PROMPT, 20)
     with pytest.raises(RequestError, match="pass prompt_token_ids"):
@@ -159,27 +164,32 @@ def test_state_outside_attention_is_found_by_the_probe_whatever_the_model_declar
         LLM(model)
 
 
-@pytest.mark.parametrize(
-    ("overrides", "limit"),
-    [
-        ({"max_position_embeddings": 32, **rope("dynamic", factor=4.0)}, 32),
-        (
-            rope(
-                "longrope",
-                factor=4.0,
-                short_factor=[1.5] * 5,
-                long_factor=[4.0] * 5,
-                original_max_position_embeddings=32,
-            ),
-            32,
-        ),
-    ],
-)
-def test_rope_that_follows_the_batch_is_held_to_the_length_where_it_is_fixed(overrides, limit):
-    model = build(**overrides)
-    assert_matches(run(model, greedy(None, logprobs=1)), model, PROMPT, limit - len(PROMPT))
-    with pytest.raises(ConfigError, match=overrides["rope_parameters"]["rope_type"]):
-        LLM(model, max_model_len=limit + 1)
+def test_dynamic_rope_is_held_to_the_length_where_it_is_fixed():
+    model = build(max_position_embeddings=32, **rope("dynamic", factor=4.0))
+    assert_matches(run(model, greedy(None, logprobs=1)), model, PROMPT, 32 - len(PROMPT))
+    with pytest.raises(ConfigError, match="dynamic"):
+        LLM(model, max_model_len=33)
+
+
+def test_linear_rope_reaches_its_factor_times_as_far():
+    model = build(max_position_embeddings=16, **rope("linear", factor=2.0))
+    assert_matches(run(model, greedy(None, logprobs=1)), model, PROMPT, 32 - len(PROMPT))
+
+
+@pytest.mark.parametrize(("family", "turned"), [("phi3", 0.6), ("olmo2", 1.0)])
+def test_longrope_takes_its_factors_from_max_model_len_whatever_the_batch(family, turned):
+    def model_with(short):
+        factors = {"short_factor": [short] * int(5 * turned), "long_factor": [4.0] * int(5 * turned)}
+        table = rope("longrope", partial_rotary_factor=turned, original_max_position_embeddings=16, **factors)
+        return build(family, original_max_position_embeddings=16, **table)
+
+    model, always_long, params = model_with(1.5), model_with(4.0), greedy(12, logprobs=2)
+    assert_matches(run(model, greedy(None, logprobs=1)), model, PROMPT, 16 - len(PROMPT))
+    with LLM(model, max_model_len=128, speculative_config=PLAIN) as llm:
+        [alone], (beside, far) = llm.generate(ids(), params), llm.generate([ids(), ids(PROMPT * 3)], params)
+    assert_matches(alone, always_long, PROMPT, 12)
+    assert_matches(beside, always_long, PROMPT, 12)
+    assert_matches(far, model, PROMPT * 3, 12)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])

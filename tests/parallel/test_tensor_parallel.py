@@ -154,7 +154,10 @@ def test_every_output_has_one_rank_and_every_query_head_is_beside_its_keys():
 
 @pytest.mark.parametrize(
     ("family", "ranks", "message"),
-    [("gemma2", 2, "cannot be split; set it to 1, or choose an unmod"), ("llama", 5, "attention head.*enough for 4; lower it")],
+    [
+        ("gemma2", 2, "cannot be split; set it to 1"),
+        ("llama", 5, "attention head.*enough for 4; lower it"),
+    ],
 )
 def test_what_cannot_be_split_is_refused(family, ranks, message):
     with pytest.raises(ConfigError, match=f"'tensor_parallel_size'.*{message}"):

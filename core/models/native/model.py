@@ -120,7 +120,7 @@ class NativeModel(CausalLM):
             self._shard.gather(own, self._vocabulary, out)
 
     def _replay(self, step: Pass, tapped: dict[int, Tensor]) -> None:
-        """Replay the kernel launches of the blocks, which are recorded the first time that a pass of this size is seen."""
+        """Replay the blocks' launches, which are recorded the first time that a pass of this size is seen."""
         key, recordings = (self, len(step.rows.slots), tuple(tapped), step.rows.slots.data_ptr()), step.kv.recordings
         replay = recordings.pop(key, None) or self._kernels.record(lambda: self._stack.run(step, tapped))
         recordings[key] = replay  # put last, so that the first is the longest unused

@@ -8,7 +8,7 @@ from torch import Tensor
 from forerun.core.device.hardware import require_memory
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.weights import RandomWeights, WeightReader, warn_of_unused
-from forerun.core.loader.wrappers import text_tensors
+from forerun.core.loader.wrappers import is_tied, text_tensors
 from forerun.core.models.positions import rotary_table
 from forerun.kernels.interface import Kernels
 from forerun.kernels.quantised import Quantised, Weight
@@ -53,7 +53,7 @@ class Source:
     def _tables(self, checkpoint: Checkpoint) -> list[str]:
         """Name the embedding, then any other output layer. Tied ones may be stored under either name, or differ."""
         config = checkpoint.text_config
-        if not any(getattr(one, "tie_word_embeddings", False) for one in (checkpoint.config, config)):
+        if not is_tied(checkpoint.config):
             return [EMBEDDING, OUTPUT]
         names = [name for name in (EMBEDDING, OUTPUT) if name in self.reader.stored] or [EMBEDDING]
         read = partial(self.reader.matrix, shape=(config.vocab_size, config.hidden_size), vocabulary=True)

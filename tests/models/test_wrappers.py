@@ -1,0 +1,96 @@
+"""A language model that is saved inside a vision wrapper gives the wrapper's text, and no image is taken."""
+
+import functools
+import json
+
+import pytest
+import torch
+import transformers
+from gemmas import gemma
+from safetensors.torch import load_file, save_file
+
+from forerun import LLM, RequestError
+from support import PLAIN, PROMPT, assert_matches, byte_tokenizer, greedy, ids, run, save, tiny
+
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+PICTURES = TOWER | {"image_size": 8, "patch_size": 4}
+WRAPPERS = {
+    "gemma3": ("gemma3", lambda: gemma("3"), PICTURES),
+    "gemma4": ("gemma4", lambda: gemma("4 small"), TOWER | {"num_key_value_heads": 2, "head_dim": 8}),
+    "mistral3": ("mistral3", lambda: tiny("mistral"), PICTURES | {"model_type": "pixtral"}),
+    "llava": ("llava", lambda: tiny(vocab_size=257), PICTURES | {"model_type": "clip_vision_model"}),
+    "llava, not native": ("llava", lambda: tiny("olmo2"), PICTURES | {"model_type": "clip_vision_model"}),
+}
+PARTS_ONLY = "{% for m in messages %}<{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}>{% endfor %}"
+
+
+@functools.cache
+def wrapped(name):
+    kind, language, tower = WRAPPERS[name]
+    text = language().config
+    settings = {"text_config": text.to_dict(), "vision_config": tower, "tie_word_embeddings": text.tie_word_embeddings}
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    model.model.language_model.load_state_dict(language().model.state_dict())
+    model.lm_head.load_state_dict(language().lm_head.state_dict())
+    return model
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_text_is_the_wrappers_own_under_old_and_new_names_and_no_tower_is_read(name, tmp_path, caplog):
+    model, params = wrapped(name), greedy(8, logprobs=2)
+    assert_matches(run(model, params), model, PROMPT, 8)
+    for original in (True, False):
+        folder = save(tmp_path / str(original), model, save_original_format=original)
+        tensors = load_file(path := f"{folder}/model.safetensors")
+        assert any("vision" in key for key in tensors)
+        unreadable = torch.zeros(1, dtype=torch.int8)
+        tensors = {key: (unreadable if "vision" in key else one).clone() for key, one in tensors.items()}
+        save_file(tensors | {"mtp.fc.weight": unreadable}, path)
+        assert_matches(run(folder, params), model, PROMPT, 8)
+    assert not [record for record in caplog.records if record.name == "forerun"]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "expected"),
+    [
+        ("mistral3", {"rope_theta": 30.0}, {"rope_parameters": {"rope_type": "default", "rope_theta": 30.0}}),
+        ("gemma3", {"text_config": {"sliding_window": 3}}, {"sliding_window": 3}),
+        (
+            "gemma3",
+            {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+            {
+                "rope_parameters": {
+                    "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1000.0},
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+                }
+            },
+        ),
+    ],
+)
+def test_overrides_reach_the_language_model(name, changes, expected, tmp_path):
+    folder, params = save(tmp_path, wrapped(name)), greedy(8, logprobs=2)
+    found = run(folder, params, hf_overrides=changes)
+    assert found.outputs != run(folder, params).outputs
+    edit(path := tmp_path / "config.json", text_config=json.loads(path.read_text())["text_config"] | expected)
+    assert_matches(found, transformers.AutoModelForImageTextToText.from_pretrained(folder), PROMPT, 8)
+
+
+def test_the_processors_template_and_the_wrappers_stop_tokens_are_found_and_images_are_refused(tmp_path):
+    (tokenizer := byte_tokenizer()).chat_template = None
+    folder = save(tmp_path, wrapped("llava"), tokenizer)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": PARTS_ONLY}))
+    (tmp_path / "generation_config.json").unlink()
+    tokens = run(folder, greedy(4)).outputs[0].token_ids
+    edit(tmp_path / "config.json", eos_token_id=[tokens[0]])
+    with LLM(folder, speculative_config=PLAIN) as llm:
+        assert llm.generate(ids() | {"multi_modal_data": {}}, greedy(4))[0].outputs[0].token_ids == tokens[:1]
+        assert llm.chat([{"role": "user", "content": "hi"}], greedy(1))[0].prompt == "<hi>"
+        with pytest.raises(RequestError, match="not images"):
+            llm.chat([{"role": "user", "content": [{"type": "text", "text": "hi"}, {"type": "image"}]}])
+        with pytest.raises(RequestError, match=r"not images.*drop 'multi_modal_data'"):
+            llm.generate({"prompt": "hi", "multi_modal_data": {"image": object()}})
