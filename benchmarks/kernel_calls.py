@@ -102,6 +102,7 @@ def sampling_calls(kernels: Kernels, model: dict[str, Any]) -> Calls:
     noise, one_noise = Noise(rows, rows, rows), Noise(*[rows[:1]] * 3)
     cut, cuts = logits.clone(), (ones, ones * 0, rows + 20, ones * 0.95)
     yield "copy, top-k and top-p, 5 rows", lambda: kernels.filter_logits(cut.copy_(logits), *cuts)
+    yield "soft cap, 5 rows", partial(kernels.soft_cap, logits.clone(), 30.0)
     yield "Gumbel pick, 5 rows", partial(kernels.sample, logits, rows < 0, noise)
     yield "logprob and rank, 5 rows", partial(kernels.score, logits, rows)
     yield "the 4 likeliest tokens, 5 rows", partial(kernels.top, logits, 4)
