@@ -168,6 +168,11 @@ class Proposer(Checkable):
         """Rate how surely a checkpoint is this method's, when only `model` is given. 0 means that it is not."""
         return 0
 
+    @classmethod
+    def volunteers(cls, checkpoint: CheckpointInfo) -> bool:
+        """Whether to join the default proposers for this target, with default options, when the user names none."""
+        return False
+
     def warm_up(self, samples: Sequence[Sample]) -> None:
         """Called once before any request, if `Needs.warm_up` is set and the user has not skipped the warm-up."""
 

@@ -1,7 +1,7 @@
 """Builds an engine's parts from its settings, and sizes their memory."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -33,8 +33,9 @@ from forerun.core.loader.hub import HubAccess
 from forerun.core.logits.compiler import RuleCompiler
 from forerun.core.parallel.follower import follow_if_launched
 from forerun.core.registry.plugin_set import PluginSet, Target, close_plugin, load_target, make_setup, start_plugins
-from forerun.core.registry.registry import Registry
-from forerun.core.registry.selection import select, select_observer
+from forerun.core.registry.registry import Choice, Registry
+from forerun.core.registry.selection import Selection, select, select_observer
+from forerun.core.registry.volunteers import start_with_volunteers
 from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.input_processor import InputProcessor
 from forerun.core.scheduler.prefix_cache import PrefixCache
@@ -135,6 +136,7 @@ class _Builder:
                 sampler=sampler,
                 on_device=on_device,
                 counters=counters,
+                caching=self.settings.enable_prefix_caching,
                 advises=self.plugins.acceptor.lossless and not self.target.checkpoint.dummy,
                 warns_at_limit=reach < context and not loaded.method.max_model_len,  # the user has not asked for it
             )
@@ -237,17 +239,11 @@ class _Builder:
         return write_samples(builder.build(ExitStack()), length)
 
 
-def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target | None = None) -> EngineCore:
-    follow_if_launched(settings)  # before the drafter is looked for, which only rank 0 needs to have
-    # Whatever can be refused without the model is refused first.
-    registry = Registry(extra_plugins)
-    with HubAccess.of(settings).in_force():
-        selection = select(registry, settings.speculative_config)
-    watchers = [select_observer(registry, name, given) for name, given in settings.observers.items()]
-    target = loaded or load_target(settings)
-    with hardware.current(device := target.kernels.device), ExitStack() as cleanup:
-        if target.split and not loaded:  # the ranks of a shared target end when it is dropped
-            cleanup.callback(target.split.ranks.close)
+def _start(
+    settings: Settings, target: Target, registry: Registry, watchers: Sequence[Choice], selection: Selection
+) -> EngineCore:
+    device = target.kernels.device
+    with ExitStack() as cleanup:
         before = hardware.used_bytes(device) - target.used
         setup = make_setup(settings, target, registry)
         plugins = start_plugins(setup, target, selection, watchers, cleanup)
@@ -262,3 +258,20 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
             builder.capture(core)
             cleanup.pop_all()
         return core
+
+
+def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target | None = None) -> EngineCore:
+    follow_if_launched(settings)  # before the drafter is looked for, which only rank 0 needs to have
+    # Whatever can be refused without the model is refused first.
+    registry = Registry(extra_plugins)
+    with HubAccess.of(settings).in_force():
+        selection = select(registry, settings.speculative_config)
+    watchers = [select_observer(registry, name, given) for name, given in settings.observers.items()]
+    target = loaded or load_target(settings)
+    with hardware.current(target.kernels.device), ExitStack() as cleanup:
+        if target.split and not loaded:  # the ranks of a shared target end when it is dropped
+            cleanup.callback(target.split.ranks.close)
+        start = partial(_start, settings, target, registry, watchers)
+        core = start_with_volunteers(registry, selection, target.checkpoint, start)
+        cleanup.push(core.cleanup)
+        return dataclasses.replace(core, cleanup=cleanup.pop_all())

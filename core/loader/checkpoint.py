@@ -131,7 +131,7 @@ class CheckpointInfo:
     """The config and the file and tensor names of a drafter's checkpoint of any kind, read without loading it."""
 
     def __init__(self, model: Any, revision: str | None = None) -> None:
-        self._source = _open_source(model, revision)
+        self._source: Any = model._source if isinstance(model, Checkpoint) else _open_source(model, revision)
         self.name: str = self._source.name
         self.config: dict[str, Any] = self._source.config_json()
 

@@ -83,6 +83,7 @@ class Selection:
     acceptor: Choice
     num_speculative_tokens: int | None  # None lets the budget set itself
     by_default: bool  # the user has chosen no method
+    max_model_len: int | None = None  # as the user has set it for all methods
 
 
 def _refuse(problem: str, *key: str | int) -> ConfigError:
@@ -164,6 +165,11 @@ def _read(config: Mapping[str, Any], keys: type[_Keys]) -> tuple[_Keys, dict[str
 def _proposers(registry: Registry, method: str | None, options: dict[str, Any]) -> list[Registration]:
     if method and (names := re.split(r"\s*[,+]\s*", method))[1:]:
         raise _refuse(f"'method' joins several as a list; write {json.dumps(names)}", "method")
+    spelt = (
+        value for one in registry.registered["proposer"].values() for key, value in one.spellings if key == "method"
+    )
+    if method and fold(method) in map(fold, spelt):
+        options["method"], method = method, None
     if (method := _by_spelling(registry, "proposer", options, method)) is not None:
         with under("method"):
             return [registry.find("proposer", method, "method", [NO_METHOD])]
@@ -262,4 +268,4 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
         limits = shared | own
         methods.append(Method(label, choice, limits.get("num_speculative_tokens"), limits.get("max_model_len")))
     by_default = config.get("method") is None and config.get("model") is None
-    return Selection(tuple(methods), choose(acceptor, {}), core.num_speculative_tokens, by_default)
+    return Selection(tuple(methods), choose(acceptor, {}), core.num_speculative_tokens, by_default, core.max_model_len)

@@ -1,6 +1,6 @@
 """Runs a `TensorProposer`: feeds it committed rows, and keeps its drafts on the device."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -95,7 +95,8 @@ class DeviceDrafter:
     def remove(self, slot: int) -> None:
         del self._unread[slot]
 
-    def observe(self, spans: Sequence[Span]) -> None:
+    def observe(self, spans: Sequence[Span], ended: Container[int]) -> None:
+        """Take in new rows. No draft follows in the slots that have `ended`, so there none is held back."""
         behind = []
         for span in spans:
             unread = self._unread[span.slot]
@@ -108,19 +109,20 @@ class DeviceDrafter:
                 unread.tokens += (token or 0 for token in (*span.tokens[1:], span.next_token))
                 unread.hidden = span.hidden if unread.hidden is None else torch.cat([unread.hidden, span.hidden])
             # A decode pass's rows wait for the next draft. A prompt is read as it comes, to spread its cost.
-            if span.round is None or len(unread.tokens) > self.demand.nodes + 1 or unread.start < unread.embedded:
+            many = len(unread.tokens) > self.demand.nodes + 1
+            if span.round is None or many or unread.start < unread.embedded or span.slot in ended:
                 behind.append(unread)
-        for pieces in self._passes(behind):
+        for pieces in self._passes(behind, ended):
             self._read(*self._stage(pieces))
 
     def _read(self, table: Tensor, ids: Tensor, embedded: Embedded) -> None:
         segments, ids = upload(table, self.kernels.device), upload(ids, self.kernels.device)
         self.proposer.read(self._reading(segments, ids, ids[:0], embedded))
 
-    def _passes(self, behind: Sequence[_Unread]) -> Iterator[list[_Piece]]:
+    def _passes(self, behind: Sequence[_Unread], ended: Container[int]) -> Iterator[list[_Piece]]:
         pieces, room = [], self.demand.rows
         for unread in behind:
-            while (count := min(len(unread.tokens) - 1, room)) > 0:
+            while (count := min(len(unread.tokens) - (unread.slot not in ended), room)) > 0:
                 pieces.append(unread.take(count))
                 unread.drop(count)
                 if not (room := room - count):

@@ -24,10 +24,12 @@ from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
 from forerun.core.spec_decode.guarded_proposer import GuardedProposer
+from forerun.kernels.interface import BLOCK
 
 _FAIR_TRIAL = 50  # drafts
 _NEAR_ZERO = 0.08  # of the drafts; a sound head has a token accepted in half of them or more
 _WAITING_ROWS = 1024  # of features that one completion may hold for the proposer, beyond the newest pass's
+_READ_WHEN_IDLE = 256  # waiting rows that a head reads at once, so that their pages can be cached
 
 
 @dataclass
@@ -57,6 +59,7 @@ class ProposerRunner(GuardedProposer[Completion]):
     sampler: DraftSampler
     on_device: DeviceDrafter | None  # for a `TensorProposer`
     counters: SpecDecodeCounters
+    caching: bool  # later requests may start from a completion's pages
     advises: bool  # poor acceptance would be the proposer's fault
     warns_at_limit: bool  # once, when a request outgrows `max_context`
     _drafts: int = 0
@@ -77,12 +80,21 @@ class ProposerRunner(GuardedProposer[Completion]):
     def needs_states_of(self, completion: Completion) -> bool:
         return self.has_taps and len(completion.tokens) < self.max_context and self._is_for(completion)
 
+    @property
+    def _fills_pages(self) -> bool:
+        """Whether a page that it has not read is lost to the prefix cache, so that even an idle head should read."""
+        return self.caching and self.has_taps and bool(self.on_device) and not self._observes
+
+    @property
+    def _observes(self) -> bool:
+        return type(self.proposer).observe is not Proposer.observe
+
     def rows_kept(self, completion: Completion) -> int:
         """Count the completion's leading rows that the proposer's KV pages hold, and that it will not need again."""
         if not (self.on_device and self.follows(completion)):
             return 0
         # A proposer that observes hidden states itself may keep them anywhere.
-        if self.has_taps and type(self.proposer).observe is not Proposer.observe:
+        if self.has_taps and self._observes:
             return 0
         return self.on_device.rows_read(completion.slot)
 
@@ -140,6 +152,17 @@ class ProposerRunner(GuardedProposer[Completion]):
                 logits = output.logits.clone() if needs.logits and output.logits is not None else None
                 likeliest = tuple(row[: needs.likeliest] for row in output.likeliest if needs.likeliest) or None
                 backlog.last_round = dataclasses.replace(output.round, logits=logits, likeliest=likeliest)
+        if self._fills_pages:
+            completions = (output.chunk.completion for output in followed)
+            self.catch_up([one for one in completions if one.finish_reason or self._has_long_waited(one)])
+
+    def _has_long_waited(self, completion: Completion) -> bool:
+        return completion.decoding and completion.computed - self._seen(completion) > _READ_WHEN_IDLE
+
+    def _leaves_pages_unread(self, completion: Completion) -> bool:
+        read = self.rows_kept(completion) or completion.cached.get(self.label, 0)
+        unread = completion.computed // BLOCK > read // BLOCK
+        return unread and self._fills_pages and len(completion.tokens) < self.max_context
 
     @property
     def in_doubt(self) -> bool:
@@ -157,7 +180,7 @@ class ProposerRunner(GuardedProposer[Completion]):
     def _keeps_up(self, chunk: Chunk) -> bool:
         """Start or stop following the chunk's completion, as its state demands, and return whether it is followed."""
         completion = chunk.completion
-        if completion.finish_reason or not self._is_for(completion):
+        if not self._is_for(completion) or (completion.finish_reason and not self._leaves_pages_unread(completion)):
             return False
         waiting = chunk.start - (self._backlogs.get(completion) or self._admit(completion)).observed
         if len(completion.tokens) >= self.max_context and self.warns_at_limit:
@@ -223,7 +246,7 @@ class ProposerRunner(GuardedProposer[Completion]):
     def _show(self, spans: Sequence[Span]) -> None:
         super()._show(spans)
         if self.on_device:
-            self.on_device.observe(spans)
+            self.on_device.observe(spans, {one.slot for one in self._backlogs if one.finish_reason})
 
     def _draft_on_device(self, drafter: DeviceDrafter, request: DraftRequest) -> DraftBatch | None:
         completions, limits = zip(*request.asked.values(), strict=True)
