@@ -6,7 +6,7 @@ free unless noted.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self, get_args
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from forerun.kernels.quantised import Coding, Quantised, Weight, join_outputs
+from forerun.kernels.routing import Clamp, Router, Routes
 
 BLOCK = 16  # cache entries in a page
 
@@ -118,6 +119,24 @@ def parts_of(matrix: Matrix, out: Tensor) -> Iterator[tuple[Matrix, Tensor]]:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """Matrices of different experts that are stored alike, and give the same outputs."""
+
+    start: int  # the first of those outputs
+    matrices: Mapping[int, Matrix]  # by expert
+    table: Tensor | None = None  # where a kernel finds each expert's, in the layout of the back end
+
+
+@dataclass(frozen=True)
+class ExpertMatrices:
+    """A matrix for each of `count` experts. One stack holds them all, unless they are stored in different ways."""
+
+    stacks: tuple[Stack, ...]
+    count: int
+    outputs: int
+
+
+@dataclass(frozen=True)
 class Norm:
     """An RMS norm. The normed values are rounded to the dtype of `weight`, which may be float32, before it applies."""
 
@@ -214,6 +233,24 @@ class Kernels(ABC):
         parts = tuple(map(self.pack, runs, [None] * len(runs) if bias is None else bias.split(sizes)))
         return MixedMatrix(parts[0].data[:0], None, sum(sizes), parts[0].inputs, parts=parts)
 
+    def pack_experts(self, matrices: Sequence[Matrix]) -> ExpertMatrices:
+        """Take over each expert's packed matrix. They have one shape, and either all or none have a bias."""
+        members: dict[tuple[int, int, object], dict[int, Matrix]] = {}
+        for expert, matrix in enumerate(matrices):
+            start = 0
+            for part in matrix.parts if isinstance(matrix, MixedMatrix) else (matrix,):
+                kind = (
+                    (part.coding, part.groups.order is None) if isinstance(part, QuantisedMatrix) else part.data.dtype
+                )
+                members.setdefault((start, part.outputs, kind), {})[expert] = part
+                start += part.outputs
+        stacks = (self._index(Stack(key[0], alike), len(matrices)) for key, alike in members.items())
+        return ExpertMatrices(tuple(stacks), len(matrices), matrices[0].outputs)
+
+    def _index(self, stack: Stack, experts: int) -> Stack:
+        """Lay a stack out so that a kernel can find any expert's matrix."""
+        return stack
+
     def first_outputs(self, matrix: Matrix, count: int) -> Matrix:
         """View the first outputs of a matrix that has no bias."""
         return replace(matrix, data=matrix.data[:count], outputs=count)
@@ -277,6 +314,40 @@ class Kernels(ABC):
         self, queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor
     ) -> None:
         """Paged grouped-query attention from [T, heads, key_dim] to [T, heads, value_dim]. Padding gets zeros."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, router: Router, seen: Tensor, routes: Routes) -> None:
+        """Fill in `routes` from float32 `logits` [T, experts]. A row whose `seen` is 0 is padding."""
+
+    @abstractmethod
+    def expert_linear(self, x: Tensor, by_row: bool, matrices: ExpertMatrices, routes: Routes, out: Tensor) -> None:
+        """`linear` at each place that is taken, with its expert's matrix. `x` is `by_row`, or else by place."""
+
+    def gated_expert_linear(
+        self,
+        x: Tensor,
+        matrices: ExpertMatrices,
+        routes: Routes,
+        gating: Activation | Clamp,
+        gates: Tensor,
+        out: Tensor,
+    ) -> None:
+        """`expert_linear` by row into `gates`, whose first half then gates the second. `gates` may be left alone."""
+        self.expert_linear(x, True, matrices, routes, gates)
+        if isinstance(gating, Clamp):
+            self.clamped_swiglu(gates, gating, out)
+        else:
+            self.activate_and_mul(gates[:, : out.shape[1]], gates[:, out.shape[1] :], gating, out)
+
+    @abstractmethod
+    def clamped_swiglu(self, x: Tensor, clamp: Clamp, out: Tensor) -> None:
+        """Apply a `Clamp` to the gates in the first half of x and the values in the second."""
+
+    @abstractmethod
+    def combine_experts(
+        self, results: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None, out: Tensor
+    ) -> None:
+        """Sum each row's weighted `results`, best pick first, then any sigmoid(`gate` [T, 1] float32) * `shared`."""
 
     @abstractmethod
     def filter_logits(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:

@@ -72,7 +72,7 @@ class Quantised:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        return self.map(lambda tensor: tensor.view(torch.uint8)[rows].view(tensor.dtype))
+        return self.map(lambda one: one.view(torch.uint8)[rows].view(one.dtype) if one.itemsize == 1 else one[rows])
 
     def _by_input(self, fine: Tensor, coarse: Tensor | None) -> Tensor:
         values = fine.float()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from forerun.kernels import reference_experts
 from forerun.kernels.interface import (
     BLOCK,
     SIZE,
@@ -74,6 +75,11 @@ def _by_block(ratios: Tensor, draws: Tensor, valid: Tensor, p: Tensor, q: Tensor
 
 class ReferenceKernels(Kernels):
     """The back end in plain PyTorch."""
+
+    route = staticmethod(reference_experts.route)
+    expert_linear = staticmethod(reference_experts.expert_linear)
+    clamped_swiglu = staticmethod(reference_experts.clamped_swiglu)
+    combine_experts = staticmethod(reference_experts.combine_experts)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)

@@ -15,6 +15,7 @@ from launches import PROCESSORS, attention_launches, tiles
 from triton.backends.compiler import GPUTarget
 
 from forerun.kernels.interface import Matrix
+from forerun.kernels.routing import Clamp, Router, Routes
 from forerun.kernels.triton import TritonKernels, attention, linear
 from gpu_codings import random_matrix
 from kernel_calls import MODELS, layer_calls, matrices, product_call, sampling_calls
@@ -31,6 +32,23 @@ def launch_quantised(kernels):
         matrix = dataclasses.replace(kernels.pack(random_matrix(name, 16, 4096)), outputs=outputs)
         product_call(kernels, "gate and up" if outputs > 4096 else "down", rows, matrix)()
     kernels.lookup(matrix, torch.zeros(1, dtype=torch.int64), torch.empty(1, 4096, dtype=kernels.dtype))
+
+
+def launch_experts(kernels):
+    """At Qwen3-30B-A3B's sizes, with both heights of tile."""
+    coding, gating = (None, "silu") if kernels.dtype == torch.bfloat16 else ("MXFP4", Clamp(7.0, 1.702))
+    one = kernels.pack(random_matrix(coding, 16, 2048) if coding else torch.empty(16, 2048), torch.empty(16))
+    matrices = kernels.pack_experts([dataclasses.replace(one, outputs=1536)] * 128)
+    for rows, gated in ((1, True), (512, False)):
+        indices, shares = torch.empty(rows, 8, dtype=torch.int64), torch.empty(rows, 8)
+        routes, x = Routes(indices, shares, indices, indices, indices), torch.empty(8 * rows, 2048, dtype=kernels.dtype)
+        kernels.route(torch.empty(rows, 128), Router(sigmoid=bool(coding), scales=shares), indices, routes)
+        if gated:
+            kernels.gated_expert_linear(x, matrices, routes, gating, x, x[:, :768])
+        else:
+            kernels.expert_linear(x, False, matrices, routes, x[:, :1536])
+    kernels.clamped_swiglu(x, Clamp(7.0, 1.702), x[:, :1024])
+    kernels.combine_experts(x, routes, x, shares, x[:rows])
 
 
 def launch_everything(kernels, shape):
@@ -71,6 +89,7 @@ def main(capability, cases):
             kernels.processors = PROCESSORS
             launch_everything(kernels, MODELS[model])
             launch_quantised(kernels)
+            launch_experts(kernels)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,15 @@ class WeightReader:
 
     def matrix(self, name: str, shape: tuple[int, ...], vocabulary: bool = False) -> Weight:
         """Read a matrix as it is to be packed. `vocabulary` marks an embedding or an output layer."""
-        weight = self._read(name, shape, True)
+        return self._as_packed(self._read(name, shape, True), vocabulary)
+
+    def stack(self, name: str, count: int, shape: tuple[int, int], transposed: bool) -> Callable[[int], Weight]:
+        """Open a tensor of `count` matrices, which may each be `transposed`, to read them singly as `matrix` does."""
+        whole = self._read(name, (count, *shape[:: -1 if transposed else 1]), True)
+        assert isinstance(whole, Tensor), "a quantised matrix has only two axes"
+        return lambda index: self._as_packed(whole[index].T.contiguous() if transposed else whole[index], False)
+
+    def _as_packed(self, weight: Weight, vocabulary: bool) -> Weight:
         if self.rounding and isinstance(weight, Tensor):
             weight = rounded(self.rounding, weight, vocabulary)
         return weight.to(weight_dtype(self.dtype, weight.dtype)) if isinstance(weight, Tensor) else weight

@@ -9,13 +9,14 @@ from typing import Concatenate, ParamSpec, Self
 import torch
 from torch import Tensor
 
-from forerun.kernels.cpu import attention, layers, linear, placing, quantised, sampling
+from forerun.kernels.cpu import attention, experts, layers, linear, placing, quantised, sampling
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.machine import HAS_HALF
 from forerun.kernels.cpu.program import Program, ThreadPool
 from forerun.kernels.interface import (
     AttentionMetadata,
     DraftTensors,
+    ExpertMatrices,
     KVLayer,
     Matrix,
     Noise,
@@ -27,6 +28,7 @@ from forerun.kernels.interface import (
 from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.quantised import Quantised, Weight, round_to
 from forerun.kernels.reference import ReferenceKernels
+from forerun.kernels.routing import Router, Routes
 
 _ARENA_BYTES = 256 << 20
 _CACHE_LINE = 64
@@ -118,6 +120,15 @@ class CpuKernels(ReferenceKernels):
     ) -> None:
         self._launch(*attention.paged_attention(queries, layer, rows, scoring, out, self._workspace))
 
+    def route(self, logits: Tensor, router: Router, seen: Tensor, routes: Routes) -> None:
+        self._launch(*experts.route(logits, router, seen, routes))
+
+    def expert_linear(self, x: Tensor, by_row: bool, matrices: ExpertMatrices, routes: Routes, out: Tensor) -> None:
+        self._launch(*experts.expert_linear(x, by_row, matrices, routes, out, self._workspace))
+
+    _index = staticmethod(experts.with_table)
+    clamped_swiglu = _launching(experts.clamped_swiglu)
+    combine_experts = _launching(experts.combine_experts)
     prepare = _launching(placing.prepare)
     add_rms_norm = _launching(layers.add_rms_norm)
     activate_and_mul = _launching(layers.activate_and_mul)

@@ -12,9 +12,9 @@ from forerun.kernels.cpu.vector import full, load, store
 from forerun.kernels.interface import Matrix, cdiv, strided
 
 _FLOAT32, _BFLOAT16, _FLOAT16 = range(3)
-_KINDS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
+KINDS = {torch.float32: _FLOAT32, torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16}
 _PAIR = 2 * LANES  # outputs in a task
-_BAND = 16 * TILE_ROWS  # rows in a task: few enough to stay in cache while the weights stream past
+BAND = 16 * TILE_ROWS  # rows in a task: few enough to stay in cache while the weights stream past
 _PREFETCH_BYTES = 2048
 _PACKED_INPUTS = 256  # at a time, so that their part of a panel stays in cache
 
@@ -31,7 +31,7 @@ def as_matrix(weight: Tensor, bias: Tensor | None, data: Tensor) -> Matrix:
 
 def pack(weight: Tensor, data: Tensor) -> Job:
     """Copy `weight` into `data` in panels of 16 outputs. `data` must be zeros of `packed_shape`."""
-    return Job(pack_task, cdiv(len(weight), LANES), (weight.contiguous(), _KINDS[weight.dtype], *weight.shape, data))
+    return Job(pack_task, cdiv(len(weight), LANES), (weight.contiguous(), KINDS[weight.dtype], *weight.shape, data))
 
 
 @kernel
@@ -60,8 +60,8 @@ def _step_bytes(kind: int) -> int:
 
 
 def linear(x: Tensor, matrix: Matrix, out: Tensor) -> Job:
-    tasks = cdiv(matrix.outputs, _PAIR) * cdiv(len(x), _BAND)
-    weights = (matrix.data, _KINDS[matrix.data.dtype], matrix.bias, matrix.outputs, matrix.inputs)
+    tasks = cdiv(matrix.outputs, _PAIR) * cdiv(len(x), BAND)
+    weights = (matrix.data, KINDS[matrix.data.dtype], matrix.bias, matrix.outputs, matrix.inputs)
     return Job(linear_task, tasks, (*strided(x), len(x), *weights, *strided(out)), (TILE_ROWS + 1) * _PAIR)
 
 
@@ -69,8 +69,8 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> Job:
 def linear_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
     x, x_stride, count, data, kind, bias, outputs, inputs, out, out_stride = unpack(arguments, 10)
     pairs = (outputs + _PAIR - 1) // _PAIR
-    first_row = task // pairs * _BAND
-    count = min(_BAND, count - first_row)
+    first_row = task // pairs * BAND
+    count = min(BAND, count - first_row)
     step = _step_bytes(kind)
     panel_bytes = inputs * step
     zeros, edge = scratch, at(scratch, _PAIR)
@@ -108,7 +108,7 @@ def linear_task(arguments: Pointer, task: int, scratch: Pointer) -> None:
 
 
 def lookup(matrix: Matrix, ids: Tensor, out: Tensor) -> Job:
-    arguments = (matrix.data, _KINDS[matrix.data.dtype], matrix.inputs, ids, *strided(out))
+    arguments = (matrix.data, KINDS[matrix.data.dtype], matrix.inputs, ids, *strided(out))
     return Job(lookup_task, len(ids), arguments, LANES)
 
 

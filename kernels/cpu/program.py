@@ -19,7 +19,7 @@ import numba
 import torch
 from numba import types
 
-from forerun.kernels.cpu import native
+from forerun.kernels.cpu import experts, native
 from forerun.kernels.cpu.attention import paged_attention_task
 from forerun.kernels.cpu.cache import compile_cached
 from forerun.kernels.cpu.job import Job
@@ -45,7 +45,9 @@ _FUNCTIONS = (
     copy_accepted_kv_task,
     top_task,
     pack_task,
+    *experts.TASKS,
 )
+_FIRST_OF_EXPERTS, _ALL = len(_FUNCTIONS) - len(experts.TASKS), len(_FUNCTIONS)
 _JOB_WORDS = 40
 _LINE_WORDS = 8  # each counter has a cache line to itself
 _SPINS_BEFORE_YIELD = 2000
@@ -83,6 +85,8 @@ def _run_task(function: int, arguments: Pointer, task: int, scratch: Pointer) ->
         top_task(arguments, task, scratch)
     elif function == 13:
         pack_task(arguments, task, scratch)
+    elif _FIRST_OF_EXPERTS <= function < _ALL:
+        experts.run_task(function - _FIRST_OF_EXPERTS, arguments, task, scratch)
     else:
         native.call_task(function, arguments, task, scratch)
 

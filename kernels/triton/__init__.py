@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from forerun.kernels.interface import (
+    Activation,
     AttentionMetadata,
+    ExpertMatrices,
     Kernels,
     KVLayer,
     Matrix,
@@ -14,7 +16,8 @@ from forerun.kernels.interface import (
     parts_of,
 )
 from forerun.kernels.quantised import Quantised, Weight
-from forerun.kernels.triton import acceptance, attention, layers, linear, packing, placing, quantised, sampling
+from forerun.kernels.routing import Clamp, Router, Routes
+from forerun.kernels.triton import acceptance, attention, experts, layers, linear, packing, placing, quantised, sampling
 
 
 class TritonKernels(Kernels):
@@ -31,6 +34,9 @@ class TritonKernels(Kernels):
     activate_and_mul = staticmethod(layers.activate_and_mul)
     soft_cap = staticmethod(layers.soft_cap)
     rotate_and_store = staticmethod(layers.rotate_and_store)
+    _index = staticmethod(experts.joined)
+    clamped_swiglu = staticmethod(experts.clamped_swiglu)
+    combine_experts = staticmethod(experts.combine_experts)
     filter_logits = staticmethod(sampling.filter_logits)
     sample = staticmethod(sampling.sample)
     score = staticmethod(sampling.score)
@@ -77,6 +83,26 @@ class TritonKernels(Kernels):
             linear.linear(x, matrix, out, True, self.processors)
         else:
             super().gated_linear(x, matrix, gates, out)
+
+    def route(self, logits: Tensor, router: Router, seen: Tensor, routes: Routes) -> None:
+        experts.route(logits, router, seen, routes, self.dtype.itemsize)
+
+    def expert_linear(self, x: Tensor, by_row: bool, matrices: ExpertMatrices, routes: Routes, out: Tensor) -> None:
+        experts.expert_linear(x, by_row, matrices, routes, None, out)
+
+    def gated_expert_linear(
+        self,
+        x: Tensor,
+        matrices: ExpertMatrices,
+        routes: Routes,
+        gating: Activation | Clamp,
+        gates: Tensor,
+        out: Tensor,
+    ) -> None:
+        if any(stack.start for stack in matrices.stacks):  # a gate is stored apart from its values
+            super().gated_expert_linear(x, matrices, routes, gating, gates, out)
+        else:
+            experts.expert_linear(x, True, matrices, routes, gating, out)
 
     def paged_attention(
         self, queries: Tensor, layer: KVLayer, rows: AttentionMetadata, scoring: Scoring, out: Tensor

@@ -32,5 +32,6 @@ def test_every_kernel_compiles_at_real_shapes_within_shared_memory(capability):
         assert {build["kernel"] for build in builds if (build["model"], build["dtype"]) == case} == set(names)
     for build in builds:
         assert build["shared"] <= SHARED_MEMORY[capability] and Path(build["path"]).stat().st_size, build
-        assert build["kernel"] not in ("_attend", "_linear") or (build["tensor_cores"] and build["pipelined"]), build
+        multiplies = build["kernel"] in ("_attend", "_linear", "_expert_linear")
+        assert not multiplies or (build["tensor_cores"] and build["pipelined"]), build
         assert build["kernel"] != "_quantised_linear" or (build["tensor_cores"] and build["in_registers"]), build

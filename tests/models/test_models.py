@@ -53,6 +53,7 @@ FAMILIES = {
     "opt": ("opt", {"ffn_dim": 56, "word_embed_proj_dim": 24, **NO_GROUPS}),
     "phi3": ("phi3", {"sliding_window": 7}),
     "olmo2": ("olmo2", {}),
+    "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
     "qwen2_moe": ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 12, **EXPERTS}),
     "qwen3_moe": ("qwen3_moe", EXPERTS),
 }

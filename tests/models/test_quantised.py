@@ -7,6 +7,7 @@ import torch
 from forerun import LLM, ConfigError, ModelError
 from forerun.core.config.settings import load_settings
 from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.models.native.families import FAMILIES
 from forerun.core.registry.plugin_set import load_target
 from forerun.kernels.quantised import Quantised
 from forerun.kernels.reference import ReferenceKernels
@@ -76,8 +77,9 @@ def test_matrices_that_the_kernels_cannot_hold_are_widened_with_one_warning(form
     ],
 )
 def test_other_families_keep_their_linear_layers_and_experts_packed(
-    family, format, sizes, floats, tmp_path, packed, caplog
+    family, format, sizes, floats, tmp_path, packed, caplog, monkeypatch
 ):
+    monkeypatch.delitem(FAMILIES, family, raising=False)
     folder, reference = write(tmp_path, format, family, **sizes)
     assert distance(folder, reference) < 1e-4 and not any(one.name == "forerun" for one in caplog.records)
     assert packed.count(32) == floats and len(packed) >= 9
@@ -91,7 +93,8 @@ def test_a_quantised_embedding_serves_as_a_tied_output_layer(tmp_path, packed):
     assert set(packed) == {8}
 
 
-def test_a_matrix_that_is_no_plain_linear_layers_is_widened_with_a_warning(tmp_path, caplog):
+def test_a_matrix_that_is_no_plain_linear_layers_is_widened_with_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.delitem(FAMILIES, "qwen3_moe")
     options = {"chosen": lambda name: name.endswith("mlp.gate.weight"), "num_experts": 8, **EXPERTS}
     assert distance(*write(tmp_path, "gptq", "qwen3_moe", **options)) < 1e-4
     assert ["mlp.gate.weight' (2 such in all) as floats" in message for message in caplog.messages] == [True]
@@ -214,8 +217,9 @@ def rounded_by_gguf(model, scheme, tables):
     [
         ("llama", {}, ("embed_tokens.weight", "lm_head.weight")),
         ("qwen3", {"tie_word_embeddings": True}, ("lm_head.weight",)),
-        ("qwen3_moe", EXPERTS | {"num_experts": 3}, ("lm_head.weight",)),
-        ("gpt_oss", {"num_experts_per_tok": 2, "num_local_experts": 3}, ("lm_head.weight",)),
+        ("qwen3_moe", EXPERTS | {"num_experts": 3}, ("embed_tokens.weight", "lm_head.weight")),
+        ("gpt_oss", {"num_experts_per_tok": 2, "num_local_experts": 3}, ("embed_tokens.weight", "lm_head.weight")),
+        ("olmoe", {"num_experts_per_tok": 2, "num_experts": 3, "head_dim": "omit"}, ("lm_head.weight",)),
     ],
 )
 def test_a_model_is_rounded_at_load_as_llama_cpp_rounds_it(scheme, family, sizes, tables, packed):
@@ -225,7 +229,8 @@ def test_a_model_is_rounded_at_load_as_llama_cpp_rounds_it(scheme, family, sizes
     (reference := build(family, **SIZES | sizes)).load_state_dict(model.state_dict())
     reference = rounded_by_gguf(reference, scheme, tables)
     assert distance(model, reference, quantization=scheme) < 2e-4
-    assert set(packed) == {8, int(scheme[1])}
+    routers = {16} if family in ("qwen3_moe", "gpt_oss") else set()
+    assert set(packed) == {8, int(scheme[1])} | routers
 
 
 def test_a_draft_model_may_be_quantised_or_rounded(tmp_path):

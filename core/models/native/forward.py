@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from forerun.core.attention.kv_cache import PagedKV
@@ -16,13 +17,13 @@ class Buffers:
 
     def __init__(self, kernels: Kernels, max_rows: int) -> None:
         self._kernels, self._max_rows = kernels, max_rows
-        self._made: dict[tuple[str, int, int], Tensor] = {}
+        self._made: dict[tuple[str, int, int, torch.dtype | None], Tensor] = {}
 
-    def get(self, name: str, count: int, width: int) -> Tensor:
+    def get(self, name: str, count: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Recordings and graphs hold a buffer's address, so a larger pass than was planned for gets a new one."""
         rows = self._max_rows if count <= self._max_rows else 1 << (count - 1).bit_length()
-        if (key := (name, rows, width)) not in self._made:
-            self._made[key] = zeros((rows, width), self._kernels.dtype, self._kernels.device)
+        if (key := (name, rows, width, dtype)) not in self._made:
+            self._made[key] = zeros((rows, width), dtype or self._kernels.dtype, self._kernels.device)
         return self._made[key][:count]
 
 
@@ -36,8 +37,8 @@ class Pass:
     kv: PagedKV
     buffers: Buffers
 
-    def buffer(self, name: str, width: int) -> Tensor:
-        return self.buffers.get(name, len(self.rows.slots), width)
+    def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.buffers.get(name, len(self.rows.slots), width, dtype)
 
     def own(self, whole: Tensor, parts: Sequence[range]) -> Tensor:
         """Where this rank writes its columns of `whole`, until `shard.gather` puts them there."""

@@ -75,26 +75,30 @@ def pack(
     return QuantisedMatrix(groups.codes, bias, outputs, inputs, coding=first.coding, groups=groups), jobs
 
 
-def _tables(matrix: QuantisedMatrix) -> tuple[Tensor | None, ...]:
+def tables(matrix: QuantisedMatrix) -> tuple[Tensor | None, ...]:
     return matrix.groups.scales, matrix.groups.mins, matrix.groups.super_scales, matrix.groups.super_mins
 
 
 def lookup(matrix: QuantisedMatrix, ids: Tensor, out: Tensor) -> Job:
     assert matrix.groups.order is None, "an embedding's columns are never reordered"
-    arguments = (matrix.data, matrix.inputs // QUANT_BLOCK, *_tables(matrix), ids, *strided(out))
+    arguments = (matrix.data, matrix.inputs // QUANT_BLOCK, *tables(matrix), ids, *strided(out))
     return _job(tasks.lookup, matrix.coding, len(ids), arguments)
+
+
+def row_bytes(matrix: QuantisedMatrix) -> int:
+    """The size of a rounded row of inputs."""
+    return matrix.inputs // QUANT_BLOCK * tasks.record_bytes(matrix.coding)
 
 
 def linear(x: Tensor, matrix: QuantisedMatrix, out: Tensor, workspace: Callable[[int], Tensor]) -> list[Job]:
     """Round `x` into `workspace(bytes)`, and then multiply."""
     count, blocks = len(x), matrix.inputs // QUANT_BLOCK
-    row_bytes = blocks * tasks.record_bytes(matrix.coding)
-    bands = cdiv(count, min(max(_BAND_BYTES // row_bytes, _FEWEST_BAND_ROWS), _MOST_BAND_ROWS))
+    bands = cdiv(count, min(max(_BAND_BYTES // row_bytes(matrix), _FEWEST_BAND_ROWS), _MOST_BAND_ROWS))
     height = cdiv(count, (bands or 1) * _TILES) * _TILES or 1
     bands = cdiv(count, height)
-    banding = (workspace(count * row_bytes), count, height, blocks)
+    banding = (workspace(count * row_bytes(matrix)), count, height, blocks)
     rounding = (*strided(x), matrix.groups.order, *banding)
-    product = (matrix.data, *_tables(matrix), matrix.bias, matrix.outputs, *strided(out), *banding)
+    product = (matrix.data, *tables(matrix), matrix.bias, matrix.outputs, *strided(out), *banding)
     return [
         _job(tasks.round_rows, matrix.coding, bands * cdiv(blocks, tasks.ROUNDED_BLOCKS), rounding, QUANT_BLOCK),
         _job(

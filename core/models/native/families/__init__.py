@@ -7,17 +7,21 @@ from forerun.core.loader.checkpoint import Checkpoint
 from forerun.core.loader.wrappers import language_config
 from forerun.core.models.causal_lm import is_customised
 from forerun.core.models.native.architecture import Architecture
-from forerun.core.models.native.families import gemma, llama, phi3
+from forerun.core.models.native.families import gemma, gpt_oss, llama, mixtures, phi3
 
 FAMILIES: dict[str, Callable[[Any], Architecture | None]] = {  # by `model_type`
     "gemma3_text": gemma.describe_3,
     "gemma4_text": gemma.describe_4,
     "gemma4_unified_text": gemma.describe_4,
+    "gpt_oss": gpt_oss.describe,
     "llama": llama.describe,
     "mistral": llama.describe,
+    "mixtral": mixtures.describe,
     "phi3": phi3.describe,
     "qwen2": llama.describe,
+    "qwen2_moe": mixtures.describe,
     "qwen3": llama.describe,
+    "qwen3_moe": mixtures.describe,
 }
 
 
