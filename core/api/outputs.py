@@ -132,7 +132,7 @@ class EngineStats:
     waiting: int
     kv_tokens_used: int  # in whole pages
     kv_tokens_total: int
-    kv_bytes_per_token: int
+    kv_bytes_per_token: int  # the cache's bytes over `kv_tokens_total`
     # Summed over all steps: schedule, draft, prefill (passes that held a prompt), verify (all others) and commit.
     # They are the host's seconds, so a GPU's work counts in the phase that waits for it.
     phase_seconds: dict[str, float]
@@ -140,3 +140,5 @@ class EngineStats:
     generation_tokens: int = 0
     prefix_cache_queries: int = 0  # prompt tokens that were looked up
     prefix_cache_hits: int = 0  # those that were found
+    window_tokens_used: int = 0  # in the pages of the layers that free what their sliding window has passed
+    window_tokens_total: int = 0

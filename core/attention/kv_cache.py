@@ -1,18 +1,21 @@
-"""The paged KV cache: one table of pages, shared by the target's storage and a proposer's."""
+"""The paged KV cache. The target and its proposers share one table of pages, and sliding windows have another."""
 
 import heapq
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
-from forerun.core.device.hardware import zeros
+from forerun.core.device.hardware import Holding, zeros
 from forerun.core.device.transfer import copy_into, integers
 from forerun.kernels.interface import BLOCK, AttentionMetadata, Kernels, KVLayer, KVShape, Pages, cdiv
 
 _MEMORY_PAGE = 4096
+_LINGERING = 2  # pages kept behind a window, so that a later prompt may leave out a reply's last tokens
+RESUMABLE = "resumable"  # the mark on a window's page that a later prompt is likely to start from
 
 
 def pages_for(entries: int) -> int:
@@ -29,6 +32,27 @@ def bytes_per_token(shapes: Sequence[KVShape], kernels: Kernels) -> int:
         return size
     # KV pages lie an odd number of memory pages apart, or one head's would all compete for the same few cache sets.
     return (cdiv(size * BLOCK, _MEMORY_PAGE) | 1) * _MEMORY_PAGE // BLOCK
+
+
+def widest_window(shapes: Sequence[KVShape], context: int) -> int | None:
+    """The widest of the layers' windows that a request could outgrow."""
+    return max((one.window for one in shapes if one.window and one.window < context), default=None)
+
+
+def _by_window(shapes: Sequence[KVShape], window: int | None) -> tuple[list[KVShape], list[KVShape]]:
+    """Divide layers into those that keep every page, and those that a `WindowTable` for `window` can serve."""
+    return [one for one in shapes if not _slides(one, window)], [one for one in shapes if _slides(one, window)]
+
+
+def _slides(shape: KVShape, window: int | None) -> bool:
+    return bool(shape.window and window and shape.window <= window)
+
+
+def count_cache(holding: Holding, shapes: Sequence[KVShape], kernels: Kernels, window: int | None = None) -> None:
+    """Add what one model's cache takes to a device's `holding`."""
+    whole, windowed = _by_window(shapes, window)
+    holding.per_token += bytes_per_token(whole, kernels)
+    holding.per_window_token += bytes_per_token(windowed, kernels)
 
 
 @dataclass
@@ -82,10 +106,19 @@ class BlockTable:
 
     def publish(self, page: int, key: bytes, mark: str | None) -> None:
         """Put a page in the prefix cache. If two pages have one key, the one that more drafters have filled wins."""
-        entry = self._published.setdefault(page, _Published(key))
-        entry.marks.update([mark] if mark else ())
-        if len(entry.marks) > len(self.marks(self._by_key.setdefault(key, page))):
-            self._by_key[key] = page
+        self._published.setdefault(page, _Published(key)).marks.update([mark] if mark else ())
+        self._contest(page)
+
+    def _contest(self, page: int) -> bool:
+        """Return whether the page's key leads to it. It displaces an idle copy, which would be reused sooner."""
+        entry = self._published[page]
+        rival = self._by_key.setdefault(entry.key, page)
+        if len(entry.marks) + (rival in self._idle) > len(self.marks(rival)):
+            self._by_key[entry.key] = page
+            if rival in self._idle:
+                del self._idle[rival]
+                heapq.heappush(self._returned, self._withdraw(rival))
+        return self._by_key[entry.key] == page
 
     def unmark(self, mark: str) -> None:
         for entry in self._published.values():
@@ -96,8 +129,8 @@ class BlockTable:
         return pages_for(entries) - sum(page not in self._idle for page in shared) <= self.free
 
     def share(self, slot: int, pages: Sequence[int]) -> None:
-        """Begin an empty slot with published pages."""
-        for page in pages:
+        """Begin an empty slot with published pages, after a 0 for each that it does not need."""
+        for page in filter(None, pages):
             self._published[page].owners += 1
             self._idle.pop(page, None)
         self._owned[slot] += pages
@@ -113,23 +146,30 @@ class BlockTable:
     def _take(self) -> int:
         if self._returned:
             return heapq.heappop(self._returned)
-        if self._idle and self._ever_used >= self._keep:
+        if self._idle and self._reuses_idle():
             return self._withdraw(self._idle.popitem(last=False)[0])
         assert self._ever_used < self.pages, "the scheduler reserved more than there is room for"
         self._ever_used += 1
         return self._ever_used
 
+    def _reuses_idle(self) -> bool:
+        return self._ever_used >= self._keep
+
     def release(self, slot: int) -> None:
-        self.table[slot, : len(self._owned[slot])].zero_()
-        while self._owned[slot]:  # the last first, as a page is of no use without those before it
-            if (entry := self._published.get(page := self._owned[slot].pop())) is None:
-                heapq.heappush(self._returned, page)
-                continue
-            entry.owners -= 1
-            if not entry.owners and self._by_key.get(entry.key) == page:
-                self._idle[page] = None
-            elif not entry.owners:
-                heapq.heappush(self._returned, self._withdraw(page))
+        owned, self._owned[slot] = self._owned[slot], []
+        self.table[slot, : len(owned)].zero_()
+        for page in filter(None, reversed(owned)):  # the last first, as a page is of no use without those before it
+            self._let_go(page)
+
+    def _let_go(self, page: int) -> None:
+        if (entry := self._published.get(page)) is None:
+            heapq.heappush(self._returned, page)
+            return
+        entry.owners -= 1
+        if not entry.owners and self._contest(page):
+            self._idle[page] = None
+        elif not entry.owners:
+            heapq.heappush(self._returned, self._withdraw(page))
 
     def _withdraw(self, page: int) -> int:
         if self._by_key.get(key := self._published.pop(page).key) == page:
@@ -137,30 +177,100 @@ class BlockTable:
         return page
 
 
-class PagedKV:
-    """One model's keys and values. A page holds all layers, so the memory in use stays in one piece."""
+class WindowTable(BlockTable):
+    """The pages of the layers with a sliding window. A slot gives up those that it has passed, and lists 0 for them.
 
-    def __init__(self, shapes: Sequence[KVShape], blocks: BlockTable, kernels: Kernels) -> None:
+    Passed pages stay in the prefix cache, but are the first to be reused unless they are marked `RESUMABLE`.
+    """
+
+    def __init__(
+        self, window: int, pages: int, slots: int, max_entries: int, device: torch.device, keep: int | None = None
+    ) -> None:
+        super().__init__(pages, slots, max_entries, device, keep)
+        self.window = window
+        self._passed = [0] * slots
+
+    @staticmethod
+    def most_held(window: int, ahead: int) -> int:
+        """The most pages that a slot holds while it writes so many entries past its computed ones."""
+        return pages_for(window + ahead) + 1 + _LINGERING
+
+    def first_needed(self, computed: int) -> int:
+        """The first page that a slot still reads. A head may also look at what the last computed row saw."""
+        return max(computed - self.window - 1, 0) // BLOCK
+
+    def share(self, slot: int, pages: Sequence[int]) -> None:
+        super().share(slot, pages)
+        self._passed[slot] = self.first_needed(len(pages) * BLOCK)
+        self._mark_held(slot)
+
+    def slide(self, slot: int, computed: int) -> None:
+        owned, start, end = self._owned[slot], self._passed[slot], self.first_needed(computed) - _LINGERING
+        if start < end:
+            for page in owned[start:end]:
+                self._let_go(page)
+                if page in self._idle and not self.marks(page):
+                    self._idle.move_to_end(page, last=False)
+            owned[start:end], self._passed[slot] = [0] * (end - start), end
+            self.table[slot, start:end].zero_()
+
+    def release(self, slot: int) -> None:
+        self._mark_held(slot)
+        super().release(slot)
+
+    def _mark_held(self, slot: int) -> None:
+        for page in self._owned[slot][self._passed[slot] :]:
+            if page in self._published:
+                self.marks(page).add(RESUMABLE)
+
+    def _reuses_idle(self) -> bool:
+        """Fresh memory is spared by reusing marked pages only once those alone are more than are to be kept."""
+        expendable = len(self._idle) > self._keep or not self.marks(next(iter(self._idle)))
+        return self._ever_used == self.pages or (expendable and super()._reuses_idle())
+
+
+def _allocate(shapes: Sequence[KVShape], blocks: BlockTable, kernels: Kernels) -> tuple[Pages, list[KVLayer]]:
+    """A page holds all of these layers, so the memory in use stays in one piece."""
+    numbers = bytes_per_token(shapes, kernels) * BLOCK // kernels.kv_dtype.itemsize
+    data = zeros((blocks.pages + 1, numbers), kernels.kv_dtype, kernels.device)
+    layers = []
+    starts, steps = [integers([])], [integers([])]
+    used = 0
+    for shape in shapes:
+        parts = []
+        key_shape, value_shape = (shape.heads, shape.key_dim, BLOCK), (shape.heads, BLOCK, _padded(shape))
+        for size, entry_axis in ((key_shape, 2), (value_shape, 1)):
+            places = torch.arange(used, used + math.prod(size), device="cpu").view(size)
+            parts.append(data[:, used : used + places.numel()].unflatten(1, places.shape))
+            starts.append(places.select(entry_axis, 0).flatten())
+            steps.append(torch.full_like(starts[-1], places.stride(entry_axis)))
+            used += places.numel()
+        layers.append(KVLayer(*parts))
+    return Pages(data, torch.cat(starts).to(data.device), torch.cat(steps).to(data.device), blocks.table), layers
+
+
+class PagedKV:
+    """One model's keys and values. Given `windows`, the layers that it can serve keep theirs in its pages."""
+
+    def __init__(
+        self, shapes: Sequence[KVShape], blocks: BlockTable, kernels: Kernels, windows: WindowTable | None = None
+    ) -> None:
         self.shapes = tuple(shapes)
-        self.blocks = blocks
+        self.blocks, self.windows, self._kernels = blocks, windows, kernels
         self.recordings: dict[Hashable, Callable[[], None]] = {}  # a model's passes, kept here as they hold these pages
-        numbers = bytes_per_token(shapes, kernels) * BLOCK // kernels.kv_dtype.itemsize
-        data = zeros((blocks.pages + 1, numbers), kernels.kv_dtype, kernels.device)
-        self.layers: list[KVLayer] = []
-        starts, steps = [integers([])], [integers([])]
-        used = 0
-        for shape in shapes:
-            parts = []
-            key_shape, value_shape = (shape.heads, shape.key_dim, BLOCK), (shape.heads, BLOCK, _padded(shape))
-            for size, entry_axis in ((key_shape, 2), (value_shape, 1)):
-                places = torch.arange(used, used + math.prod(size), device="cpu").view(size)
-                parts.append(data[:, used : used + places.numel()].unflatten(1, places.shape))
-                starts.append(places.select(entry_axis, 0).flatten())
-                steps.append(torch.full_like(starts[-1], places.stride(entry_axis)))
-                used += places.numel()
-            self.layers.append(KVLayer(*parts))
-        self.pages = Pages(data, torch.cat(starts).to(data.device), torch.cat(steps).to(data.device), blocks.table)
+        window = windows.window if windows else None
+        self._sliding = [_slides(shape, window) for shape in shapes]
+        whole, windowed = _by_window(shapes, window)
+        self.pages, layers = _allocate(whole, blocks, kernels)
+        self.window_pages, sliding_layers = _allocate(windowed, windows, kernels) if windows else (None, [])
+        self.layers = [(sliding_layers if slides else layers).pop(0) for slides in self._sliding]
 
     def rows_for(self, layer: int, rows: AttentionMetadata) -> AttentionMetadata:
         """Return `rows` with the block table that a layer's pages are listed in."""
-        return rows
+        return replace(rows, block_table=self.windows.table) if self.windows and self._sliding[layer] else rows
+
+    def copy_accepted(self, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
+        """`Kernels.copy_accepted_kv`, in every layer."""
+        for pages in (self.pages, self.window_pages):
+            if pages and len(pages.starts):
+                self._kernels.copy_accepted_kv(pages, segments, path, lengths)

@@ -124,7 +124,10 @@ class Holding:
     total: int
     free: int
     used: int
-    per_token: int  # in the KV caches
+    per_token: int = 0  # in the pages that are kept for a whole request
+    per_window_token: int = 0  # in those of sliding windows
+    per_slot: int = 0  # in recurrent states
+    per_snapshot: int = 0  # of the target's
 
 
 def require_memory(needed: int, device: torch.device, what: str, way_out: str, free: int | None = None) -> None:

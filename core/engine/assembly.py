@@ -14,13 +14,13 @@ from forerun.core.api.plugin import Setup
 from forerun.core.api.proposer import Sample
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.attention.buffers import InputBuffers
-from forerun.core.attention.kv_cache import BlockTable, PagedKV, bytes_per_token, pages_for
+from forerun.core.attention.kv_cache import BlockTable, PagedKV
 from forerun.core.config.settings import Settings
 from forerun.core.config.spelling import fold
 from forerun.core.device import hardware
 from forerun.core.device.graphs import CudaGraphRunner
-from forerun.core.device.hardware import Holding
 from forerun.core.device.stopwatch import Stopwatch
+from forerun.core.engine.cache_assembly import Tables, holdings_of
 from forerun.core.engine.capturing import capture_usual_steps
 from forerun.core.engine.core import EngineCore
 from forerun.core.engine.observing import Observers
@@ -36,6 +36,7 @@ from forerun.core.registry.plugin_set import PluginSet, Target, close_plugin, lo
 from forerun.core.registry.registry import Choice, Registry
 from forerun.core.registry.selection import Selection, select, select_observer
 from forerun.core.registry.volunteers import start_with_volunteers
+from forerun.core.scheduler.cache_manager import CacheManager
 from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.input_processor import InputProcessor
 from forerun.core.scheduler.prefix_cache import PrefixCache
@@ -48,13 +49,12 @@ from forerun.core.spec_decode.draft_sampler import DraftSampler
 from forerun.core.spec_decode.proposer_runner import ProposerRunner
 from forerun.core.spec_decode.speculator import Speculator
 from forerun.core.worker.logprobs import LogprobScorer
-from forerun.core.worker.memory import Demand, size_cache
+from forerun.core.worker.memory import Demand
 from forerun.core.worker.model_runner import ModelRunner
 from forerun.core.worker.sampler import Sampler
 from forerun.core.worker.verifier import Verifier
 
 _SEEDED_NODES = 4  # in the drafts of a request that must replay, when the budget otherwise sets itself
-_KEPT_BYTES = 256 << 20  # on a CPU, cached prefixes take no fresh memory beyond this, unless the cache has been sized
 _MIXED_PROMPT_ROWS = 128  # a CPU reads no faster in larger chunks, and every stream waits for each chunk
 
 
@@ -73,16 +73,6 @@ class _Builder:
         split = self.target.split
         capturable = self.target.kernels.capturable and (split is None or split.ranks.capturable)
         return capturable and not self.settings.enforce_eager
-
-    def _holdings(self) -> list[Holding]:
-        """Describe the memory of each device that the engine is on."""
-        model, kernels = self.target.model, self.target.kernels
-        layers = [one.needs.kv_layers for one in self.plugins.proposers]
-        drafting = sum(bytes_per_token(one, kernels) for one in layers)
-        if split := self.target.split:
-            return split.holdings(self.used, drafting, layers.count(model.kv_layers))
-        total, free = hardware.total_bytes(kernels.device), hardware.free_bytes(kernels.device)
-        return [Holding(total, free, self.used, bytes_per_token(model.kv_layers, kernels) + drafting)]
 
     @property
     def _overlaps(self) -> bool:
@@ -146,16 +136,14 @@ class _Builder:
         budget = Budget(widths, pricing) if runners and not self.plugins.fixed_nodes else None
         return Speculator(runners, budget, self.plugins.chains, Stopwatch(device))
 
-    def _model_runner(
-        self, demand: Demand, blocks: BlockTable, probs: Tensor, only: ProposerRunner | None
-    ) -> ModelRunner:
+    def _model_runner(self, demand: Demand, tables: Tables, probs: Tensor, only: ProposerRunner | None) -> ModelRunner:
         model, kernels = self.target.model, self.target.kernels
-        plugins = self.plugins
+        plugins, blocks = self.plugins, tables.blocks
         if split := self.target.split:
-            kv, copy_accepted_kv = split.open_cache(blocks)
+            kv, copy_accepted_kv = split.open_cache(blocks, tables.windows)
         else:
-            kv = PagedKV(model.kv_layers, blocks, kernels)
-            copy_accepted_kv = partial(kernels.copy_accepted_kv, kv.pages)
+            kv = PagedKV(model.kv_layers, blocks, kernels, tables.windows)
+            copy_accepted_kv = kv.copy_accepted
         sampler = Sampler(demand.logit_rows, model.vocab_size, kernels)
         taps = [*(one.needs.taps for one in plugins.proposers), *(one.taps for one in plugins.observers.values())]
         ahead = bool(only and isinstance(only.on_device, AheadDrafter))
@@ -180,13 +168,10 @@ class _Builder:
         model, kernels = self.target.model, self.target.kernels
         proposers, acceptor = self.plugins.proposers, self.plugins.acceptor
         demand, seeded = self._demand()
-        holdings = self._holdings()
-        token_bytes = sum(holding.per_token for holding in holdings)
+        holdings = holdings_of(self.target, self.used, [one.needs.kv_layers for one in proposers])
         lookahead = max((one.needs.lookahead for one in proposers), default=0)
-        tokens, context = size_cache(settings, device, holdings, demand, model.max_context, lookahead)
-        sized = settings.kv_cache_tokens or settings.kv_cache_memory_bytes or settings.gpu_memory_utilization
-        keep = None if sized or device.type != "cpu" else pages_for(_KEPT_BYTES // token_bytes)
-        blocks = BlockTable(pages_for(tokens), demand.requests, context + lookahead, device, keep)
+        tables = Tables(settings, self.target, holdings, demand, lookahead)
+        blocks, tokens, context = tables.blocks, tables.size.tokens, tables.size.context
 
         shape = (demand.requests if demand.sampled else 0, demand.nodes, model.vocab_size)
         sampler = DraftSampler(kernels, hardware.zeros(shape, torch.float32, device), acceptor.follows_picks)
@@ -202,7 +187,8 @@ class _Builder:
             cleanup.callback(close_plugin, observers["the trace"])
         # An observer of hidden states must be shown every position, so the target must run them all.
         caching = not any(observer.taps for observer in observers.values())
-        prefix_cache = PrefixCache(blocks, speculator.runners, settings.enable_prefix_caching) if caching else None
+        prefix_cache = PrefixCache(blocks, tables.windows, None, speculator.runners, settings.enable_prefix_caching)
+        cache = CacheManager(blocks, tables.windows, prefix_cache if caching else None)
         reach = max((runner.max_context for runner in speculator.runners), default=context)
         policy = DraftPolicy(len(proposers), demand.nodes, lookahead, reach, seeded)
         inputs = InputProcessor(
@@ -210,8 +196,8 @@ class _Builder:
         )
         chosen = device.type != "cpu" or "max_num_batched_tokens" in settings.model_fields_set
         mixed = demand.rows if chosen else _MIXED_PROMPT_ROWS
-        scheduler = Scheduler(blocks, demand.requests, prefix_cache, speculator.release, demand.rows, mixed, policy)
-        runner = self._model_runner(demand, blocks, sampler.probs, speculator.only)
+        scheduler = Scheduler(cache, demand.requests, speculator.release, demand.rows, mixed, policy)
+        runner = self._model_runner(demand, tables, sampler.probs, speculator.only)
         return EngineCore(
             input_processor=inputs,
             scheduler=scheduler,
@@ -221,7 +207,7 @@ class _Builder:
             head_replacer=HeadReplacer(heads, self.setup, speculator, blocks) if heads else None,
             observers=Observers(observers),
             counters=counters,
-            kv_bytes_per_token=token_bytes,
+            kv_bytes_per_token=tables.bytes_per_token,
             check_ranks=self.target.split.ranks.check if self.target.split else lambda: None,
             cleanup=cleanup.pop_all(),
         )

@@ -202,7 +202,7 @@ class Engine:
     def stats(self) -> EngineStats:
         with self._lock:
             core = self._core
-            blocks = core.scheduler.blocks
+            blocks, windows = core.scheduler.cache.blocks, core.scheduler.cache.windows
             return EngineStats(
                 speculation=core.counters.snapshot(core.input_processor.lossless),
                 acceptor_faults=core.runner.verifier.faults.count,
@@ -213,6 +213,8 @@ class Engine:
                 kv_tokens_used=(blocks.pages - blocks.free) * BLOCK,
                 kv_tokens_total=blocks.pages * BLOCK,
                 kv_bytes_per_token=core.kv_bytes_per_token,
+                window_tokens_used=(windows.pages - windows.free) * BLOCK if windows else 0,
+                window_tokens_total=windows.pages * BLOCK if windows else 0,
                 phase_seconds=core.phase_seconds.copy(),
                 **vars(core.scheduler.counters),
             )

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import Tensor, distributed
 
-from forerun.core.attention.kv_cache import BlockTable, PagedKV
+from forerun.core.attention.kv_cache import BlockTable, PagedKV, WindowTable
 from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
 from forerun.core.device.graphs import Graph, capture
@@ -97,13 +97,17 @@ class _Follower(Shard):
     def memory(self) -> tuple[int, int, int]:
         return hardware.total_bytes(self._device), hardware.free_bytes(self._device), self._used
 
-    def allocate(self, cache: int, pages: int, slots: int, max_entries: int) -> None:
+    def allocate(self, cache: int, pages: int, slots: int, max_entries: int, windows: tuple[int, int] | None) -> None:
         blocks = BlockTable(pages, slots, max_entries, self._device)
-        self._caches[cache] = PagedKV(self._model.architecture.kv_layers(self.rank, self.size), blocks, self._kernels)
+        sliding = WindowTable(*windows, slots, max_entries, self._device) if windows else None
+        shapes = self._model.architecture.kv_layers(self.rank, self.size)
+        self._caches[cache] = PagedKV(shapes, blocks, self._kernels, sliding)
 
     def decode(self, cache: int, pages: Tensor, logits: int, logit_rows: Tensor | None = None, **rows: Any) -> None:
-        kv = self._caches[cache]
+        kv, window_pages = self._caches[cache], rows.pop("window_pages")
         kv.blocks.table.index_copy_(0, rows["segments"][:, SLOT], pages)
+        if kv.windows:
+            kv.windows.table.index_copy_(0, rows["segments"][:, SLOT], window_pages)
         for name, buffer in self._model.embedded(len(rows["slots"])).items():
             buffer.copy_(rows.pop(name))
         out = pages.new_empty(logits, self._model.vocab_size, dtype=torch.float32) if logits else None
@@ -113,7 +117,7 @@ class _Follower(Shard):
         self._model.head(hidden)
 
     def copy_accepted_kv(self, cache: int, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
-        self._kernels.copy_accepted_kv(self._caches[cache].pages, segments, path, lengths)
+        self._caches[cache].copy_accepted(segments, path, lengths)
 
     def replay(self, graph: int) -> None:
         self._graphs[graph].replay()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from forerun.core.attention.kv_cache import BlockTable, PagedKV, bytes_per_token
+from forerun.core.attention.kv_cache import BlockTable, PagedKV, WindowTable
 from forerun.core.device import hardware
 from forerun.core.device.hardware import Holding
 from forerun.core.errors import setting_error
@@ -96,32 +96,29 @@ class SplitModel(NativeModel):
         self.ranks = ranks
         self._caches = weakref.WeakKeyDictionary[PagedKV, int]()
 
-    def open_cache(self, blocks: BlockTable) -> tuple[PagedKV, Callable[[Tensor, Tensor, Tensor], None]]:
+    def open_cache(
+        self, blocks: BlockTable, windows: WindowTable | None
+    ) -> tuple[PagedKV, Callable[[Tensor, Tensor, Tensor], None]]:
         """Allocate a KV cache on every rank. Return rank 0's pages, and `copy_accepted_kv` for them all."""
-        self._twin(kv := PagedKV(self.architecture.kv_layers(0, self.ranks.size), blocks, self._kernels))
+        self._twin(kv := PagedKV(self.architecture.kv_layers(0, self.ranks.size), blocks, self._kernels, windows))
         return kv, partial(self._copy_accepted_kv, kv)
 
-    def holdings(self, used: int, drafting: int, lent: int) -> list[Holding]:
-        """Describe each device. Rank 0 has `used` bytes, and its proposers' KV takes `drafting` for each token.
-
-        The other ranks keep pages also for the `lent` proposers that may run the target.
-        """
+    def holdings(self, used: int) -> list[Holding]:
+        """Describe each rank's device, given that rank 0 has `used` bytes. Ranks on one device get the same object."""
         device = self._kernels.device
         readings = [(hardware.total_bytes(device), hardware.free_bytes(device), used), *self.ranks.ask("memory")]
         found: dict[str, Holding] = {}
-        for rank, (place, (total, free, taken)) in enumerate(zip(self.ranks.places, readings, strict=True)):
-            share = bytes_per_token(self.architecture.kv_layers(rank, self.ranks.size), self._kernels)
-            holding = found.setdefault(place, Holding(total, free, 0, 0))
-            holding.used += taken
-            holding.per_token += share * (1 + lent) if rank else share + drafting
-        return list(found.values())
+        for place, (total, free, taken) in zip(self.ranks.places, readings, strict=True):
+            found.setdefault(place, Holding(total, free, 0)).used += taken
+        return [found[place] for place in self.ranks.places]
 
     def _twin(self, kv: PagedKV) -> int:
         """Have the other ranks allocate their heads' pages of a cache, unless they have. Return its number."""
         if kv not in self._caches:
             number, blocks = self.ranks.number(kv), kv.blocks
-            slots = len(blocks.table) - 1
-            self.ranks.ask("allocate", cache=number, pages=blocks.pages, slots=slots, max_entries=blocks.max_entries)
+            sizes = {"pages": blocks.pages, "slots": len(blocks.table) - 1, "max_entries": blocks.max_entries}
+            windows = kv.windows and (kv.windows.window, kv.windows.pages)
+            self.ranks.ask("allocate", cache=number, windows=windows, **sizes)
             self._caches[kv] = number
         return self._caches[kv]
 
@@ -136,6 +133,7 @@ class SplitModel(NativeModel):
         given = vars(rows) | {"logit_rows": logit_rows} | self.embedded(len(rows.slots))
         del given["block_table"]  # only the rows of this pass's requests are sent
         given["pages"] = rows.block_table.index_select(0, rows.segments[:, SLOT])
+        given["window_pages"] = kv.windows and kv.windows.table.index_select(0, rows.segments[:, SLOT])
         tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
         plain = {name: value for name, value in given.items() if name not in tensors}
         count = 0 if logits is None else len(logits)
@@ -151,4 +149,4 @@ class SplitModel(NativeModel):
     def _copy_accepted_kv(self, kv: PagedKV, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
         tensors = {"segments": segments, "path": path, "lengths": lengths}
         with self.ranks.together("copy_accepted_kv", tensors, cache=self._twin(kv)):
-            self._kernels.copy_accepted_kv(kv.pages, segments, path, lengths)
+            kv.copy_accepted(segments, path, lengths)

@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from forerun.core.attention.kv_cache import BlockTable
+from forerun.core.scheduler.cache_manager import CacheManager
 from forerun.core.scheduler.counters import TokenCounters
-from forerun.core.scheduler.prefix_cache import PrefixCache
 from forerun.core.scheduler.request import NO_SLOT, Completion, Request
 from forerun.core.scheduler.waiting import WaitingQueue
-from forerun.kernels.interface import BLOCK
 
 WINDOW = 32  # groups that a step considers at each end of the queue
 _MOST_PASSING = 16
@@ -20,9 +18,8 @@ _MOST_PASSING = 16
 class Roster:
     """The running and the waiting completions, and the rules for starting one."""
 
-    blocks: BlockTable
+    cache: CacheManager
     slots: int
-    prefix_cache: PrefixCache | None
     on_release: Callable[[Completion], None]
 
     def __post_init__(self) -> None:
@@ -47,7 +44,7 @@ class Roster:
             return
         self.on_release(completion)
         self.running.remove(completion)
-        self.blocks.release(completion.slot)
+        self.cache.release(completion)
         self._free_slots.append(completion.slot)
         completion.slot = NO_SLOT
         completion.computed = 0
@@ -72,11 +69,8 @@ class Roster:
         [(largest, count)] = held.most_common(1)
         if count <= self._share or held[(first := self._line(held)[0]).request.group] >= self._share:
             return
-        if not (self._free_slots and self.blocks.fits(self._cached_pages(first), len(first.tokens))):
+        if not (self._free_slots and self.cache.fits(first, self.cache.find(first))):
             self._preempt(next(one for one in reversed(self.running) if one.request.group is largest))
-
-    def _cached_pages(self, completion: Completion) -> Sequence[int]:
-        return self.prefix_cache.find(completion) if self.prefix_cache else ()
 
     def _admit_next(self) -> Completion | None:
         """Start the first in line, passing over those that wait for a shared prompt."""
@@ -101,23 +95,21 @@ class Roster:
         """Start a completion if all of its tokens so far fit. Return None if it should wait for another's prompt."""
         if completion.choice and completion.request.completions[0].scores_prompt:
             return None  # a request's first result holds all of its prompt logprobs
-        shared = self._cached_pages(completion)
-        if self.prefix_cache and (writer := self.prefix_cache.writer(completion, len(shared), self.running)):
+        hit, prefix_cache = self.cache.find(completion), self.cache.prefix_cache
+        if prefix_cache and (writer := prefix_cache.writer(completion, hit, self.running)):
             self._awaited.add(writer)
             return None
-        if not self.blocks.fits(shared, len(completion.tokens)):
+        if not self.cache.fits(completion, hit):
             return False
         self.waiting.remove(completion)
         completion.slot = self._free_slots.pop()
-        completion.computed = len(shared) * BLOCK
+        self.cache.begin(completion, hit)
         if not completion.generated:
             completion.tokens = completion.tokens.copy()
         if (request := completion.request).cached_tokens is None:
             request.cached_tokens, request.scheduled_ts = completion.computed, time.monotonic()
-            if self.prefix_cache and self.prefix_cache.across_requests:
+            if prefix_cache and prefix_cache.across_requests:
                 self.counters.prefix_cache_queries += request.prompt_length
                 self.counters.prefix_cache_hits += completion.computed
-        self.blocks.share(completion.slot, shared)
-        self.blocks.reserve(completion.slot, len(completion.tokens))
         self.running.append(completion)
         return True

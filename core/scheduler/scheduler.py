@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from forerun.core.attention.kv_cache import pages_for
 from forerun.core.scheduler.request import NO_SLOT, Completion
 from forerun.core.scheduler.roster import WINDOW, Roster
 from forerun.kernels.interface import BLOCK
@@ -64,7 +63,7 @@ class Scheduler(Roster):
             self._make_room()
         preempted = self.preemptions
         # A preemption shortens `running` from its end, which this loop has yet to reach.
-        chunks = [chunk for one in self.running if one.decoding and (chunk := self._decode(one))]
+        chunks = [chunk for one in self.running if (chunk := self._continue(one))]
         optional = [chunk for chunk in chunks if not chunk.whole]
         wanted = sum(self._wanted_draft(one.completion, self.policy.nodes) for one in optional) if nodes is None else 0
         kept = max(min(wanted, self._rows - self._rows // 4), self._rows - self.mixed_prompt_rows if chunks else 0)
@@ -84,18 +83,16 @@ class Scheduler(Roster):
 
     def reserve_ahead(self, entries: Mapping[Completion, int]) -> bool:
         """Reserve pages for work that is queued before its step, if all of them are free. It preempts no one."""
-        blocks = self.blocks
-        missing = (pages_for(count) - len(blocks.owned(one.slot)) for one, count in entries.items())
-        if sum(max(pages, 0) for pages in missing) > blocks.free:
+        if not self.cache.can_reserve({one.slot: count for one, count in entries.items()}):
             return False
         for completion, count in entries.items():
-            blocks.reserve(completion.slot, count)
+            self.cache.reserve(completion.slot, count)
         return True
 
     def draft_end(self, completion: Completion) -> int:
         """Return the length that a completion's tokens and its draft may reach together."""
         request, policy = completion.request, self.policy
-        cache = self.blocks.pages * BLOCK - policy.lookahead
+        cache = self.cache.blocks.pages * BLOCK - policy.lookahead
         return min(request.prompt_length + request.max_tokens - 1, policy.max_context, cache)
 
     def finish_step(self, chunks: Sequence[Chunk]) -> None:
@@ -104,9 +101,8 @@ class Scheduler(Roster):
         for chunk in chunks:
             self._count(chunk, now)
             chunk.completion.note_progress()
-        if self.prefix_cache:
-            for chunk in chunks:
-                self.prefix_cache.offer(chunk.completion)
+        for chunk in chunks:
+            self.cache.advance(chunk.completion, chunk.start + chunk.count)
         for chunk in chunks:
             if chunk.completion.finish_reason:
                 self.remove(chunk.completion)
@@ -130,27 +126,37 @@ class Scheduler(Roster):
     def _entries(self, completion: Completion, nodes: int) -> int:
         return len(completion.tokens) + (nodes + self.policy.lookahead if nodes else 0)
 
+    def _continue(self, completion: Completion) -> Chunk | None:
+        if completion.decoding:
+            return self._decode(completion)
+        self._secure(completion, completion.computed + 1)  # a window's pages are not reserved for the whole prompt
+        return None
+
+    def _secure(self, completion: Completion, entries: int) -> bool:
+        """Reserve entries by preempting the newest completions, and return whether this one is still running."""
+        while self.cache.room(completion.slot) < entries:
+            self._preempt(victim := self.running[-1])
+            if victim is completion:
+                return False
+        self.cache.reserve(completion.slot, entries)
+        return True
+
     def _decode(self, completion: Completion) -> Chunk | None:
         params = completion.request.params
         # Such a request replays only if other traffic never shortens its drafts, so it waits for room instead.
         whole = self.policy.seeded_nodes > 0 and params.seed is not None and not params.greedy
         nodes = self._wanted_draft(completion, self.policy.seeded_nodes) if whole else 0
-        if self._rows < 1 + nodes:
+        if self._rows < 1 + nodes or not self._secure(completion, self._entries(completion, nodes)):
             return None
-        while self.blocks.room(completion.slot) < self._entries(completion, nodes):
-            self._preempt(victim := self.running[-1])
-            if victim is completion:
-                return None
-        self.blocks.reserve(completion.slot, self._entries(completion, nodes))
         self._rows -= 1 + nodes
         return Chunk(completion, completion.computed, 1, decoding=True, samples=True, draft_limit=nodes, whole=whole)
 
     def _widen(self, chunk: Chunk, nodes: int) -> None:
         """Give a draft the rows and pages that are still free. It preempts no one."""
         completion = chunk.completion
-        room = self.blocks.room(completion.slot) - len(completion.tokens) - self.policy.lookahead
+        room = self.cache.room(completion.slot) - len(completion.tokens) - self.policy.lookahead
         if (nodes := min(self._wanted_draft(completion, nodes), self._rows, room)) > 0:
-            self.blocks.reserve(completion.slot, self._entries(completion, nodes))
+            self.cache.reserve(completion.slot, self._entries(completion, nodes))
             self._rows -= nodes
             chunk.draft_limit = nodes
 
@@ -175,7 +181,7 @@ class Scheduler(Roster):
         unread = {one: one.prefill_end - one.computed for one in readers[1:]}
         if admitting and self._free_slots:
             for one in (*self.waiting.oldest(WINDOW), *self.waiting.newest(WINDOW)):
-                unread[one] = one.prefill_end - len(self._cached_pages(one)) * BLOCK
+                unread[one] = one.prefill_end - self.cache.find(one).length
         kept_rows, kept_scored = self._rows - self._rows // 2, self._scored_rows // 2
         for one in sorted(unread, key=unread.__getitem__):
             if self._rows == kept_rows or 2 * unread[one] > longest:
@@ -188,7 +194,7 @@ class Scheduler(Roster):
         request = completion.request
         chunk = self._prompts.get(completion) or Chunk(completion, completion.computed, 0, False, False)
         start = chunk.start + chunk.count
-        end = min(start + rows, completion.prefill_end)
+        end = min(start + rows, completion.prefill_end, self.cache.reach(completion))
         if completion.scores_prompt:
             first = max(chunk.start, len(request.prompt_logprobs or ()) - 1)
             last = first + len(chunk.scored) + scored_rows
@@ -197,6 +203,7 @@ class Scheduler(Roster):
             self._scored_rows -= len(scored) - len(chunk.scored)
             chunk.scored = scored
         if end > start:
+            self.cache.reserve(completion.slot, end)
             self._rows -= end - start
             chunk.count, chunk.samples = end - chunk.start, end == len(completion.tokens)
             self._prompts[completion] = chunk

@@ -1,21 +1,26 @@
-"""Shares the device's memory between a step's working space and the KV cache."""
+"""Shares the device's memory between a step's working space, the KV cache and any recurrent states."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from forerun.core.attention.kv_cache import pages_for
+from forerun.core.attention.kv_cache import WindowTable, pages_for
 from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
 from forerun.core.device.hardware import Holding
 from forerun.core.errors import ModelError, logger, setting_error
+from forerun.core.scheduler.state_snapshots import PER_COMPLETION
 from forerun.kernels.interface import BLOCK
 
 _GPU_SHARE = 0.9  # of all its memory
 _CPU_SHARE = 0.5  # of the memory that is free once the models are loaded
 _CUDA_RESERVE = 768 << 20  # the graphs themselves, compiled kernels, cuBLAS's workspaces and split attention
 _WIDTHS_PER_ROW = 32  # a layer's activations and the taps, in hidden sizes
+_WINDOW_SHARE = 0.5  # of the cache's memory: more would suit short requests, and less long ones
+_SNAPSHOT_SHARE = 0.25
+_FEWEST_CHATS = 4  # that snapshots are wanted for, however few run at once
 
 
 @dataclass(frozen=True)
@@ -53,51 +58,142 @@ class Demand:
         return lasting + 2 * self.passing_bytes + _CUDA_RESERVE
 
 
+class CacheSize(NamedTuple):
+    """What an engine's memory affords."""
+
+    tokens: int
+    window_tokens: int  # in the layers with a sliding window
+    snapshots: int
+    context: int
+
+
+@dataclass(frozen=True)
+class _Split:
+    """Divides one device's bytes between the pages that are kept for a whole request and those of sliding windows."""
+
+    holding: Holding
+    enough: int  # tokens: a whole context for each slot
+    least: int = 0  # tokens of windows: those of one request, with a whole chunk
+    most: int = 0
+
+    def cost(self, tokens: int) -> int:
+        return tokens * self.holding.per_token + min(tokens, self.least) * self.holding.per_window_token
+
+    def tokens(self, size: int) -> int:
+        whole, sliding = self.holding.per_token, self.holding.per_window_token
+        rest = size - max(self.least * sliding, min(self.most * sliding, int(size * _WINDOW_SHARE)))
+        tokens = max(size // (whole + sliding or size), rest // whole if whole else self.enough * (rest >= 0))
+        return tokens // BLOCK * BLOCK
+
+    def window_tokens(self, size: int, tokens: int) -> int:
+        affordable = (size - tokens * self.holding.per_token) // (self.holding.per_window_token or 1) // BLOCK * BLOCK
+        return min(tokens, self.most, max(self.least, affordable))
+
+
+def _window_range(settings: Settings, demand: Demand, slack: int, window: int) -> tuple[int, int]:
+    """Return `_Split.least` and `most`. For the prefix cache, a slot has room for a second window."""
+    ahead = 2 * (demand.nodes + 1) + slack  # a draft, and one that is queued behind it
+    windows = 2 * demand.requests + 1 if settings.enable_prefix_caching else demand.requests
+    most = windows * WindowTable.most_held(window, ahead) + pages_for(demand.rows)
+    return WindowTable.most_held(window, max(demand.rows, ahead)) * BLOCK, most * BLOCK
+
+
+def _share(settings: Settings, device: torch.device) -> float | None:
+    return settings.gpu_memory_utilization or (_GPU_SHARE if device.type == "cuda" else None)
+
+
+def _allowed(share: float | None, holding: Holding) -> int:
+    """The most that the engine may take of a device, with what it has taken."""
+    return min(int((share or 1) * holding.total), holding.used + holding.free)
+
+
+def fit_states(settings: Settings, device: torch.device, holdings: Sequence[Holding]) -> Settings:
+    """Lower `max_num_seqs` if its recurrent states would take half of what the model leaves, or most of it if set."""
+    asked, part = settings.max_num_seqs, 0.75 if "max_num_seqs" in settings.model_fields_set else 0.5
+    reserve = _CUDA_RESERVE * (device.type == "cuda")
+    rooms = [(_allowed(_share(settings, device), one) - one.used - reserve, one.per_slot) for one in holdings]
+    slots, room, size = min((max(int(room * part) // (size or 1), 1), room, size) for room, size in rooms)
+    if not size or slots >= asked:
+        return settings
+    message = "max_num_seqs is lowered from %d to %d: each has %.1f MB of recurrent state, and the model leaves %.1f GB"
+    logger.warning(message, asked, slots, size / 1e6, room / 1e9)
+    return settings.model_copy(update={"max_num_seqs": slots})
+
+
 def size_cache(
-    settings: Settings, device: torch.device, holdings: Sequence[Holding], demand: Demand, context: int, slack: int
-) -> tuple[int, int]:
-    """Return the cache's size in tokens, and the context that fits it: what the tightest device affords."""
+    settings: Settings,
+    device: torch.device,
+    holdings: Sequence[Holding],
+    demand: Demand,
+    context: int,
+    slack: int,
+    window: int | None,
+) -> CacheSize:
+    """Return what the tightest device affords."""
     sizes = []
-    for holding in sorted(holdings, key=lambda one: one.free / one.per_token):  # so that one warning is enough
-        tokens, context = _size_on(settings, device, holding, demand, context, slack)
-        sizes.append(tokens)
-    return min(sizes), context
+    windows = _window_range(settings, demand, slack, window) if window else ()
+    # The tightest goes first, so that one warning is enough.
+    for holding in sorted(holdings, key=lambda one: one.free / (one.per_token or 1)):
+        split = _Split(holding, demand.requests * pages_for(context + slack) * BLOCK, *windows)
+        sizes.append(_size_on(settings, device, split, demand, context))
+        context = sizes[-1].context
+    return CacheSize(*map(min, zip(*sizes, strict=True)))
 
 
-def _size_on(
-    settings: Settings, device: torch.device, holding: Holding, demand: Demand, context: int, slack: int
-) -> tuple[int, int]:
-    share = settings.gpu_memory_utilization or (_GPU_SHARE if device.type == "cuda" else None)
-    room, used, token_bytes = holding.free, holding.used, holding.per_token
-    way_out = "" if share is None else ", or raise gpu_memory_utilization"
-    if share is not None:
-        allowed = min(int(share * holding.total), used + room)
-        working = demand.working_bytes(device)
-        room = allowed - used - working
-        if room < token_bytes * BLOCK:
-            raise ModelError(
-                f"the KV cache does not fit: of the {allowed / 1e9:.1f} GB that gpu_memory_utilization={share} leaves, "
-                f"the weights take {used / 1e9:.1f} GB and a step {working / 1e9:.1f} GB; "
-                "raise it, or lower max_num_seqs, max_num_batched_tokens or num_speculative_tokens"
-            )
+def _room(settings: Settings, device: torch.device, holding: Holding, demand: Demand, page_bytes: int) -> int:
+    """The bytes that the weights, a step and the slots' recurrent states leave."""
+    states = demand.requests * holding.per_slot
+    if (share := _share(settings, device)) is None:
+        what = f"the recurrent state of {demand.requests} completions"
+        hardware.require_memory(states, device, what, "lower max_num_seqs or num_speculative_tokens", holding.free)
+        return holding.free - states
+    allowed, working = _allowed(share, holding), demand.working_bytes(device)
+    if (room := allowed - holding.used - working - states) < page_bytes:
+        recurrent = f", recurrent states {states / 1e9:.1f} GB" if states else ""
+        raise ModelError(
+            f"the KV cache does not fit: of the {allowed / 1e9:.1f} GB that gpu_memory_utilization={share} leaves, "
+            f"the weights take {holding.used / 1e9:.1f} GB{recurrent} and a step {working / 1e9:.1f} GB; "
+            "raise it, or lower max_num_seqs, max_num_batched_tokens or num_speculative_tokens"
+        )
+    return room
 
-    def require(tokens: int, what: str, setting: str) -> None:
-        hardware.require_memory(tokens * token_bytes, device, what, f"lower {setting}{way_out}", room)
 
-    if given := settings.kv_cache_tokens:
-        require(given, f"a KV cache of {given} tokens", "kv_cache_tokens")
-        return given, context
-    if size := settings.kv_cache_memory_bytes:
-        if not (given := size // token_bytes // BLOCK * BLOCK):
-            raise setting_error("kv_cache_memory_bytes", f"one page takes {token_bytes * BLOCK} bytes; raise it")
-        require(given, f"a KV cache of {given} tokens", "kv_cache_memory_bytes")
-        return given, settings.max_model_len or min(context, given)
-    affordable = int(room * (_CPU_SHARE if share is None else 1)) // token_bytes // BLOCK * BLOCK
-    if settings.max_model_len or affordable < BLOCK:
-        require(context, f"the KV cache for a context of {context} tokens", "max_model_len")
-        affordable = max(affordable, context)
-    elif affordable < context:
-        message = "memory limits the context to %d of the model's %d tokens; set max_model_len"
-        logger.warning(message, affordable, context)
-    tokens = min(affordable, settings.max_num_seqs * pages_for(context + slack) * BLOCK)
-    return tokens, min(context, tokens)
+def _snapshots(settings: Settings, holding: Holding, demand: Demand, size: int) -> int:
+    """Count the snapshots that are wanted and fit `size` bytes. Without prefix caching they serve only `n` choices."""
+    wanted = max(demand.requests, _FEWEST_CHATS) * (PER_COMPLETION if settings.enable_prefix_caching else 1)
+    return min(wanted, max(size, 0) // holding.per_snapshot) if holding.per_snapshot else 0
+
+
+def _size_on(settings: Settings, device: torch.device, split: _Split, demand: Demand, context: int) -> CacheSize:
+    holding, shared = split.holding, _share(settings, device) is not None
+    room = _room(settings, device, holding, demand, split.cost(BLOCK))
+    budget = int(room * (1 if shared else _CPU_SHARE))
+    promised = settings.kv_cache_memory_bytes or split.cost(settings.kv_cache_tokens or settings.max_model_len or BLOCK)
+    snapshots = _snapshots(settings, holding, demand, min(int(budget * _SNAPSHOT_SHARE), room - promised))
+    room, budget = (size - snapshots * holding.per_snapshot for size in (room, budget))
+
+    def require(size: int, what: str, setting: str) -> None:
+        way_out = f"lower {setting}, or raise gpu_memory_utilization" if shared else f"lower {setting}"
+        hardware.require_memory(size, device, what, way_out, room)
+
+    if tokens := settings.kv_cache_tokens:
+        require(split.cost(tokens), f"a KV cache of {tokens} tokens", "kv_cache_tokens")
+    elif settings.kv_cache_memory_bytes:
+        if not (tokens := split.tokens(budget := settings.kv_cache_memory_bytes)):
+            raise setting_error("kv_cache_memory_bytes", f"one page takes {split.cost(BLOCK)} bytes; raise it")
+        if settings.max_model_len and split.cost(whole := pages_for(context) * BLOCK) <= budget:
+            tokens = max(tokens, whole)
+        taken = tokens * holding.per_token + split.window_tokens(budget, tokens) * holding.per_window_token
+        require(taken, f"a KV cache of {tokens} tokens", "kv_cache_memory_bytes")
+        context = settings.max_model_len or min(context, tokens)
+    else:
+        affordable = split.tokens(budget)
+        if settings.max_model_len or affordable < BLOCK:
+            require(split.cost(context), f"the KV cache for a context of {context} tokens", "max_model_len")
+            affordable = max(affordable, context)
+        elif affordable < context:
+            message = "memory limits the context to %d of the model's %d tokens; set max_model_len"
+            logger.warning(message, affordable, context)
+        tokens = min(affordable, split.enough)
+        context = min(context, tokens)
+    return CacheSize(tokens, split.window_tokens(budget, tokens), snapshots, context)

@@ -85,6 +85,9 @@ class Metrics:
         stats = self._stats
         counts = stats.speculation
         counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        usage = max(
+            stats.kv_tokens_used / stats.kv_tokens_total, stats.window_tokens_used / (stats.window_tokens_total or 1)
+        )
         for kind, name, meaning, value in (
             (counter, "prompt_tokens", "Prompt tokens that were read, or found in the cache.", stats.prompt_tokens),
             (counter, "generation_tokens", "Tokens that were generated.", stats.generation_tokens),
@@ -98,7 +101,7 @@ class Metrics:
             (counter, "num_preemptions", "Completions that were put back in the queue.", stats.preemptions),
             (gauge, "num_requests_running", "Completions that are running.", stats.running),
             (gauge, "num_requests_waiting", "Completions that are waiting.", stats.waiting),
-            (gauge, "kv_cache_usage_perc", "The share in use, up to 1.", stats.kv_tokens_used / stats.kv_tokens_total),
+            (gauge, "kv_cache_usage_perc", "The share in use, up to 1.", usage),
         ):
             family = kind(_PREFIX + name, meaning, labels=[_LABEL])
             family.add_metric([self._model], value)
