@@ -1,6 +1,7 @@
 """The engine on CUDA: on the GPU if there is one, and otherwise on a simulated one under Triton's interpreter."""
 
 import contextlib
+import copy
 import itertools
 import math
 import sys
@@ -10,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from gemmas import gemma
 
 import forerun
 from forerun import LLM, ConfigError, Engine, SamplingParams
@@ -24,7 +26,22 @@ from forerun.core.device.graphs import (
 )
 from forerun.core.device.host_use import HostUse
 from forerun.kernels.quantised import Quantised
-from support import PLAIN, PROMPT, Branching, baseline, build, drain, greedy, ids, oracle, plugin, read_trace, run, tiny
+from support import (
+    PLAIN,
+    PROMPT,
+    Branching,
+    baseline,
+    build,
+    drain,
+    greedy,
+    ids,
+    logits_of,
+    oracle,
+    plugin,
+    read_trace,
+    run,
+    tiny,
+)
 
 pytest.importorskip("triton")
 from triton_interpreter import ordered_dots
@@ -96,6 +113,15 @@ def test_replayed_graphs_give_the_references_tokens_logprobs_and_drafts(gpu, met
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     assert_same_run(small(), drafting(method), tmp_path, device="cuda")
     assert len(replays) > len(set(replays)) > 0 and not caplog.text
+
+
+def test_gemma_4_gives_transformers_logprobs_in_replayed_graphs(gpu, caplog):
+    model = copy.deepcopy(gemma("4 with everything")).half()
+    output = run(model, greedy(4, logprobs=0), device="cuda", **SMALL).outputs[0]
+    expected = logits_of(model.float(), PROMPT + output.token_ids)[len(PROMPT) - 1 :].log_softmax(1)
+    for token, row, logprobs in zip(output.token_ids, output.logprobs, expected, strict=False):
+        assert row[token].logprob == pytest.approx(float(logprobs[token]), abs=0.05)
+    assert len(output.token_ids) == 4 and not caplog.text
 
 
 def test_a_team_under_the_budget_gives_the_references_tokens(gpu, caplog):
