@@ -54,7 +54,7 @@ def _merged(config: Any, stored: Mapping[str, Any], changes: Mapping[str, Any]) 
     table = dict(stored)
     for key, value in changes.items():
         if key in config.sub_configs and isinstance(value, Mapping):
-            value = _merged(getattr(config, key), stored.get(key) or {}, value)
+            value = _merged(getattr(config, key), stored.get(key) or getattr(config, key).to_dict(), value)
         table["dtype" if key == "torch_dtype" else config.attribute_map.get(key, key)] = value
     rope = getattr(config, "rope_parameters", None) or {}
     if rope and changes.keys() & {*_ROPE_TABLES, *_ROPE_VALUES}:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 _INSIDE = re.compile(r"(model\.)*(language_model|text_model)\.")
 _BESIDE = ("lm_head.", "mtp.")  # parts of the language model that a wrapper keeps at its top
+_BARE_TOWER = "visual."  # Qwen2-VL stores it beside a language model that has no prefix
 
 # On text alone these compute just what their language model does. Others, such as PaliGemma, change its mask.
 _PLAIN_WRAPPERS = {
@@ -32,6 +33,6 @@ def text_tensors(stored: Mapping[str, _T]) -> dict[str, _T]:
     for name, value in stored.items():
         inside = _INSIDE.match(name)
         short = name[inside.end() if inside else 0 :].removeprefix("model.").removeprefix("model.")
-        if inside or not wrapped or short.startswith(_BESIDE):
+        if inside or short.startswith(_BESIDE) or not (wrapped or short.startswith(_BARE_TOWER)):
             found[short] = value
     return found

@@ -10,11 +10,15 @@ from gemmas import gemma
 from safetensors.torch import load_file, save_file
 
 from forerun import LLM, RequestError
-from support import PLAIN, PROMPT, assert_matches, byte_tokenizer, greedy, ids, run, save, tiny
+from support import PLAIN, PROMPT, assert_matches, build, byte_tokenizer, greedy, ids, run, save, tiny
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 PICTURES = TOWER | {"image_size": 8, "patch_size": 4}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 40}
+AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 1, 1]}}
 WRAPPERS = {
+    "qwen2.5-vl": ("qwen2_5_vl", lambda: build("qwen2", **AXES), QWEN_TOWER),
+    "qwen3-vl": ("qwen3_vl", lambda: build("qwen3", **AXES), QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
     "gemma3": ("gemma3", lambda: gemma("3"), PICTURES),
     "gemma4": ("gemma4", lambda: gemma("4 small"), TOWER | {"num_key_value_heads": 2, "head_dim": 8}),
     "mistral3": ("mistral3", lambda: tiny("mistral"), PICTURES | {"model_type": "pixtral"}),
@@ -26,13 +30,15 @@ PARTS_ONLY = "{% for m in messages %}<{% for p in m.content if p.type == 'text' 
 
 @functools.cache
 def wrapped(name):
-    kind, language, tower = WRAPPERS[name]
-    text = language().config
+    kind, make, tower = WRAPPERS[name]
+    text = (language := make()).config
     settings = {"text_config": text.to_dict(), "vision_config": tower, "tie_word_embeddings": text.tie_word_embeddings}
+    if kind.startswith("qwen"):
+        del settings["text_config"]["model_type"]
     config = transformers.AutoConfig.for_model(kind, **settings)
     model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
-    model.model.language_model.load_state_dict(language().model.state_dict())
-    model.lm_head.load_state_dict(language().lm_head.state_dict())
+    model.model.language_model.load_state_dict(language.model.state_dict())
+    model.lm_head.load_state_dict(language.lm_head.state_dict())
     return model
 
 
@@ -47,9 +53,9 @@ def test_text_is_the_wrappers_own_under_old_and_new_names_and_no_tower_is_read(n
     for original in (True, False):
         folder = save(tmp_path / str(original), model, save_original_format=original)
         tensors = load_file(path := f"{folder}/model.safetensors")
-        assert any("vision" in key for key in tensors)
+        assert any("vis" in key for key in tensors)
         unreadable = torch.zeros(1, dtype=torch.int8)
-        tensors = {key: (unreadable if "vision" in key else one).clone() for key, one in tensors.items()}
+        tensors = {key: (unreadable if "vis" in key else one).clone() for key, one in tensors.items()}
         save_file(tensors | {"mtp.fc.weight": unreadable}, path)
         assert_matches(run(folder, params), model, PROMPT, 8)
     assert not [record for record in caplog.records if record.name == "forerun"]
@@ -78,6 +84,14 @@ def test_overrides_reach_the_language_model(name, changes, expected, tmp_path):
     assert found.outputs != run(folder, params).outputs
     edit(path := tmp_path / "config.json", text_config=json.loads(path.read_text())["text_config"] | expected)
     assert_matches(found, transformers.AutoModelForImageTextToText.from_pretrained(folder), PROMPT, 8)
+
+
+def test_an_override_keeps_the_rest_of_a_config_that_is_stored_flat(tmp_path):
+    folder, params = save(tmp_path, wrapped("qwen2.5-vl")), greedy(4, logprobs=1)
+    expected = run(folder, params, hf_overrides={"rms_norm_eps": 0.5}).outputs
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config.pop("text_config") | config))
+    assert run(folder, params, hf_overrides={"rms_norm_eps": 0.5}).outputs == expected != run(folder, params).outputs
 
 
 def test_the_processors_template_and_the_wrappers_stop_tokens_are_found_and_images_are_refused(tmp_path):

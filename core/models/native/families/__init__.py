@@ -19,8 +19,11 @@ FAMILIES: dict[str, Callable[[Any], Architecture | None]] = {  # by `model_type`
     "mixtral": mixtures.describe,
     "phi3": phi3.describe,
     "qwen2": llama.describe,
+    "qwen2_5_vl_text": llama.describe,
+    "qwen2_vl_text": llama.describe,
     "qwen2_moe": mixtures.describe,
     "qwen3": llama.describe,
+    "qwen3_vl_text": llama.describe,
     "qwen3_moe": mixtures.describe,
 }
 

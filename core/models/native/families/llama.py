@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen2 and Qwen3."""
+"""Llama, Mistral, Qwen2 and Qwen3, and the language models of Qwen-VL, whose axes of RoPE all agree on text."""
 
 from typing import Any
 
@@ -6,15 +6,17 @@ from forerun.core.models.native.architecture import Architecture, Residual
 from forerun.core.models.native.layers.attention import Attention
 from forerun.core.models.native.layers.mlp import Mlp
 
+_ALIKE = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}
+
 
 def _window(config: Any, index: int) -> int | None:
-    if config.model_type.startswith("qwen"):
+    if config.model_type.startswith("qwen") and hasattr(config, "layer_types"):
         return config.sliding_window if config.layer_types[index] == "sliding_attention" else None
     return config.sliding_window if config.model_type == "mistral" else None
 
 
 def _block(config: Any, index: int) -> list[Residual]:
-    family, name = config.model_type, f"layers.{index}"
+    family, name = _ALIKE.get(config.model_type, config.model_type), f"layers.{index}"
     bias = family in ("llama", "qwen3") and config.attention_bias
     attention = Attention(
         f"{name}.self_attn",
