@@ -20,7 +20,7 @@ GEMMAS = {
     "3": ("gemma3_text", LAYERS | {"query_pre_attn_scalar": 7, "rope_parameters": LINEAR, "attention_bias": True}),
     "4 unified": ("gemma4_unified_text", GEMMA_4 | KEYS_AS_VALUES),
     "4 small": ("gemma4_text", GEMMA_4 | PER_LAYER | SHARED),
-    "4 with everything": ("gemma4_text", GEMMA_4 | PER_LAYER | SHARED | KEYS_AS_VALUES),
+    "4 with everything": ("gemma4_text", GEMMA_4 | PER_LAYER | SHARED | KEYS_AS_VALUES | EXPERTS),
 }
 
 

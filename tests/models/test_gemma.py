@@ -12,6 +12,8 @@ from forerun import LLM, Engine, RequestError, SamplingParams
 from forerun.core.attention.buffers import InputBuffers, Segment
 from forerun.core.attention.kv_cache import BlockTable, PagedKV
 from forerun.core.config.settings import load_settings
+from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.models.native.families import describe
 from forerun.core.models.native.model import NativeModel
 from forerun.core.registry.plugin_set import load_target
 from support import PLAIN, PROMPT, Oracle, assert_matches, baseline, drain, greedy, ids, oracle, plugin, run, save
@@ -23,7 +25,7 @@ LONG = PROMPT * 2 + [1, 2]
 def test_logprobs_are_transformers_past_the_window_and_the_chunk(name, tmp_path, caplog):
     model = gemma(name)
     answer = baseline(model, LONG, 16)[0]
-    assert len(set(answer)) > 3
+    assert len(set(answer)) > 3 and describe(Checkpoint(model, None))
     for source, kernels in ((save(tmp_path, model), "cpu"), (model, "reference")):
         drafting = oracle(answer, 6, trees=True)
         result = run(source, greedy(16, logprobs=3), ids(LONG), kernels=kernels, max_num_batched_tokens=13, **drafting)

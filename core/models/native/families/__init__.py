@@ -1,10 +1,11 @@
 """The families that run natively. Each describes a transformers config, or gives None for a variant that it cannot."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from forerun.core.loader.checkpoint import Checkpoint
-from forerun.core.loader.wrappers import language_config
+from forerun.core.loader.wrappers import is_tied, language_config
 from forerun.core.models.causal_lm import is_customised
 from forerun.core.models.native.architecture import Architecture
 from forerun.core.models.native.families import gemma, gpt_oss, llama, mixtures, phi3
@@ -35,4 +36,5 @@ def describe(checkpoint: Checkpoint) -> Architecture | None:
         return None
     if checkpoint.module is not None and any(map(is_customised, checkpoint.module.modules())):
         return None
-    return FAMILIES[config.model_type](config)
+    described = FAMILIES[config.model_type](config)
+    return described and replace(described, tied=is_tied(checkpoint.config))

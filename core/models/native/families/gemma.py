@@ -6,7 +6,9 @@ from typing import Any
 
 from forerun.core.models.native.architecture import Architecture, Layer, PerLayerEmbedding, Residual
 from forerun.core.models.native.layers.attention import Attention
+from forerun.core.models.native.layers.experts import Experts
 from forerun.core.models.native.layers.mlp import Mlp
+from forerun.core.models.native.layers.mlp_and_experts import MlpAndExperts
 from forerun.core.models.native.layers.per_layer import PerLayerInput
 from forerun.core.models.native.loader import NormForm
 
@@ -63,6 +65,10 @@ def _block_4(config: Any, index: int, shared_kv: int | None, per_layer: PerLayer
     width = config.intermediate_size * (2 if config.use_double_wide_mlp and shared_kv is not None else 1)
     mlp = Mlp(f"{name}.mlp", width, activation="gelu")
     block = _sandwiches(name, _attention(config, index, config.per_layer_config[index], **options), mlp)
+    if getattr(config, "enable_moe_block", False):
+        sizes = (config.num_experts, config.top_k_experts, config.moe_intermediate_size)
+        experts = Experts(name, *sizes, "router.proj", expert_scales="router.per_expert_scale", activation="gelu")
+        block[1] = Residual(None, MlpAndExperts(name, mlp, experts))
     if per_layer:
         block.append(Residual(None, PerLayerInput(name, per_layer, index), f"{name}.post_per_layer_input_norm"))
     return [*block[:-1], replace(block[-1], scalar=f"{name}.layer_scalar")]
@@ -74,7 +80,7 @@ def describe_4(config: Any, donors: Mapping[str, int] | None = None) -> Architec
     unshared = count - config.num_kv_shared_layers
     donors = donors or {kind: index for index, kind in enumerate(kinds[:unshared])}
     width = getattr(config, "hidden_size_per_layer_input", 0)
-    if not _is_usual(config) or {*kinds} - donors.keys() or getattr(config, "enable_moe_block", False):
+    if not _is_usual(config) or {*kinds} - donors.keys():
         return None
     if width and config.vocab_size_per_layer_input != config.vocab_size:
         return None

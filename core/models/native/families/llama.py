@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from forerun.core.loader.wrappers import is_tied
 from forerun.core.models.native.architecture import Architecture, Residual
 from forerun.core.models.native.layers.attention import Attention
 from forerun.core.models.native.layers.mlp import Mlp
@@ -36,4 +37,4 @@ def describe(config: Any) -> Architecture | None:
     if config.hidden_act != "silu" or config.rope_parameters.get("partial_rotary_factor", 1) != 1:
         return None
     blocks = [_block(config, index) for index in range(config.num_hidden_layers)]
-    return Architecture(config.vocab_size, config.hidden_size, config.rms_norm_eps, config.tie_word_embeddings, blocks)
+    return Architecture(config.vocab_size, config.hidden_size, config.rms_norm_eps, is_tied(config), blocks)
