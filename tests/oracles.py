@@ -124,12 +124,12 @@ def _speculators_head(kind, layer_type, layers, suggested, **flags):
         default_proposal_method="greedy",
         verifier=package.VerifierConfig(name_or_path=None, architectures=[]),
     )
-    config = getattr(package, f"{kind}SpeculatorConfig")(
+    config = getattr(package.models, f"{kind}SpeculatorConfig")(
         transformer_layer_config=layer_config,
         speculators_config=usage,
         **{"draft_vocab_size": DRAFT_VOCABULARY} | flags,
     )
-    head = getattr(package, f"{kind}DraftModel")(config).eval()
+    head = getattr(package.models, f"{kind}DraftModel")(config).eval()
     return head, randomise(head)
 
 
@@ -152,31 +152,43 @@ def _eagle3_predictor(head, target, taps, ids):
     return without_compiling(predict)
 
 
-def zlab_dflash(folder, target, taps, size=None, dflash_config=None, **overrides):
-    package, own = authors("dflash.model"), {"mask_token_id": 63, "block_size": 6} | (dflash_config or {})
+def _flat_config(target, own, overrides):
     sizes = SIZES | {"num_hidden_layers": 2, "num_target_layers": target.config.num_hidden_layers, "dflash_config": own}
-    head = package.DFlashDraftModel(transformers.Qwen3Config(**sizes | overrides)).eval()
+    return transformers.Qwen3Config(**sizes | overrides)
+
+
+def zlab_dflash(folder, target, taps, size=None, dflash_config=None, scaled=False, **overrides):
+    """With `scaled`, the block is embedded by the target's module, as in their MLX code."""
+    package, own = authors("dflash.model"), {"mask_token_id": 63, "block_size": 6} | (dflash_config or {})
+    second = "selector_rank" in own
+    head = (package.DFlash2DraftModel if second else package.DFlashDraftModel)(_flat_config(target, own, overrides))
+    head.eval()
     ids = randomise(head)
     head.save_pretrained(folder)
     assert [index + 1 for index in head.target_layer_ids] == list(taps)
 
     def predict(tokens, draft):
         block = torch.tensor([[tokens[-1], *[head.mask_token_id] * (size or head.block_size - 1)]])
+        raw = package._raw_input_embeddings(target, block, own.get("input_embedding_scale", 1.0))
         states = head(
             position_ids=torch.arange(len(tokens) - 1 + block.shape[1])[None],
-            noise_embedding=package._raw_input_embeddings(target, block, own.get("input_embedding_scale", 1.0)),
+            noise_embedding=target.get_input_embeddings()(block) if scaled else raw,
             target_hidden=features(target, tokens[:-1], taps, normed=True),
-        )
-        return spread(head.compute_logits(states, target.lm_head)[0, 1 : 1 + len(draft)], ids)
+        )[0, 1 : 1 + len(draft)]
+        if not second:
+            return spread(head.compute_logits(states, target.lm_head), ids)
+        # Each slot goes as a request of its own, so that it is given the token before it.
+        _, among, probs = head.propose(states[:, None], _before(tokens, draft), target.lm_head, 1.0)
+        return _shortlisted(probs[:, 0].log(), among[:, 0])
 
     predict = without_compiling(predict)
     predict.head = head
     return predict
 
 
-def speculators_dflash(folder, target, taps, layers=None, **flags):
+def speculators_dflash(folder, target, taps, layers=None, kind="DFlash", **flags):
     flags = {"aux_hidden_state_layer_ids": list(taps), "mask_token_id": 62, "block_size": 5} | flags
-    head, ids = _speculators_head("DFlash", "qwen3", {"num_hidden_layers": 2} | (layers or {}), 4, **flags)
+    head, ids = _speculators_head(kind, "qwen3", {"num_hidden_layers": 2} | (layers or {}), 4, **flags)
     head.embed_tokens.weight.data = target.get_input_embeddings().weight.data  # as it does on loading
     if len(ids) == VOCABULARY:
         head.lm_head.weight.data = target.lm_head.weight.data
@@ -184,18 +196,69 @@ def speculators_dflash(folder, target, taps, layers=None, **flags):
     return _dflash_predictor(head, target, taps, ids)
 
 
+def speculators_dflash2(folder, target, taps, layers=None, **flags):
+    flags = {"conv_group_size": 8, "selector_rank": 6, "selector_top_k": 5, "draft_vocab_size": VOCABULARY} | flags
+    return speculators_dflash(folder, target, taps, layers, "DFlash2", **flags)
+
+
+def speculators_dspark(folder, target, taps, layers=None, **flags):
+    return speculators_dflash(folder, target, taps, layers, "DSpark", **{"markov_rank": 6} | flags)
+
+
+def specforge_dspark(folder, target, taps, **own):
+    """As in its training, where the anchor's slot gives the first token. Each call sets `predict.confidence`."""
+    own = {"mask_token_id": 63, "target_layer_ids": [tap - 1 for tap in taps], "markov_rank": 6} | own
+    config = _flat_config(target, own, {"block_size": 4, "attn_implementation": "eager"})
+    head = authors("specforge.modeling.draft.dspark").DSparkDraftModel(config).eval()
+    randomise(head)
+    head.save_pretrained(folder)
+
+    def run(tokens, draft):
+        states = head(
+            position_ids=torch.arange(len(tokens) + 3)[None],
+            noise_embedding=target.get_input_embeddings()(torch.tensor([[tokens[-1], 63, 63, 63]])),
+            target_hidden=features(target, tokens[:-1], taps, normed=True),
+        )[:, : len(draft)]
+        before = _before(tokens, draft)[None]
+        odds = head.predict_confidence(states, prev_token_ids=before)
+        predict.confidence, predict.unbiased = None if odds is None else odds[0].sigmoid(), target.lm_head(states)[0]
+        return head.apply_logits_head(predict.unbiased[None], prev_token_ids=before, hidden_states=states)[0]
+
+    predict = without_compiling(run)
+    return predict
+
+
+def _before(tokens, draft):
+    return torch.tensor([tokens[-1], *draft[:-1]])
+
+
+def _shortlisted(scores, among):
+    return scores.new_full((len(scores), VOCABULARY), -torch.inf).scatter(1, among, scores)
+
+
 def _dflash_predictor(head, target, taps, ids):
-    def predict(tokens, draft):
+    def run(tokens, draft):
         """Its training pass, with the last token as the only anchor."""
-        text, anchors = torch.tensor([tokens + [0] * head.block_size]), torch.zeros(1, len(tokens) + head.block_size)
+        text = torch.tensor([(tokens + draft + [0] * head.block_size)[: len(tokens) + head.block_size]])
+        anchors = torch.zeros(text.shape)
         anchors[0, len(tokens) - 1] = 1
         states = torch.nn.functional.pad(features(target, tokens[:-1], taps), (0, 0, 0, 1 + head.block_size))
-        logits = head._backbone_forward(
-            states, text, anchors, states[..., : head.hidden_size], text * 0, max_anchors=1
-        )[1]
-        return spread(logits[0, 1 : 1 + len(draft)], ids, target.config.vocab_size)
+        arguments = (states, text, anchors, states[..., : head.hidden_size], text * 0)
+        slots = slice(first := int(not head.config.sample_from_anchor), first + len(draft))
+        if head.config.speculators_model_type == "dspark":  # its logits and confidences go only to its loss
+            with mock.patch("speculators.models.dspark.core.compute_metrics", return_value=(0, {})) as loss:
+                head(*arguments, max_anchors=1)
+            logits, _, odds = loss.call_args.args[:3]
+            predict.confidence = None if odds is None else odds[0, slots].sigmoid()
+        else:
+            hidden, logits = head._backbone_forward(*arguments, max_anchors=1)[:2]
+        if selector := getattr(head, "candidate_selector", None):
+            among, scores = selector.select(logits[0, slots], hidden[0, slots], _before(tokens, draft))
+            return _shortlisted(scores, among)
+        return spread(logits[0, slots], ids, target.config.vocab_size)
 
-    return without_compiling(predict)
+    predict = without_compiling(run)
+    return predict
 
 
 def load_with_speculators(folder, target):

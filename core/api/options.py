@@ -24,6 +24,10 @@ class DrafterOptions(BaseModel):
         default=None, description="Accepted for vLLM's sake, with no effect: a drafter is whole on rank 0."
     )
 
+    attention_backend: str | None = Field(
+        default=None, description="Accepted for vLLM's sake, with no effect: forerun has its own kernels."
+    )
+
     _in_any_case = field_validator("quantization", mode="before")(quantization_named)
 
     @property

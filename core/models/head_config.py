@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_va
 
 from forerun.core.models.positions import context_limit
 
+_ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh"}  # other names
+
 
 def _rope(layers: Mapping[str, Any]) -> dict[str, Any]:
     """Gather the RoPE parameters, which transformers 5 keeps in one table, and earlier versions in two keys."""
@@ -43,7 +45,7 @@ class HeadConfig(BaseModel):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
-    hidden_act: Literal["silu"] = "silu"
+    hidden_act: Literal["silu", "gelu", "gelu_pytorch_tanh"] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -65,7 +67,9 @@ class HeadConfig(BaseModel):
         methods = (config.get("speculators_config") or {}).get("proposal_methods") or [{}]
         defaults = {"num_key_value_heads": heads, "head_dim": hidden // heads if hidden and heads else None}
         switched_off = layers.get("use_sliding_window") is False and "qwen" in str(layers.get("model_type"))
+        activation = layers.get("hidden_act") or layers.get("hidden_activation") or "silu"
         return (defaults | layers) | {
+            "hidden_act": _ACTIVATIONS.get(activation, activation),
             "layer_types": _layer_types(layers),
             "sliding_window": None if switched_off else layers.get("sliding_window"),
             "rope_parameters": _rope(layers),

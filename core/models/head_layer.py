@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from forerun.core.attention.buffers import Places
-from forerun.core.models.causal_lm import multiply, normalise
+from forerun.core.models.causal_lm import as_rows, multiply, normalise
 from forerun.core.models.loaded import Placed
 from forerun.kernels.interface import ENTRY, AttentionMetadata, Kernels, KVLayer, KVShape, Matrix, Norm, Rotary, Scoring
 
@@ -31,6 +32,7 @@ class HeadLayer:
     _window: int | None
     _causal: bool
     _anchored: bool
+    _activation: str = "silu"
 
     def __call__(self, x: Tensor, places: Places) -> Tensor:
         """Run the whole layer in the ordinary pre-norm order."""
@@ -55,10 +57,25 @@ class HeadLayer:
     def feed_forward(self, residual: Tensor, attended: Tensor) -> Tensor:
         """Add `attended` to `residual`, then add the MLP's output for the norm of that sum."""
         total, normed = normalise(self._kernels, residual, self._mlp_norm, attended)
-        rows = normed.flatten(0, -2)
-        gates, activated = (rows.new_empty(len(rows), n * self._down.inputs) for n in (2, 1))
-        self._kernels.gated_linear(rows, self._gate_and_up, gates, activated)
-        return total + multiply(self._kernels, activated, self._down).view_as(total)
+        return total + self.mlp(normed)
+
+    def mlp_norm(self, x: Tensor) -> Tensor:
+        return normalise(self._kernels, x, self._mlp_norm)[1]
+
+    def mlp(self, x: Tensor) -> Tensor:
+        """The gated MLP alone, without its norm or the residual."""
+        rows = as_rows(self._kernels, x, self._gate_and_up.inputs)
+        both, activated = (rows.new_empty(len(rows), n * self._down.inputs) for n in (2, 1))
+        if self._activation == "silu":
+            self._kernels.gated_linear(rows, self._gate_and_up, both, activated)
+        else:
+            self._kernels.linear(rows, self._gate_and_up, both)
+            gates, values = both.chunk(2, 1)
+            if self._activation == "gelu":  # the kernels have only its approximation by tanh
+                activated = functional.gelu(gates) * values
+            else:
+                self._kernels.activate_and_mul(gates, values, "gelu", activated)
+        return multiply(self._kernels, activated, self._down).view(x.shape)
 
     def _store(self, x: Tensor, places: Places, queries: Tensor | None) -> tuple[Placed, KVLayer]:
         placed: object = places

@@ -73,9 +73,17 @@ class HeadLoader(CheckpointInfo):
     @functools.cached_property
     def decoder(self) -> HeadConfig:
         """The shape of the head's layers. A head for another width or vocabulary than the target's is refused here."""
-        if self.config.get("quantization_config"):
+        return self._describe(self.config)
+
+    def configure(self, config: Mapping[str, Any]) -> HeadConfig:
+        """Take `decoder` from these keys, where the head's config does not describe its layers as it stands."""
+        self.decoder = self._describe(config)
+        return self.decoder
+
+    def _describe(self, keys: Mapping[str, Any]) -> HeadConfig:
+        if keys.get("quantization_config"):
             raise self.error("is quantised, which is not supported; use a 16- or 32-bit checkpoint")
-        config = self.parse(HeadConfig, self.config)
+        config = self.parse(HeadConfig, keys)
         with failing_as(f"head {self.name!r} has rotary settings that cannot be used"):
             _rotary_table(config, torch.device("cpu"), 1)
         self.require_match("hidden size", config.target_hidden_size, self._target.hidden_size)
@@ -190,7 +198,23 @@ class HeadLoader(CheckpointInfo):
             _window=window,
             _causal=causal,
             _anchored=anchored,
+            _activation=config.hidden_act,
         )
+
+    def _unpadded(self, name: str, rows: int, *shape: int, floating: bool = True) -> Tensor:
+        """Read a tensor that has a row for each token, and perhaps some more to make its size a round number."""
+        stored = self._weights.stored[name]().shape if self.has(name) else ()
+        padded = stored[0] if stored and rows < stored[0] <= rows + _MOST_PADDING else rows
+        return self.tensor(name, padded, *shape, floating=floating)[:rows]
+
+    def _looking_up(self, table: Tensor) -> Module:
+        kernels, matrix = self._kernels, self._weights.pack(table)
+        return lambda ids: look_up(kernels, matrix, in_range(kernels, ids, matrix.outputs)).unflatten(0, ids.shape)
+
+    def table(self, name: str, width: int, *, by_logit: bool = False) -> Module:
+        """Looks up rows of the tensor `name`: by the target's ids, or `by_logit` by indices into `output`'s logits."""
+        table = self._for_logits(name, width) if by_logit else self._unpadded(name, self.decoder.vocab_size, width)
+        return self._looking_up(table)
 
     def embedding(self, module: str = "embed_tokens") -> Module:
         """Embeds the target's ids [T], with the head's own table if it has one, or else with the target's raw rows."""
@@ -199,38 +223,47 @@ class HeadLoader(CheckpointInfo):
         alike = self.decoder.hidden_size == self._target.hidden_size
         if alike and not self.has(f"{module}.weight"):
             return shared
-        table = self.tensor(f"{module}.weight", self.decoder.vocab_size, self.decoder.hidden_size)
+        table = self._unpadded(f"{module}.weight", self.decoder.vocab_size, self.decoder.hidden_size)
         parts = torch.arange(len(table), device=table.device).split(_COMPARED_ROWS)
         if alike and all(torch.equal(shared(ids), table[ids].to(kernels.device, kernels.dtype)) for ids in parts):
             return shared  # most heads store a copy of it
-        matrix = self._weights.pack(table)
-        return lambda ids: look_up(kernels, matrix, in_range(kernels, ids, matrix.outputs))
+        return self._looking_up(table)
 
+    @functools.cached_property
     def _draft_ids(self) -> Tensor:
         """Map the draft vocabulary to the target's ids. `d2t` holds offsets, `t2d` marks the ids."""
         size, whole = self.decoder.draft_vocab_size, self.decoder.vocab_size
+        size = whole if whole < size <= whole + _MOST_PADDING else size
         ids = torch.arange(size, device="cpu")
         if self.has("d2t") or (size != whole and not self._dummy):
-            ids = ids + self.tensor("d2t", size, floating=False).cpu()
+            ids = ids + self._unpadded("d2t", size, floating=False).cpu()
         if ids.min() < 0 or ids.max() >= whole or len(ids.unique()) < size:
             raise self.error(f"has a 'd2t' that does not give {size} distinct ids below {whole}; it must hold offsets")
-        marked = self.tensor("t2d", whole, floating=False).cpu() if self.has("t2d") else None
+        marked = self._unpadded("t2d", whole, floating=False).cpu() if self.has("t2d") else None
         if marked is not None and marked.any() and not marked[ids].all():
             raise self.error("has a 'd2t' and a 't2d' that disagree; save it again with its vocabulary mapping loaded")
         return ids
 
-    def output(self, module: str = "lm_head") -> HeadOutput:
-        """The head's own output layer if it has one, or else the target's rows for its vocabulary."""
+    def _for_logits(self, name: str, width: int) -> Tensor:
+        """Read a tensor's rows for the draft vocabulary's tokens, but for those that the target lacks."""
+        kept = self._draft_ids < self._target.vocab_size
+        weight = self._unpadded(name, len(kept), width)
+        return weight if kept.all() else weight[kept]
+
+    def output(self, module: str = "lm_head", *, inputs: int | None = None) -> HeadOutput:
+        """The head's own output layer if it has one, or else the target's rows for its vocabulary.
+
+        With `inputs`, it is a layer from that width to the same vocabulary, which the head must store.
+        """
         config = self.decoder
         head, vocab_size = self._target.head, self._target.vocab_size
-        every_id = self._draft_ids()
+        every_id = self._draft_ids
         kept = every_id < vocab_size  # the head's padding may go beyond the target's
         whole = torch.equal(every_id[kept], torch.arange(vocab_size, device="cpu"))
         ids = None if whole else every_id[kept].to(self._kernels.device)
-        other_width = config.hidden_size != self._target.hidden_size
-        if self.has(f"{module}.weight") or other_width or (self._dummy and ids is not None):
-            weight = self.tensor(f"{module}.weight", config.draft_vocab_size, config.hidden_size)
-            matrix = self._weights.pack(weight if kept.all() else weight[kept])
+        required = inputs or config.hidden_size != self._target.hidden_size
+        if self.has(f"{module}.weight") or required or (self._dummy and ids is not None):
+            matrix = self._weights.pack(self._for_logits(f"{module}.weight", inputs or config.hidden_size))
             own = functools.partial(multiply, self._kernels, matrix=matrix, dtype=torch.float32)
             return HeadOutput(own, ids, vocab_size, self._kernels)
         return HeadOutput(head if ids is None else lambda x: head(x)[..., ids], ids, vocab_size, self._kernels)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from forerun.kernels.interface import Kernels
 
+_FEW = 16  # the most tokens for which the kernels' search is the quicker one
+
 
 class _Frontier(Protocol):
     """The one method that is needed of a `forerun.Frontier`."""
@@ -36,13 +38,22 @@ class HeadOutput:
     def best(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The most likely tokens, and their probabilities, for `Draft.confidence`."""
         if self._kernels.capturable:  # on a GPU, PyTorch would reduce each long row on one processor
-            indices, chances = self._kernels.top(logits.float().reshape(-1, logits.shape[-1]).contiguous(), 1)
-            return self.tokens(indices.view(logits.shape[:-1])), chances.view(logits.shape[:-1])
+            indices, chances = self.top(logits, 1)
+            return self.tokens(indices[..., 0]), chances[..., 0]
         peak, indices = logits.max(-1)
         return self.tokens(indices), (peak - logits.logsumexp(-1)).exp()
 
-    def sample(self, frontier: _Frontier, logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-        """`frontier.sample`, for [B, draft vocabulary] logits."""
-        if self._ids is not None:
-            logits = logits.new_full((len(logits), self._vocab_size), -torch.inf).index_copy_(1, self._ids, logits)
+    def top(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The indices [..., count] of the greatest logits, best first, and their probabilities."""
+        rows, shape = logits.float().reshape(-1, logits.shape[-1]).contiguous(), (*logits.shape[:-1], count)
+        indices, chances = self._kernels.top(rows, count) if count <= _FEW else Kernels.top(self._kernels, rows, count)
+        return indices.view(shape), chances.view(shape)
+
+    def sample(
+        self, frontier: _Frontier, logits: Tensor, depth: int, among: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`frontier.sample`, for [B, draft vocabulary] logits, or for the [B, k] logits at the indices `among`."""
+        if (ids := self._ids if among is None else self.tokens(among)) is not None:
+            whole = logits.new_full((len(logits), self._vocab_size), -torch.inf)
+            logits = whole.scatter_(1, ids.expand_as(logits), logits)
         return frontier.sample(logits, depth)

@@ -32,7 +32,6 @@ NO_METHOD = "none"
 SWITCHES = (
     "disable_eagle_block_drop",
     "disable_padded_drafter_batch",
-    "enable_adaptive_verification",
     "parallel_drafting",
     "use_heterogeneous_vocab",
     "use_local_argmax_reduction",
@@ -55,6 +54,7 @@ class _CoreKeys(_MethodKeys):
     """The keys that the core reads itself at the top of a `speculative_config`."""
 
     acceptance: str | None = None
+    enable_adaptive_verification: bool = False  # num_speculative_tokens is then only the most that the budget takes
 
 
 _Keys = TypeVar("_Keys", bound=_MethodKeys)
@@ -238,7 +238,7 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
         config = fold_keys(config, SPECULATIVE)
         listed = isinstance(config.get("method"), list | tuple)
         core, options = _read({**config, "method": None} if listed else config, _CoreKeys)
-        shared = core.model_dump(exclude_unset=True, exclude={"method"})
+        shared = core.model_dump(exclude_unset=True, exclude={"method", "enable_adaptive_verification"})
         entries: list[_Entry] = []
         if listed:
             if not (entries := [_entry(registry, entry, index) for index, entry in enumerate(config["method"])]):
@@ -268,4 +268,5 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
         limits = shared | own
         methods.append(Method(label, choice, limits.get("num_speculative_tokens"), limits.get("max_model_len")))
     by_default = config.get("method") is None and config.get("model") is None
-    return Selection(tuple(methods), choose(acceptor, {}), core.num_speculative_tokens, by_default, core.max_model_len)
+    nodes = None if core.enable_adaptive_verification else core.num_speculative_tokens
+    return Selection(tuple(methods), choose(acceptor, {}), nodes, by_default, core.max_model_len)

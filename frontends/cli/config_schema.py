@@ -76,6 +76,10 @@ def config_schema() -> _Schema:
     choices = {
         "method": {"description": "A proposer, or a list to combine.", "anyOf": one_or_several},
         "acceptance": {"description": "The acceptor.", "enum": [*(one.name for one in acceptors), None]},
+        "enable_adaptive_verification": {
+            "description": "Let the budget size each draft, up to num_speculative_tokens.",
+            "type": ["boolean", "null"],
+        },
     }
     switches = {name: {"enum": [False, None]} for name in SWITCHES}
     options = _options(proposers + acceptors, definitions)

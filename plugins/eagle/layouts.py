@@ -1,4 +1,4 @@
-"""Reads an EAGLE3 config: flat, as the original code and SpecForge write it, or in the speculators layout."""
+"""Reads an EAGLE3 config: flat, as the original code, SpecForge and NeMo write it, or in the speculators layout."""
 
 import logging
 from typing import Any
@@ -10,12 +10,16 @@ import forerun
 logger = logging.getLogger("forerun")
 
 _IDS = "eagle_aux_hidden_state_layer_ids"
+# NeMo saves a copy of the target's config, though the head is always one unquantised layer of full attention.
+_NEMO = "LlamaEagle3DraftModel"
+_NEMO_LAYERS = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "quantization_config": None}
 
 
 class Layout(BaseModel):
     """The keys of an EAGLE3 head's config that go beyond its decoder's."""
 
     taps: list[int]  # as `Needs.taps` counts them
+    prefix: str = ""  # of the names of its tensors, but for the output layer's
     norm_before_residual: bool
     norm_before_fc: bool = False
     fc_norm: bool = False
@@ -55,6 +59,8 @@ def _relative_by_config(head: forerun.HeadLoader, layout: Layout) -> str | None:
 
 
 def _relative_by_tensors(names: frozenset[str]) -> str | None:
+    if "model.fc.weight" in names:
+        names = frozenset(name.removeprefix("model.") for name in names)
     if "mask_hidden" in names:
         return "a P-EAGLE head, which drafts in parallel (it has 'mask_hidden')"
     if "fc.weight" not in names and any(name.startswith("model.") for name in names):
@@ -84,8 +90,10 @@ def read_layout(head: forerun.HeadLoader, target_layers: int, given_taps: list[i
     keys |= {key: value for source in (nested, head.config) for key, value in source.items() if value is not None}
     layout = head.parse(Layout, {**keys, "taps": given_taps or _listed_taps(head.config, nested)})
     _refuse(head, _relative_by_config(head, layout))
-    _ = head.decoder  # a head for another target is refused before its weights are downloaded
+    # A head for another target is refused here, before its weights are downloaded.
+    head.configure({**head.config, **_NEMO_LAYERS} if _NEMO in _architectures(head) else head.config)
     _refuse(head, _relative_by_tensors(head.tensor_names))
+    layout.prefix = "model." * head.has("model.fc.weight")
     if not layout.taps and (target_layers < 7 or layout.num_aux_hidden_states != 3):
         raise head.error(
             f"names no hidden states to read, and the usual three do not suit it or a target of depth {target_layers}; "

@@ -17,18 +17,19 @@ class Network:
         head_norms = config.model_type == "qwen3"
         if "transformer_layer_config" not in head.config:  # a flat config may name the target's type, not the layer's
             head_norms = any(name.endswith(("q_norm.weight", "k_norm.weight")) for name in head.tensor_names)
-        first = "midlayer" if any(name.startswith("midlayer.") for name in head.tensor_names) else "layers.0"
+        prefix = layout.prefix
+        first = prefix + ("midlayer" if any("midlayer." in name for name in head.tensor_names) else "layers.0")
         self._layout = layout
-        self._joint_norm = head.norm("input_norm", taps * tapped) if layout.norm_before_fc else None
-        self._tap_norms = [head.norm(f"fc_norm.{tap}", tapped) for tap in range(taps * layout.fc_norm)]
-        self._fc = head.linear("fc", taps * tapped, width)
-        self._hidden_norm, self._norm = head.norm(f"{first}.hidden_norm", width), head.norm("norm", width)
+        self._joint_norm = head.norm(f"{prefix}input_norm", taps * tapped) if layout.norm_before_fc else None
+        self._tap_norms = [head.norm(f"{prefix}fc_norm.{tap}", tapped) for tap in range(taps * layout.fc_norm)]
+        self._fc = head.linear(f"{prefix}fc", taps * tapped, width)
+        self._hidden_norm, self._norm = head.norm(f"{first}.hidden_norm", width), head.norm(f"{prefix}norm", width)
         self._first = head.layer(first, inputs=2 * width, head_norms=head_norms, window=config.window(0))
         self._others = [
-            head.layer(f"layers.{index}", head_norms=head_norms, window=config.window(index))
+            head.layer(f"{prefix}layers.{index}", head_norms=head_norms, window=config.window(index))
             for index in range(1, config.num_hidden_layers)
         ]
-        self.embed, self.output = head.embedding(), head.output()
+        self.embed, self.output = head.embedding(f"{prefix}embed_tokens"), head.output()
         head.finish()
 
     def fuse(self, features: Tensor) -> Tensor:

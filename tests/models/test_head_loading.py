@@ -1,4 +1,4 @@
-"""Heads load strictly both ways, and whatever is not a plain EAGLE3 or DFlash head is refused by name."""
+"""Heads load strictly both ways, and a head of a kind that is not supported is refused by name."""
 
 import json
 import math
@@ -132,17 +132,19 @@ ONE = torch.ones(1)
 @pytest.mark.parametrize(
     ("kind", "config", "tensors", "message"),
     [
-        ("z-lab", {"architectures": ["DFlash2DraftModel"]}, {}, "a DFlash2 head"),
-        ("z-lab", {"dflash_config": {"selector_rank": 4}}, {}, "a DFlash2 head"),
-        ("z-lab", {}, {"layers.0.mlp_conv.base_kernel": ONE}, "a DFlash2 head"),
-        ("dflash", {"speculators_model_type": "dspark"}, {}, "a DSpark head"),
-        ("z-lab", {"dflash_config": {"markov_rank": 4}}, {}, "a DSpark head"),
-        ("z-lab", {}, {"confidence_head.weight": ONE}, "a DSpark head"),
+        ("z-lab", {"dflash_config": {"conv_group_size": 8}}, {}, "lacks the tensor 'layers.0.attention_conv"),
+        ("z-lab", {"architectures": ["DFlash2DraftModel"]}, {}, "conv_group_size of 16, which does not divide"),
+        ("z-lab", {}, {"layers.0.mlp_conv.base_kernel": ONE}, "unknown tensor 'layers.0.mlp_conv"),
+        ("dflash", {"speculators_model_type": "dspark"}, {}, "lacks the tensor 'markov_head"),
+        ("z-lab", {"markov_rank": 4, "markov_head_type": "rnn_hidden"}, {}, "'markov_head_type'"),
+        ("z-lab", {"markov_rank": 4, "selector_rank": 4}, {}, "a mixture of DFlash2 and DSpark"),
+        ("z-lab", {"architectures": ["K3DSparkModel"], "model_type": "k3_dspark"}, {}, "made of k3_dspark layers"),
+        ("z-lab", {}, {"confidence_head.weight": ONE}, "unknown tensor 'confidence_head"),
+        ("dflash", {"speculators_model_type": "dspine", "architectures": None}, {}, "a DSpine head"),
         ("z-lab", {"dflash_config": {"projector_type": "domino"}}, {}, "a Domino head"),
         ("z-lab", {"architectures": ["LiLiCorrDraftModel"]}, {}, "a LiLiCorr head"),
         ("dflash", {"speculators_model_type": "xpress", "architectures": None}, {}, "an XPress head"),
         ("z-lab", {"architectures": ["DFlashLagunaForCausalLM"]}, {}, "Laguna"),
-        ("dflash", {"sample_from_anchor": True}, {}, "sample_from_anchor = True"),
         ("z-lab", {"dflash_config": {"attention_sink_bias": True}}, {}, "attention_sink_bias"),
         ("z-lab", {"attention_value_scale": 0.7}, {}, "attention_value_scale"),
         ("z-lab", {"is_neox_style": False}, {}, "is_neox_style"),
@@ -158,7 +160,7 @@ ONE = torch.ones(1)
         ("flat", {"intermediate_size": 50}, {}, r"gate_proj.weight' as torch.float32 \[48, 40\].*\[50, 40\]"),
         ("flat", {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}, {}, "another depth"),
         ("flat", {"eagle_aux_hidden_state_layer_ids": "all"}, {}, "cannot be used.*valid list"),
-        ("flat", {"hidden_act": "gelu"}, {}, "'hidden_act'"),
+        ("flat", {"hidden_act": "relu2"}, {}, "'hidden_act'"),
         ("flat", {"num_attention_heads": None}, {}, "'num_attention_heads' is required"),
         ("flat", {"rope_parameters": {"rope_type": "novel"}}, {}, "rotary settings"),
         ("flat", {"quantization_config": {"bits": 4}}, {}, "is quantised"),
@@ -205,6 +207,7 @@ def test_a_head_for_another_target_is_refused_before_its_weights_are_needed(kind
         ("z-lab", {"method": "draft_model"}, "is a head, not a whole language model"),
         ("flat", {"layer_ids": [1, 2, 99]}, "correct the option 'layer_ids'"),
         ("flat", {"method": "dflash"}, "an EAGLE head"),
+        ("z-lab", {"method": "dspark"}, "set 'method' to 'dflash'"),
         ("flat", {"tree_top_k": 2, "draft_sample_method": "probabilistic"}, "never sampled"),
         ("flat", {"tree_depth": 2}, "needs a tree_top_k"),
         ("flat", {"tree_top_k": 25}, "vocabulary of 24"),
