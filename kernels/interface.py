@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from forerun.kernels.quantised import Coding, Quantised, Weight, join_outputs
+from forerun.kernels.recurrent import Convolution, DeltaRule, StateLayer
 from forerun.kernels.routing import Clamp, Router, Routes
 
 BLOCK = 16  # cache entries in a page
@@ -35,6 +36,14 @@ class KVShape:
     key_dim: int
     value_dim: int
     window: int | None = field(default=None, compare=False)  # as in `Scoring`; a target frees the pages behind it
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateShape(KVShape):
+    """The size of a recurrent layer, which takes no pages. Each head has a state of [key_dim, value_dim]."""
+
+    channels: int  # the inputs that are kept of a row
+    history: int  # the earlier rows that its convolution reads
 
 
 @dataclass(frozen=True)
@@ -348,6 +357,32 @@ class Kernels(ABC):
         self, results: Tensor, routes: Routes, shared: Tensor | None, gate: Tensor | None, out: Tensor
     ) -> None:
         """Sum each row's weighted `results`, best pick first, then any sigmoid(`gate` [T, 1] float32) * `shared`."""
+
+    @abstractmethod
+    def gated_delta(
+        self, x: Tensor, gates: Tensor, rule: DeltaRule, layer: StateLayer, rows: AttentionMetadata, out: Tensor
+    ) -> None:
+        """out = norm(the rule's results) * silu(gates). Padding gets zeros. `store_inputs` must follow."""
+
+    @abstractmethod
+    def short_convolution(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        convolution: Convolution,
+        layer: StateLayer,
+        rows: AttentionMetadata,
+        out: Tensor,
+    ) -> None:
+        """out = gates * convolution(first half of x * second half). Padding gets zeros. `store_inputs` must follow."""
+
+    @abstractmethod
+    def store_inputs(self, x: Tensor, layer: StateLayer, rows: AttentionMetadata) -> None:
+        """End a recurrent layer's pass: put each segment's last rows in its ring, and note how far it has folded."""
+
+    @abstractmethod
+    def copy_accepted_inputs(self, ring: Tensor, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
+        """As `copy_accepted_kv`, in the contiguous ring [slots, R, channels] of all recurrent layers."""
 
     @abstractmethod
     def filter_logits(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:

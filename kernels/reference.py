@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.kernels import reference_experts
+from forerun.kernels import reference_experts, reference_recurrent
 from forerun.kernels.interface import (
     BLOCK,
     SIZE,
@@ -26,6 +26,7 @@ from forerun.kernels.interface import (
 )
 from forerun.kernels.noise import gumbel, uniform
 from forerun.kernels.quantised import Quantised, Weight
+from forerun.kernels.recurrent import Convolution, DeltaRule, StateLayer
 
 ACTIVATE: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -176,6 +177,28 @@ class ReferenceKernels(Kernels):
                 scores = torch.cat([scores, scoring.sinks.float()[:, None, None].expand(-1, len(chosen), 1)], -1)
             weights = scores.softmax(-1)[..., : len(entries)]
             out[chosen] = torch.einsum("hte,ehd->thd", weights, values.nan_to_num(0, 0, 0)).to(out.dtype)
+
+    def gated_delta(
+        self, x: Tensor, gates: Tensor, rule: DeltaRule, layer: StateLayer, rows: AttentionMetadata, out: Tensor
+    ) -> None:
+        reference_recurrent.gated_delta(x, gates, rule, layer, rows, out)
+
+    def short_convolution(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        convolution: Convolution,
+        layer: StateLayer,
+        rows: AttentionMetadata,
+        out: Tensor,
+    ) -> None:
+        reference_recurrent.short_convolution(x, gates, convolution, layer, rows, out)
+
+    def store_inputs(self, x: Tensor, layer: StateLayer, rows: AttentionMetadata) -> None:
+        reference_recurrent.store_inputs(x, layer, rows)
+
+    def copy_accepted_inputs(self, ring: Tensor, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
+        reference_recurrent.copy_accepted_inputs(ring, segments, path, lengths)
 
     def filter_logits(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         logits /= temperature[:, None]

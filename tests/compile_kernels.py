@@ -14,7 +14,13 @@ import triton
 from launches import PROCESSORS, attention_launches, tiles
 from triton.backends.compiler import GPUTarget
 
-from forerun.kernels.interface import Matrix
+from forerun.core.attention.buffers import InputBuffers, Segment
+from forerun.core.attention.draft_batch import as_nodes
+from forerun.core.attention.kv_cache import BlockTable, PagedKV
+from forerun.core.attention.states import StateRoom
+from forerun.core.attention.tree import Tree
+from forerun.kernels.interface import Matrix, StateShape
+from forerun.kernels.recurrent import Convolution, DeltaRule
 from forerun.kernels.routing import Clamp, Router, Routes
 from forerun.kernels.triton import TritonKernels, attention, linear
 from gpu_codings import random_matrix
@@ -49,6 +55,20 @@ def launch_experts(kernels):
             kernels.expert_linear(x, False, matrices, routes, x[:, :1536])
     kernels.clamped_swiglu(x, Clamp(7.0, 1.702), x[:, :1024])
     kernels.combine_experts(x, routes, x, shares, x[:rows])
+
+
+def launch_recurrent(kernels):
+    """A tree at Qwen3.5-27B's sizes, and at LFM2-1.2B's."""
+    shapes = [StateShape(48, 128, 128, channels=10336, history=3), StateShape(0, 0, 0, channels=4096, history=2)]
+    kv = PagedKV(shapes, blocks := BlockTable(1, 1, 16, kernels.device), kernels, StateRoom(2))
+    nodes = as_nodes([Tree((0, 0), (-1, -1))])
+    rows = InputBuffers(3, 2, blocks, kernels).fill([Segment(0, 0, [0], 2)], nodes).rows
+    x, vector = torch.empty(3, 10336, dtype=kernels.dtype), torch.empty(2048)
+    rule = DeltaRule(16, 48, 128, 128, torch.empty(4, 10240), vector, vector, vector, 1e-6)
+    kernels.gated_delta(x, x, rule, kv.states.layers[0], rows, x)
+    kernels.short_convolution(x, x, Convolution(torch.empty(3, 2048), vector), kv.states.layers[1], rows, x)
+    kernels.store_inputs(x, kv.states.layers[0], rows)
+    kernels.copy_accepted_inputs(kv.states.ring, rows.segments, nodes.tokens, nodes.lengths)
 
 
 def launch_everything(kernels, shape):
@@ -90,6 +110,7 @@ def main(capability, cases):
             launch_everything(kernels, MODELS[model])
             launch_quantised(kernels)
             launch_experts(kernels)
+            launch_recurrent(kernels)
 
 
 if __name__ == "__main__":

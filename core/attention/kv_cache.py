@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from forerun.core.attention.states import NO_ROOM, RecurrentStates, StateRoom, paged, recurrent
 from forerun.core.device.hardware import Holding, zeros
 from forerun.core.device.transfer import copy_into, integers
 from forerun.kernels.interface import BLOCK, AttentionMetadata, Kernels, KVLayer, KVShape, Pages, cdiv
@@ -27,7 +28,7 @@ def _padded(shape: KVShape) -> int:
 
 
 def bytes_per_token(shapes: Sequence[KVShape], kernels: Kernels) -> int:
-    size = sum(shape.heads * (shape.key_dim + _padded(shape)) for shape in shapes) * kernels.kv_dtype.itemsize
+    size = sum(shape.heads * (shape.key_dim + _padded(shape)) for shape in paged(shapes)) * kernels.kv_dtype.itemsize
     if not shapes or kernels.device.type != "cpu":
         return size
     # KV pages lie an odd number of memory pages apart, or one head's would all compete for the same few cache sets.
@@ -253,9 +254,16 @@ class PagedKV:
     """One model's keys and values. Given `windows`, the layers that it can serve keep theirs in its pages."""
 
     def __init__(
-        self, shapes: Sequence[KVShape], blocks: BlockTable, kernels: Kernels, windows: WindowTable | None = None
+        self,
+        shapes: Sequence[KVShape],
+        blocks: BlockTable,
+        kernels: Kernels,
+        windows: WindowTable | None = None,
+        room: StateRoom = NO_ROOM,
     ) -> None:
-        self.shapes = tuple(shapes)
+        self.shapes, self.room = tuple(shapes), room
+        stateful, shapes = recurrent(shapes), paged(shapes)
+        self.states = RecurrentStates(stateful, len(blocks.table) - 1, room, kernels) if stateful else None
         self.blocks, self.windows, self._kernels = blocks, windows, kernels
         self.recordings: dict[Hashable, Callable[[], None]] = {}  # a model's passes, kept here as they hold these pages
         window = windows.window if windows else None
@@ -274,3 +282,5 @@ class PagedKV:
         for pages in (self.pages, self.window_pages):
             if pages and len(pages.starts):
                 self._kernels.copy_accepted_kv(pages, segments, path, lengths)
+        if self.states:
+            self._kernels.copy_accepted_inputs(self.states.ring, segments, path, lengths)

@@ -15,6 +15,7 @@ from forerun.core.api.proposer import Sample
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.attention.buffers import InputBuffers
 from forerun.core.attention.kv_cache import BlockTable, PagedKV
+from forerun.core.attention.states import StateRoom, recurrent
 from forerun.core.config.settings import Settings
 from forerun.core.config.spelling import fold
 from forerun.core.device import hardware
@@ -110,7 +111,12 @@ class _Builder:
                     name=loaded.name,
                     proposer=loaded.proposer,
                     sampler=sampler,
-                    kv=PagedKV(loaded.needs.kv_layers, blocks, self.target.kernels),
+                    kv=PagedKV(
+                        loaded.needs.kv_layers,
+                        blocks,
+                        self.target.kernels,
+                        room=DeviceDrafter.room(nodes, loaded.needs),
+                    ),
                     demand=dataclasses.replace(demand, nodes=nodes),
                     max_context=reach,
                     graphs=self._graphs,
@@ -140,9 +146,9 @@ class _Builder:
         model, kernels = self.target.model, self.target.kernels
         plugins, blocks = self.plugins, tables.blocks
         if split := self.target.split:
-            kv, copy_accepted_kv = split.open_cache(blocks, tables.windows)
+            kv, copy_accepted_kv = split.open_cache(blocks, tables.windows, StateRoom(demand.nodes))
         else:
-            kv = PagedKV(model.kv_layers, blocks, kernels, tables.windows)
+            kv = PagedKV(model.kv_layers, blocks, kernels, tables.windows, StateRoom(demand.nodes))
             copy_accepted_kv = kv.copy_accepted
         sampler = Sampler(demand.logit_rows, model.vocab_size, kernels)
         taps = [*(one.needs.taps for one in plugins.proposers), *(one.taps for one in plugins.observers.values())]
@@ -188,7 +194,9 @@ class _Builder:
         # An observer of hidden states must be shown every position, so the target must run them all.
         caching = not any(observer.taps for observer in observers.values())
         prefix_cache = PrefixCache(blocks, tables.windows, None, speculator.runners, settings.enable_prefix_caching)
-        cache = CacheManager(blocks, tables.windows, prefix_cache if caching else None)
+        cache = CacheManager(
+            blocks, tables.windows, prefix_cache if caching and not recurrent(model.kv_layers) else None
+        )
         reach = max((runner.max_context for runner in speculator.runners), default=context)
         policy = DraftPolicy(len(proposers), demand.nodes, lookahead, reach, seeded)
         inputs = InputProcessor(

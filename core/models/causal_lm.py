@@ -29,6 +29,11 @@ class CausalLM(ABC):
         Returns each tap's [T, width] states, which the next pass may overwrite.
         """
 
+    def copy_state(self, kv: PagedKV, source: int, target: int) -> None:
+        """Copy the recurrent state at one place of `kv.states` to another, on every rank."""
+        assert kv.states
+        kv.states.copy(source, target)
+
     @abstractmethod
     def embed(self, ids: Tensor, raw: bool = False) -> Tensor: ...
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, distributed
 
 from forerun.core.attention.kv_cache import BlockTable, PagedKV, WindowTable
+from forerun.core.attention.states import StateRoom
 from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
 from forerun.core.device.graphs import Graph, capture
@@ -97,11 +98,19 @@ class _Follower(Shard):
     def memory(self) -> tuple[int, int, int]:
         return hardware.total_bytes(self._device), hardware.free_bytes(self._device), self._used
 
-    def allocate(self, cache: int, pages: int, slots: int, max_entries: int, windows: tuple[int, int] | None) -> None:
+    def allocate(
+        self,
+        cache: int,
+        pages: int,
+        slots: int,
+        max_entries: int,
+        windows: tuple[int, int] | None,
+        room: dict[str, int],
+    ) -> None:
         blocks = BlockTable(pages, slots, max_entries, self._device)
         sliding = WindowTable(*windows, slots, max_entries, self._device) if windows else None
         shapes = self._model.architecture.kv_layers(self.rank, self.size)
-        self._caches[cache] = PagedKV(shapes, blocks, self._kernels, sliding)
+        self._caches[cache] = PagedKV(shapes, blocks, self._kernels, sliding, StateRoom(**room))
 
     def decode(self, cache: int, pages: Tensor, logits: int, logit_rows: Tensor | None = None, **rows: Any) -> None:
         kv, window_pages = self._caches[cache], rows.pop("window_pages")
@@ -118,6 +127,9 @@ class _Follower(Shard):
 
     def copy_accepted_kv(self, cache: int, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
         self._caches[cache].copy_accepted(segments, path, lengths)
+
+    def copy_state(self, cache: int, source: int, target: int) -> None:
+        self._model.copy_state(self._caches[cache], source, target)
 
     def replay(self, graph: int) -> None:
         self._graphs[graph].replay()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from forerun.core.attention.kv_cache import BlockTable, PagedKV, WindowTable
+from forerun.core.attention.states import StateRoom
 from forerun.core.device import hardware
 from forerun.core.device.hardware import Holding
 from forerun.core.errors import setting_error
@@ -97,10 +98,10 @@ class SplitModel(NativeModel):
         self._caches = weakref.WeakKeyDictionary[PagedKV, int]()
 
     def open_cache(
-        self, blocks: BlockTable, windows: WindowTable | None
+        self, blocks: BlockTable, windows: WindowTable | None, room: StateRoom
     ) -> tuple[PagedKV, Callable[[Tensor, Tensor, Tensor], None]]:
         """Allocate a KV cache on every rank. Return rank 0's pages, and `copy_accepted_kv` for them all."""
-        self._twin(kv := PagedKV(self.architecture.kv_layers(0, self.ranks.size), blocks, self._kernels, windows))
+        self._twin(kv := PagedKV(self.architecture.kv_layers(0, self.ranks.size), blocks, self._kernels, windows, room))
         return kv, partial(self._copy_accepted_kv, kv)
 
     def holdings(self, used: int) -> list[Holding]:
@@ -118,7 +119,7 @@ class SplitModel(NativeModel):
             number, blocks = self.ranks.number(kv), kv.blocks
             sizes = {"pages": blocks.pages, "slots": len(blocks.table) - 1, "max_entries": blocks.max_entries}
             windows = kv.windows and (kv.windows.window, kv.windows.pages)
-            self.ranks.ask("allocate", cache=number, windows=windows, **sizes)
+            self.ranks.ask("allocate", cache=number, windows=windows, room=vars(kv.room), **sizes)
             self._caches[kv] = number
         return self._caches[kv]
 
@@ -150,3 +151,7 @@ class SplitModel(NativeModel):
         tensors = {"segments": segments, "path": path, "lengths": lengths}
         with self.ranks.together("copy_accepted_kv", tensors, cache=self._twin(kv)):
             kv.copy_accepted(segments, path, lengths)
+
+    def copy_state(self, kv: PagedKV, source: int, target: int) -> None:
+        self.ranks.tell("copy_state", cache=self._twin(kv), source=source, target=target)
+        super().copy_state(kv, source, target)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from forerun.core.api.observer import Span
-from forerun.core.api.proposer import Admission
+from forerun.core.api.proposer import Admission, Needs
 from forerun.core.api.tensor_proposer import Frontier, Reading, TensorProposer
 from forerun.core.api.untrusted import vet
 from forerun.core.attention.buffers import Embedded, InputBuffers, Places, Segment, lay_out, overlay
 from forerun.core.attention.kv_cache import PagedKV
+from forerun.core.attention.states import StateRoom
 from forerun.core.device.graphs import CudaGraphRunner, power_of_two
 from forerun.core.device.hardware import zeros
 from forerun.core.device.transfer import integers, upload
@@ -82,10 +83,15 @@ class DeviceDrafter:
         self._unread: dict[int, _Unread] = {}
         self._promising: Callable[[list[list[float]]], bool] | None = None
 
+    @staticmethod
+    def room(nodes: int, needs: Needs) -> StateRoom:
+        """What any recurrent layers need: a draft starts by reading up to `nodes + 1` rows, which may come again."""
+        return StateRoom(nodes + needs.lookahead, unfolded=nodes + 1)
+
     def add(self, admission: Admission, cached: int) -> None:
         """Start on a request whose first `cached` rows are in the proposer's pages already."""
         first, embedded = (0, admission.embedded - 1) if self.proposer.needs.taps else (admission.embedded, 0)
-        slot = admission.slot
+        slot, cached = admission.slot, 0 if self.kv.states else cached  # pages hold no recurrent state
         self._unread[slot] = _Unread(slot, first, max(first, cached), embedded, admission.prompt_embeds)
 
     def rows_read(self, slot: int) -> int:

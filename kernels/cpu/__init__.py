@@ -9,7 +9,7 @@ from typing import Concatenate, ParamSpec, Self
 import torch
 from torch import Tensor
 
-from forerun.kernels.cpu import attention, experts, layers, linear, placing, quantised, sampling
+from forerun.kernels.cpu import attention, experts, layers, linear, placing, quantised, recurrent, sampling
 from forerun.kernels.cpu.job import Job
 from forerun.kernels.cpu.machine import HAS_HALF
 from forerun.kernels.cpu.program import Program, ThreadPool
@@ -135,6 +135,10 @@ class CpuKernels(ReferenceKernels):
     soft_cap = _launching(layers.soft_cap)
     rotate_and_store = _launching(layers.rotate_and_store)
     copy_accepted_kv = _launching(placing.copy_accepted_kv)
+    gated_delta = _launching(recurrent.gated_delta)
+    short_convolution = _launching(recurrent.short_convolution)
+    store_inputs = _launching(recurrent.store_inputs)
+    copy_accepted_inputs = _launching(recurrent.copy_accepted_inputs)
     filter_logits = _launching(sampling.filter_logits)
 
     def sample(self, logits: Tensor, greedy: Tensor, noise: Noise) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ import numba
 import torch
 from numba import types
 
-from forerun.kernels.cpu import experts, native
+from forerun.kernels.cpu import experts, native, recurrent
 from forerun.kernels.cpu.attention import paged_attention_task
 from forerun.kernels.cpu.cache import compile_cached
 from forerun.kernels.cpu.job import Job
@@ -45,6 +45,10 @@ _FUNCTIONS = (
     copy_accepted_kv_task,
     top_task,
     pack_task,
+    recurrent.gated_delta_task,
+    recurrent.short_convolution_task,
+    recurrent.store_inputs_task,
+    recurrent.copy_accepted_inputs_task,
     *experts.TASKS,
 )
 _FIRST_OF_EXPERTS, _ALL = len(_FUNCTIONS) - len(experts.TASKS), len(_FUNCTIONS)
@@ -85,6 +89,14 @@ def _run_task(function: int, arguments: Pointer, task: int, scratch: Pointer) ->
         top_task(arguments, task, scratch)
     elif function == 13:
         pack_task(arguments, task, scratch)
+    elif function == 14:
+        recurrent.gated_delta_task(arguments, task, scratch)
+    elif function == 15:
+        recurrent.short_convolution_task(arguments, task, scratch)
+    elif function == 16:
+        recurrent.store_inputs_task(arguments, task, scratch)
+    elif function == 17:
+        recurrent.copy_accepted_inputs_task(arguments, task, scratch)
     elif _FIRST_OF_EXPERTS <= function < _ALL:
         experts.run_task(function - _FIRST_OF_EXPERTS, arguments, task, scratch)
     else:

@@ -17,7 +17,18 @@ from forerun.kernels.interface import (
 )
 from forerun.kernels.quantised import Quantised, Weight
 from forerun.kernels.routing import Clamp, Router, Routes
-from forerun.kernels.triton import acceptance, attention, experts, layers, linear, packing, placing, quantised, sampling
+from forerun.kernels.triton import (
+    acceptance,
+    attention,
+    experts,
+    layers,
+    linear,
+    packing,
+    placing,
+    quantised,
+    recurrent,
+    sampling,
+)
 
 
 class TritonKernels(Kernels):
@@ -37,6 +48,10 @@ class TritonKernels(Kernels):
     _index = staticmethod(experts.joined)
     clamped_swiglu = staticmethod(experts.clamped_swiglu)
     combine_experts = staticmethod(experts.combine_experts)
+    gated_delta = staticmethod(recurrent.gated_delta)
+    short_convolution = staticmethod(recurrent.short_convolution)
+    store_inputs = staticmethod(recurrent.store_inputs)
+    copy_accepted_inputs = staticmethod(recurrent.copy_accepted_inputs)
     filter_logits = staticmethod(sampling.filter_logits)
     sample = staticmethod(sampling.sample)
     score = staticmethod(sampling.score)

@@ -146,7 +146,7 @@ def test_sharded_and_pickled_weights_load(tmp_path):
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+        ("lfm2", {"layer_types": ["conv", "conv"]}),
         ("mamba", {}),
         ("bloom", NO_GROUPS),
         ("bert", NO_GROUPS),

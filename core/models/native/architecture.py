@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from forerun.core.attention.states import paged, recurrent
 from forerun.core.models.native.forward import Pass
 from forerun.core.models.native.loader import Loader, NormForm
 from forerun.core.models.shard import divide_outputs
@@ -105,7 +106,9 @@ class Architecture(Description):
         return min(self.vocab_size, self.hidden_size, *(layer.most_ranks for layer in self._layers()))
 
     def kv_layers(self, rank: int = 0, ranks: int = 1) -> tuple[KVShape, ...]:
-        return tuple(shape for layer in self._layers() for shape in layer.kv_layers(rank, ranks))
+        """The attention layers, and then the recurrent ones."""
+        shapes = [shape for layer in self._layers() for shape in layer.kv_layers(rank, ranks)]
+        return paged(shapes) + recurrent(shapes)
 
     def weights(self, rank: int = 0, ranks: int = 1) -> int:
         """Count the numbers in a rank's matrices."""

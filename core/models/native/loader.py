@@ -31,6 +31,7 @@ class Loader:
     max_context: int
     norms: NormForm = "w"
     _kv_layers: int = 0
+    _state_layers: int = 0
     _rotary_tables: dict[tuple[int, str | None], Tensor] = field(default_factory=dict)
 
     def divide(self, outputs: int) -> list[range]:
@@ -44,6 +45,14 @@ class Loader:
         """Claim the next layer of the KV cache, and return its index."""
         self._kv_layers += 1
         return self._kv_layers - 1
+
+    def next_state_layer(self) -> int:
+        """Claim the storage of the next recurrent layer, and return its index."""
+        self._state_layers += 1
+        return self._state_layers - 1
+
+    def in_float32(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self.kernels.device, torch.float32, copy=True).contiguous()
 
     def vector(self, name: str, parts: Sequence[range]) -> Tensor:
         return self.shard.deal(lambda: self.source.reader.tensor(name, (parts[-1].stop,)), parts)

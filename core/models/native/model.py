@@ -121,7 +121,12 @@ class NativeModel(CausalLM):
 
     def _replay(self, step: Pass, tapped: dict[int, Tensor]) -> None:
         """Replay the blocks' launches, which are recorded the first time that a pass of this size is seen."""
-        key, recordings = (self, len(step.rows.slots), tuple(tapped), step.rows.slots.data_ptr()), step.kv.recordings
+        recordings = step.kv.recordings
+        key: tuple[object, ...] = (self, len(step.rows.slots), tuple(tapped), step.rows.slots.data_ptr())
+        if step.kv.states:  # their kernels read the segments, which each pass brings at a new address
+            segments = self._buffers.get("segments", *step.rows.segments.shape, torch.int64).copy_(step.rows.segments)
+            step = dataclasses.replace(step, rows=dataclasses.replace(step.rows, segments=segments))
+            key += (len(segments),)
         replay = recordings.pop(key, None) or self._kernels.record(lambda: self._stack.run(step, tapped))
         recordings[key] = replay  # put last, so that the first is the longest unused
         if len(recordings) > _RECORDINGS:

@@ -8,13 +8,15 @@ from forerun.core.loader.checkpoint import Checkpoint
 from forerun.core.loader.wrappers import is_tied, language_config
 from forerun.core.models.causal_lm import is_customised
 from forerun.core.models.native.architecture import Architecture
-from forerun.core.models.native.families import gemma, gpt_oss, llama, mixtures, phi3
+from forerun.core.models.native.families import gemma, gpt_oss, lfm2, llama, mixtures, phi3, qwen3_5
 
 FAMILIES: dict[str, Callable[[Any], Architecture | None]] = {  # by `model_type`
     "gemma3_text": gemma.describe_3,
     "gemma4_text": gemma.describe_4,
     "gemma4_unified_text": gemma.describe_4,
     "gpt_oss": gpt_oss.describe,
+    "lfm2": lfm2.describe,
+    "lfm2_moe": lfm2.describe,
     "llama": llama.describe,
     "mistral": llama.describe,
     "mixtral": mixtures.describe,
@@ -26,6 +28,9 @@ FAMILIES: dict[str, Callable[[Any], Architecture | None]] = {  # by `model_type`
     "qwen3": llama.describe,
     "qwen3_vl_text": llama.describe,
     "qwen3_moe": mixtures.describe,
+    "qwen3_next": qwen3_5.describe,
+    "qwen3_5_text": qwen3_5.describe,
+    "qwen3_5_moe_text": qwen3_5.describe,
 }
 
 
