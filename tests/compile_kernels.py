@@ -60,7 +60,7 @@ def launch_experts(kernels):
 def launch_recurrent(kernels):
     """A tree at Qwen3.5-27B's sizes, and at LFM2-1.2B's."""
     shapes = [StateShape(48, 128, 128, channels=10336, history=3), StateShape(0, 0, 0, channels=4096, history=2)]
-    kv = PagedKV(shapes, blocks := BlockTable(1, 1, 16, kernels.device), kernels, StateRoom(2))
+    kv = PagedKV(shapes, blocks := BlockTable(1, 1, 16, kernels.device), kernels, room=StateRoom(2))
     nodes = as_nodes([Tree((0, 0), (-1, -1))])
     rows = InputBuffers(3, 2, blocks, kernels).fill([Segment(0, 0, [0], 2)], nodes).rows
     x, vector = torch.empty(3, 10336, dtype=kernels.dtype), torch.empty(2048)

@@ -39,7 +39,7 @@ class Rig:
             self.weights = Convolution(torch.randn(taps, self.width).to(device), torch.randn(self.width).to(device))
         self.table = torch.randn(64, self.width + shape.channels).to(device, kernels.dtype)
         blocks = BlockTable(1, SLOTS, 64, device)
-        self.kv = PagedKV([shape], blocks, kernels, StateRoom(NODES, unfolded, spare=1))
+        self.kv = PagedKV([shape], blocks, kernels, room=StateRoom(NODES, unfolded, spare=1))
         self.buffers, [self.layer] = InputBuffers(80, NODES, blocks, kernels), self.kv.states.layers
         self.layer.states.fill_(torch.nan)
         self.layer.ring.fill_(torch.nan)
