@@ -44,7 +44,7 @@ from forerun.core.scheduler.prefix_cache import PrefixCache
 from forerun.core.scheduler.scheduler import SCORED_ROWS, DraftPolicy, Scheduler
 from forerun.core.spec_decode.ahead_drafter import AheadDrafter
 from forerun.core.spec_decode.budget import STEP_NODES, Budget
-from forerun.core.spec_decode.costs import PRICINGS
+from forerun.core.spec_decode.costs import PRICINGS, share_of_experts
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler
 from forerun.core.spec_decode.proposer_runner import ProposerRunner
@@ -139,6 +139,7 @@ class _Builder:
             runners.append(runner)
         device, widths = self.target.kernels.device, [one.max_nodes for one in runners]
         pricing = PRICINGS[device.type, self._graphs and self.target.model.capturable]
+        pricing = dataclasses.replace(pricing, picked=share_of_experts(self.target.checkpoint.text_config))
         budget = Budget(widths, pricing) if runners and not self.plugins.fixed_nodes else None
         return Speculator(runners, budget, self.plugins.chains, Stopwatch(device))
 

@@ -112,9 +112,11 @@ class ProposerStats:
             self._trial_cost = float(self.cost.seconds(1, *np.full((2, 1), self.trial_width))[0])
 
         # A draft's node i adds at least the cheapest mean price of a run of rows from there, and its own drafting.
-        ends = np.arange(min(len(prices), self._most + 1))
-        runs = ends - ends[:-1, None]
-        least = np.where(runs > 0, (prices[ends] - prices[ends[:-1], None]) / np.maximum(runs, 1), np.inf).min(1)
+        # Once most experts are awake rows get cheaper, so a run that follows the others' earlier nodes counts too.
+        indices, ends = np.arange(min(len(prices) - 1, self._most)), np.arange(len(prices))
+        starts = np.stack([indices, np.minimum(indices * requests, len(prices) - 2)])[..., None]
+        runs = ends - starts
+        least = np.where(runs > 0, (prices - prices[starts]) / np.maximum(runs, 1), np.inf).min((0, 2))
         shorter, longer = self.cost.seconds(requests, np.array([0.0, 1]), np.array([0.0, requests]))
         self._floors = tuple((_LENIENCE * least + (longer - shorter) * rate / requests).tolist())
 
@@ -188,7 +190,9 @@ class Budget:
     def _row_seconds(self, rows: int, extra: int) -> list[float]:
         """Return the seconds that 0 to `extra` nodes would add to a pass of `rows`."""
         # A lone request gains much from finding cheap rows. A large batch gains little, so there doubt counts against.
-        added = self._passes.curve(rows, min(extra, STEP_NODES), optimism=1 / self._requests - 0.5)[1]
+        # Among experts, a lone request's rows are dear and a batch's may be cheap, so neither holds.
+        optimism = 0 if self.pricing.picked else 1 / self._requests - 0.5
+        added = self._passes.curve(rows, min(extra, STEP_NODES), optimism)[1]
         added[1:] += _VERIFYING * self._plain_seconds * (1 - 1 / self._requests)  # alone, the curve holds it
         least = np.arange(len(added)) * (self.pricing.least_price * self._plain_seconds / self._requests)
         return (np.maximum.accumulate(added - least) + least).tolist()

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +29,11 @@ _SETTLING = 3  # a proposer's first calls also compile code and touch memory
 
 # A pass takes about level * hypot(1, rows / knee): the weights' traffic, until arithmetic overtakes it. Tiles add steps
 # to that curve, which are learnt as a factor at each of these row counts. In a graph, the rows are those of the bucket.
-# Beside a GPU, the host's work for each real row adds a share of the level.
+# Beside a GPU, the host's work for each real row adds a share of the level. In a mixture of experts the traffic is not
+# 1: each real row adds `waking` to it at first, and e times less after every `span` rows, as few experts remain asleep.
 _KNOTS = np.log([*range(1, 17), 18, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192, 256, 512, 4096])
-_LEVEL, _KNEE, _STEPS, _HOST = 0, 1, slice(2, -1), -1
+_LEVEL, _KNEE, _STEPS, _WAKING, _SPAN, _HOST = 0, 1, slice(2, -3), -3, -2, -1
+_ROUTED = 0.6  # a first guess at the share of one row's traffic that is its experts'
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Pricing:
     least_reading: int = 0  # rows; a proposer reads fewer no sooner, as launching its kernels takes the time
     explores: bool = False  # trials also draft fewer nodes than planned, and nodes that seem too dear
     graphs: bool = False  # decode passes are padded to buckets, and replayed
+    picked: float = 0  # the share of a layer's experts that one row wakes, if the model has any
 
 
 _CPU = Pricing(knee=7, steps=0.15, noise=0.06, drift=0.025, least_price=0.03, probe_chance=0.1)
@@ -68,6 +71,17 @@ PRICINGS = {  # by the device's type, and whether passes are captured
     ("cuda", False): _GPU,
     ("cuda", True): replace(_GPU, graphs=True),
 }
+
+
+def share_of_experts(config: Any) -> float:
+    """Find `Pricing.picked` in a transformers text config, whose names differ between families."""
+
+    def first(*names: str) -> int:
+        return next((value for name in names if type(value := getattr(config, name, None)) is int), 0)
+
+    count = first("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+    top_k = first("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk")
+    return top_k / count if 0 < top_k < count and getattr(config, "enable_moe_block", True) else 0
 
 
 @cache
@@ -95,10 +109,10 @@ class PassCost:
 
     def __init__(self, pricing: Pricing) -> None:
         self._pricing = pricing
-        self._first_guess = np.zeros(3 + len(_KNOTS))
+        self._first_guess = np.zeros(5 + len(_KNOTS))
         self._first_guess[_KNEE] = math.log(pricing.knee)
-        self._prior = np.eye(3 + len(_KNOTS))
-        self._prior[_KNEE, _KNEE] = 0.7**2
+        self._prior = np.eye(5 + len(_KNOTS))
+        self._prior[_KNEE, _KNEE] = self._prior[_WAKING, _WAKING] = self._prior[_SPAN, _SPAN] = 0.7**2
         self._prior[_STEPS, _STEPS] = pricing.steps**2 * np.exp(-abs(_KNOTS[:, None] - _KNOTS) / 2)
         self._filter = _Filter(self._first_guess.copy(), self._prior)
         self._requests = self._knot = 0  # of the last pass that was priced
@@ -110,6 +124,10 @@ class PassCost:
         mean = self._filter.mean
         each = np.arange(len(rows))
         host = rows * (self._pricing.host_share * math.exp(mean[_HOST]))
+        picked, waking = self._pricing.picked, _ROUTED * math.exp(mean[_WAKING])
+        spans = (rows - 1) * (picked / math.exp(mean[_SPAN]))
+        most = waking * math.exp(mean[_SPAN]) * (1 / picked - 1) if picked else 0
+        woken = -most * np.expm1(-spans)
         if self._pricing.graphs:
             rows = np.array([*map(_bucket, rows.tolist())], float)
         place = np.interp(np.log(rows), _KNOTS, np.arange(len(_KNOTS)))
@@ -117,10 +135,13 @@ class PassCost:
         gradient = np.zeros((len(rows), len(mean)))
         gradient[:, _LEVEL] = 1
         gradient[each, below + 2], gradient[each, below + 3] = below + 1 - place, place - below
-        bend = 1 + (rows / math.exp(mean[_KNEE])) ** 2
-        value = gradient @ mean + np.log(whole := np.sqrt(bend) + host)
+        arithmetic = rows / math.exp(mean[_KNEE])
+        device = np.hypot(1 + woken, arithmetic)
+        value = gradient @ mean + np.log(whole := device + host)
         gradient[:, _HOST] = host / whole
-        gradient[:, _KNEE] = (1 / bend - 1) * (1 - host / whole)
+        gradient[:, _KNEE] = -(arithmetic**2) / (device * whole)
+        by_traffic = (1 + woken) / (device * whole)
+        gradient[:, _WAKING], gradient[:, _SPAN] = by_traffic * woken, by_traffic * (woken - (most - woken) * spans)
         return value, gradient
 
     def record(self, rows: int, requests: int, seconds: float, with_prompt: bool) -> None:

@@ -11,7 +11,8 @@ import torch
 
 import forerun
 from forerun import Engine, SamplingParams
-from forerun.core.device.graphs import CudaGraphRunner
+from forerun.core.device.graphs import CudaGraphRunner, padded_rows
+from forerun.core.spec_decode.costs import PRICINGS
 from support import drain, forcing, greedy, ids, plugin, read_trace, run, tiny
 
 SAID = 7
@@ -26,9 +27,18 @@ class Machine:
     """The target always says one token. A proposer knows it with a set chance, and has set costs."""
 
     def __init__(
-        self, monkeypatch, curve="cpu", right=0.7, call_ms=0.05, node_ms=0.01, row_ms=0.0, settings=(), **config
+        self,
+        monkeypatch,
+        curve="cpu",
+        right=0.7,
+        call_ms=0.05,
+        node_ms=0.01,
+        row_ms=0.0,
+        settings=(),
+        model=(),
+        **config,
     ):
-        self.curve, self.right, self.now, self.speed, self.stall = CURVES[curve], right, 0.0, 1.0, 0.0
+        self.curve, self.right, self.now, self.speed, self.stall = CURVES.get(curve, curve), right, 0.0, 1.0, 0.0
         self.nodes, self.rows_read, self.random, self.names = [], 0, random.Random(0), map(str, count())
         self.work = self.reading_stall = 0
         self.pass_stall = lambda rows: 0  # milliseconds more for the next pass
@@ -55,7 +65,7 @@ class Machine:
                 return forerun.Draft.from_lists(chains)
 
         self.engine = Engine(
-            tiny(max_position_embeddings=4096, num_hidden_layers=1),
+            tiny(max_position_embeddings=4096, num_hidden_layers=1, **dict(model)),
             speculative_config={"method": "guesser", **config},
             observers={"passes": {}},
             plugins=[plugin(guesser=Guesser, passes=Passes)],
@@ -101,6 +111,25 @@ def test_it_comes_near_the_best_fixed_length(monkeypatch, curve, right, node_ms)
     machine = Machine(monkeypatch, curve, right, node_ms=node_ms)
     machine.serve(1, 400)
     assert machine.serve(1, 2000)[0] > 0.9 * best
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(("requests", "right"), [(1, 0.3), (1, 0.9), (16, 0.9)])
+def test_it_sees_that_rows_wake_experts_until_all_are_awake(monkeypatch, device, requests, right):
+    """Each row picks 1 of 16 experts at random. A GPU's padding picks none."""
+
+    def cost(rows):
+        traffic = 0.5 + 0.5 * 16 * (1 - (15 / 16) ** rows)
+        return 30 * math.hypot(traffic, rows / 7 if device == "cpu" else padded_rows(rows, 4096) / 150)
+
+    monkeypatch.setitem(PRICINGS, ("cpu", False), PRICINGS[device, True])
+    model = {"family": "mixtral", "num_local_experts": 16, "num_experts_per_tok": 1}
+    machine = Machine(monkeypatch, cost, right, model=model)
+    best = max((1 - right ** (k + 1)) / (1 - right) * cost(requests) / cost(requests * (1 + k)) for k in range(17))
+    if right > 0.5:
+        machine.serve(requests, 200)
+    # A batch loses some of the best speed as its requests finish one by one.
+    assert machine.serve(requests, 300)[0] > (0.97 if best == 1 else 0.78 * best)
 
 
 def test_it_falls_to_nothing_under_load_and_comes_back(monkeypatch):
