@@ -22,7 +22,7 @@ from forerun.training.options import CollectOptions, TrainOptions
 RECORD = Path(__file__).with_name("public_surface.txt")
 # Only forerun makes these, so their fields may grow in any order.
 MADE_BY_USERS = {"Attempt", "Draft", "KVShape", "Needs", "Verdict"}
-MADE_BY_US = {"HeadLoader", "TrainableLayer"}
+MADE_BY_US = {"DecoderLoader", "HeadLoader", "TrainableLayer"}
 
 # These attributes are there only to name a checkpoint's tensors.
 TENSOR_NAMES = {f"TrainableHead.{name}" for name in ("d2t", "t2d", "lm_head")}

@@ -15,6 +15,7 @@ from forerun.kernels.interface import KVShape
 
 if TYPE_CHECKING:
     from forerun.core.loader.identity import ModelIdentity
+    from forerun.core.models.decoder_loader import DecoderLoader
     from forerun.core.models.head_loader import HeadLoader
 
 PLUGIN_API_VERSION = 1
@@ -57,6 +58,7 @@ class _Backend(Protocol):
     def open_head(
         self, model: Any, revision: str | None, quantization: str | None, any_weights: bool
     ) -> "HeadLoader": ...
+    def open_decoder(self, model: Any, revision: str | None, quantization: str | None) -> "DecoderLoader": ...
     def identify(self) -> "ModelIdentity": ...
     def taps_for(self, method: str) -> tuple[int, ...]: ...
 
@@ -94,6 +96,12 @@ class Setup:
     ) -> "HeadLoader":
         """Begin to load a head for the target. The arguments are as in `HeadOptions`."""
         return self._engine.open_head(model, revision, quantization, allow_other_weights)
+
+    def open_decoder(
+        self, model: Any = None, revision: str | None = None, quantization: str | None = None
+    ) -> "DecoderLoader":
+        """Begin to load a head that is made of a model family's own layers, by default from the target's checkpoint."""
+        return self._engine.open_decoder(model, revision, quantization)
 
     def identify(self) -> "ModelIdentity":
         """Return the target's identity. The first call reads every weight, so make it while starting."""

@@ -207,6 +207,8 @@ class _Builder:
         mixed = demand.rows if chosen else _MIXED_PROMPT_ROWS
         scheduler = Scheduler(cache, demand.requests, speculator.release, demand.rows, mixed, policy)
         runner = self._model_runner(demand, tables, sampler.probs, speculator.only)
+        for drafter in (one.on_device for one in speculator.runners if one.on_device and one.has_taps):
+            drafter.target_kv = runner.kv
         return EngineCore(
             input_processor=inputs,
             scheduler=scheduler,

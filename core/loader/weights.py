@@ -55,7 +55,7 @@ class WeightReader:
     def tensor(self, name: str, shape: tuple[int, ...], floating: bool = True) -> Tensor:
         found = self._read(name, shape, floating)
         tensor = found.widen() if isinstance(found, Quantised) else found
-        return tensor.to(weight_dtype(self.dtype, tensor.dtype)) if self.cast_vectors else tensor
+        return tensor.to(weight_dtype(self.dtype, tensor.dtype)) if self.cast_vectors and floating else tensor
 
     def matrix(self, name: str, shape: tuple[int, ...], vocabulary: bool = False) -> Weight:
         """Read a matrix as it is to be packed. `vocabulary` marks an embedding or an output layer."""

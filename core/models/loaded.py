@@ -28,6 +28,7 @@ class Placed:
     kv: PagedKV
     reach: int  # every position is below it
     block: int = 0  # passing rows for each request; 0 if the rows are committed
+    target_kv: PagedKV | None = None  # if the target has run every committed row
 
 
 def in_range(kernels: Kernels, indices: Tensor, count: int) -> Tensor:
@@ -59,7 +60,7 @@ class LoadedModel:
         causal_lm: CausalLM | None = None,  # if it is loaded already
     ) -> None:
         self.causal_lm = causal_lm = causal_lm or _load_causal_lm(checkpoint, dtype, kernels, max_context, max_rows)
-        self.name = checkpoint.name
+        self.name, self.text_config = checkpoint.name, checkpoint.text_config
         self.tokenizer = tokenizer
         self.max_context, self.max_rows = max_context, max_rows
         self.vocab_size, self.hidden_size = causal_lm.vocab_size, causal_lm.hidden_size

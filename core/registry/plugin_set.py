@@ -134,6 +134,7 @@ def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
     model, kernels = target.model, target.kernels
     backend = SetupBackend(
         target=model,
+        checkpoint=target.checkpoint,
         kernels=kernels,
         dtype=settings.dtype,
         dummy=target.checkpoint.dummy,

@@ -9,6 +9,7 @@ from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.hub import HubAccess
 from forerun.core.loader.identity import Identifier
 from forerun.core.loader.tokenizer import Tokenizer
+from forerun.core.models.decoder_loader import DecoderLoader
 from forerun.core.models.head_loader import HeadLoader
 from forerun.core.models.head_target import require_target
 from forerun.core.models.loaded import LoadedModel
@@ -35,6 +36,12 @@ def _kernels_for(kernels: Kernels, quantization: str | None, in_16_bits: bool = 
     return rounding
 
 
+def _require_unquantised(drafter: Checkpoint, quantization: str | None) -> None:
+    if drafter.quantised and quantization == "int8":
+        problem = f"speculative_config: {drafter.name!r} is already quantised, so it cannot run as int8; drop that"
+        raise key_error(problem, "quantization")
+
+
 def _tokenizer_of(drafter: Checkpoint) -> Tokenizer | None:
     """A drafter's tokenizer is only compared with the target's, so one that cannot be loaded is no obstacle."""
     try:
@@ -51,6 +58,7 @@ class SetupBackend:
     """Implements a `Setup`'s methods. It may last as long as its engine."""
 
     target: LoadedModel
+    checkpoint: Checkpoint  # the target's
     kernels: Kernels
     dtype: str
     dummy: bool
@@ -59,14 +67,17 @@ class SetupBackend:
     hub: HubAccess
     skip_tokenizers: bool
 
-    def load_model(self, model: Any, revision: str | None, quantization: str | None) -> LoadedModel:
+    def _open(self, model: Any, revision: str | None, quantization: str | None) -> Checkpoint:
         _require_known(quantization, *_BY_KERNELS, *get_args(Quantization))
         with self.hub.in_force():
             other = Checkpoint(model, revision, self.dummy, None, None if quantization in _BY_KERNELS else quantization)
+        _require_unquantised(other, quantization)
+        return other
+
+    def load_model(self, model: Any, revision: str | None, quantization: str | None) -> LoadedModel:
+        other = self._open(model, revision, quantization)
+        with self.hub.in_force():
             tokenizer = None if self.skip_tokenizers else _tokenizer_of(other)
-        if other.quantised and quantization == "int8":
-            problem = f"speculative_config: {other.name!r} is already quantised, so it cannot run as int8; drop that"
-            raise key_error(problem, "quantization")
         in_16_bits = not other.quantised and weight_dtype(self.dtype, other.stored_dtype).itemsize == 2
         own = _kernels_for(self.kernels, quantization, in_16_bits)
         limit = min(self.target.max_context, context_limit(other.text_config)[0])
@@ -80,6 +91,18 @@ class SetupBackend:
         if not self.dummy:
             require_target(head, self.identify, any_weights)
         return head
+
+    def open_decoder(self, model: Any, revision: str | None, quantization: str | None) -> DecoderLoader:
+        if model is not None:
+            checkpoint = self._open(model, revision, quantization)
+        elif revision is not None:
+            raise key_error("speculative_config: 'revision' is that of a 'model'; give one, or drop it", "revision")
+        else:
+            checkpoint = self.checkpoint
+            _require_known(quantization, *_BY_KERNELS, *filter(None, [checkpoint.stored_as, checkpoint.rounding]))
+            _require_unquantised(checkpoint, quantization)
+        kernels = _kernels_for(self.kernels, quantization)
+        return DecoderLoader(checkpoint, _target=self.target, _kernels=kernels, _dtype=self.dtype)
 
     def taps_for(self, method: str) -> tuple[int, ...]:
         return tuple(self.registry.find("trainer", method, "method to train").plugin.taps(self.target.num_layers))

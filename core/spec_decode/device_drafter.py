@@ -70,6 +70,7 @@ class DeviceDrafter:
     max_context: int
     graphs: bool
     fixed_width: bool  # drafts are meant to be whole, so one graph serves even those that are cut short
+    target_kv: PagedKV | None = None  # set once it exists, if the proposer has taps
 
     def __post_init__(self) -> None:
         needs = self.proposer.needs
@@ -150,7 +151,7 @@ class DeviceDrafter:
     def _places(self, segments: Tensor, count: int, nodes: DraftTensors | None, skip: int) -> Places:
         reach = self.max_context + self.proposer.needs.lookahead
         metadata = self._buffers.place(segments, count, nodes, skip)
-        return Places(Placed(metadata, self.kv, reach, count // len(segments) if nodes else 0))
+        return Places(Placed(metadata, self.kv, reach, count // len(segments) if nodes else 0, self.target_kv))
 
     def propose(
         self, completions: Sequence[Completion], limits: Sequence[int], promising: Callable[[list[list[float]]], bool]

@@ -44,7 +44,7 @@ def _options(plugins: list[Registration], definitions: _Schema) -> _Schema:
     """The schemas of the plugins' options. Plugins may share a key, and vLLM's configs write null for an unset one."""
     forms: dict[str, list[_Schema]] = {}
     for one in plugins:
-        spelt = [(key, {"const": value}) for key, value in one.spellings]
+        spelt = [(key, {"const": value}) for key, value in one.spellings if key != "method"]
         for name, schema in [*_properties(one.plugin.Options, f"{one.kind}.{one.name}", definitions).items(), *spelt]:
             forms.setdefault(name, []).append(schema)
     return {name: _any_of([*schemas, {"type": "null"}]) for name, schemas in sorted(forms.items())}
@@ -69,6 +69,7 @@ def config_schema() -> _Schema:
         [one for _, one in sorted(registry.registered[kind].items())] for kind in ("proposer", "acceptor", "observer")
     )
     names = [one.name for one in proposers]
+    names += [value for one in proposers for key, value in one.spellings if key == "method"]
     definitions: _Schema = {}
     definitions["proposer"] = _table(_options(proposers, definitions) | _LIMITS | {"method": {"enum": names}})
     listed = {"type": "array", "minItems": 1, "items": {"anyOf": [{"enum": names}, {"$ref": "#/$defs/proposer"}]}}

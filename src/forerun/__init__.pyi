@@ -57,7 +57,9 @@ from .core.errors import ModelError as ModelError
 from .core.errors import RequestError as RequestError
 from .core.loader.checkpoint import CheckpointInfo as CheckpointInfo
 from .core.loader.identity import ModelIdentity as ModelIdentity
+from .core.models.decoder_loader import DecoderLoader as DecoderLoader
 from .core.models.head_config import HeadConfig as HeadConfig
+from .core.models.head_decoder import HeadDecoder as HeadDecoder
 from .core.models.head_layer import HeadLayer as HeadLayer
 from .core.models.head_loader import HeadLoader as HeadLoader
 from .core.models.head_output import HeadOutput as HeadOutput

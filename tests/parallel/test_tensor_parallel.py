@@ -16,6 +16,7 @@ from forerun.core.models.shard import divide_heads, divide_outputs
 from forerun.core.registry.plugin_set import load_target
 from forerun.core.registry.registry import Registry
 from forerun.kernels.cpu import CpuKernels
+from mtp_heads import with_inner_head
 from oracles import specforge_eagle3, zlab_dflash
 from support import PLAIN, PROMPT, Branching, build, drain, greedy, ids, plugin, read_trace, tiny
 
@@ -74,6 +75,9 @@ def drafting(name, folder):
     elif method == "dflash":
         zlab_dflash(folder, tiny("qwen3"), (1, 2), dflash_config={"target_layer_ids": [0, 1]}, num_target_layers=2)
         options = {"model": folder}
+    elif method == "mtp":
+        with_inner_head(folder, "qwen3")
+        options = {"model": folder, "draft_vocab_size": 24}
     variants = {"trees": {"tree_top_k": 2}, "sampled": {"draft_sample_method": "probabilistic"}}
     return {"method": method, "num_speculative_tokens": 3, **options, **variants.get(variant, {})}
 

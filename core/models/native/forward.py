@@ -36,6 +36,7 @@ class Pass:
     rows: AttentionMetadata
     kv: PagedKV
     buffers: Buffers
+    storing: bool = False  # attention only fills the KV cache, and gives no result
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.buffers.get(name, len(self.rows.slots), width, dtype)

@@ -32,7 +32,7 @@ class Loader:
     norms: NormForm = "w"
     _kv_layers: int = 0
     _state_layers: int = 0
-    _rotary_tables: dict[tuple[int, str | None], Tensor] = field(default_factory=dict)
+    rotary_tables: dict[tuple[int, str | None], Tensor] = field(default_factory=dict)
 
     def divide(self, outputs: int) -> list[range]:
         return divide_outputs(outputs, self.shard.size)
@@ -90,10 +90,10 @@ class Loader:
             self.source.skipped.append(prefix)
 
     def rotary_table(self, dim: int, layer_type: str | None = None) -> Tensor:
-        if (key := (dim, layer_type)) not in self._rotary_tables:
+        if (key := (dim, layer_type)) not in self.rotary_tables:
             table = self.shard.deal(lambda: self.source.rotary_table(*key), self.everywhere(self.max_context))
-            self._rotary_tables[key] = table.to(self.kernels.device)
-        return self._rotary_tables[key]
+            self.rotary_tables[key] = table.to(self.kernels.device)
+        return self.rotary_tables[key]
 
     def tables(self, vocab_size: int, tied: bool) -> tuple[Matrix | None, Matrix]:
         """The embedding, which only rank 0 holds, and the output layer, whose share there a tied embedding contains."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from forerun.core.models.native.loader import Loader
 from forerun.core.models.native.source import Source
 from forerun.core.models.native.stack import Stack
 from forerun.core.models.shard import WHOLE, Shard
-from forerun.kernels.interface import AttentionMetadata, Kernels
+from forerun.kernels.interface import AttentionMetadata, Kernels, Matrix
 
 _RECORDINGS = 64  # passes of different sizes that are kept ready to replay
 
@@ -38,6 +39,15 @@ def open_source(
     itemsize = bytes_per_weight(checkpoint, dtype, described.weights())
     source = Source(checkpoint, dtype, kernels, max_context, held, itemsize)
     return dataclasses.replace(described, tied=len(source.tables) == 1), source
+
+
+class Lent(NamedTuple):
+    """What a head that is built of the same layers can use of its target, in place of copies."""
+
+    buffers: Buffers
+    rotary_tables: dict[tuple[int, str | None], Tensor]
+    output: Matrix  # the first outputs, if other ranks hold the rest
+    ranks: int
 
 
 class NativeModel(CausalLM):
@@ -68,6 +78,7 @@ class NativeModel(CausalLM):
         self._embedding_scale = torch.tensor(architecture.embedding_scale, dtype=kernels.dtype, device="cpu").item()
         blocks = with_progress(architecture.blocks, f"Loading {source.name}") if source else architecture.blocks
         self._stack = Stack(blocks, architecture.final_norm, loader)
+        self.lent = Lent(self._buffers, loader.rotary_tables, self._head, shard.size)
         if source:
             source.account_for_spares()
 

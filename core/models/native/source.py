@@ -1,6 +1,6 @@
 """A checkpoint's tensors, as the native back end reads them."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -48,12 +48,12 @@ class Source:
             cast_vectors=True,
         )
         self.skipped = ["mtp."]  # how the names begin of tensors that may be left unread; a drafter reads these
-        self.tables = self._tables(checkpoint)
 
-    def _tables(self, checkpoint: Checkpoint) -> list[str]:
+    @cached_property
+    def tables(self) -> list[str]:
         """Name the embedding, then any other output layer. Tied ones may be stored under either name, or differ."""
-        config = checkpoint.text_config
-        if not is_tied(checkpoint.config):
+        config = self._checkpoint.text_config
+        if not is_tied(self._checkpoint.config):
             return [EMBEDDING, OUTPUT]
         names = [name for name in (EMBEDDING, OUTPUT) if name in self.reader.stored] or [EMBEDDING]
         read = partial(self.reader.matrix, shape=(config.vocab_size, config.hidden_size), vocabulary=True)

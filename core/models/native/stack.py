@@ -1,6 +1,7 @@
 """A decoder's blocks and its final norm, without its embedding and output layer."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -40,8 +41,8 @@ class Stack:
         self.final_norm = loader.norm(final_norm, self._width)
         self._blocks = [[_load(one, loader) for one in block] for block in blocks]
 
-    def run(self, step: Pass, tapped: Mapping[int, Tensor]) -> None:
-        """`tapped` gets the stream as it enters some blocks, or the final norm."""
+    def run(self, step: Pass, tapped: Mapping[int, Tensor], only_kv: bool = False) -> None:
+        """`tapped` gets the stream as it enters some blocks, or the final norm. `only_kv` stops at the last keys."""
         residual, normed, delta = (step.buffer(name, self._width) for name in ("residual", "normed", "delta"))
         add_and_norm = step.kernels.add_rms_norm
         stream, pending, scalar = residual, None, 1.0  # a layer's result is added to the stream by the next norm
@@ -49,6 +50,9 @@ class Stack:
             total = tapped.get(index, residual)
             for one in block:
                 add_and_norm(stream, pending, one.norm, total, normed, scalar)
+                if only_kv and block is self._blocks[-1]:
+                    one.run(replace(step, storing=True), normed, delta)
+                    return
                 one.run(step, normed if one.reads_normed else total, delta)
                 stream, pending, scalar, total = total, delta, one.scalar, residual
                 if one.post_norm:

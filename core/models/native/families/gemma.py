@@ -1,6 +1,6 @@
 """Gemma 3 and Gemma 4."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -74,11 +74,10 @@ def _block_4(config: Any, index: int, shared_kv: int | None, per_layer: PerLayer
     return [*block[:-1], replace(block[-1], scalar=f"{name}.layer_scalar")]
 
 
-def describe_4(config: Any, donors: Mapping[str, int] | None = None) -> Architecture | None:
-    """For a model whose every layer reads another's KV cache, `donors` says which layer of it each kind reads."""
+def describe_4(config: Any) -> Architecture | None:
     count, kinds = config.num_hidden_layers, config.layer_types
     unshared = count - config.num_kv_shared_layers
-    donors = donors or {kind: index for index, kind in enumerate(kinds[:unshared])}
+    donors = {kind: index for index, kind in enumerate(kinds[:unshared])}
     width = getattr(config, "hidden_size_per_layer_input", 0)
     if not _is_usual(config) or {*kinds} - donors.keys():
         return None

@@ -100,6 +100,8 @@ class Attention(Layer):
             results = own.view(queries.shape)
             kernels.linear(x, qkv, projected)
             kernels.rotate_and_store(queries, keys, values, rotary, pages, rows)
+            if step.storing:
+                return
             kernels.paged_attention(queries, pages, rows, scoring, results)
             if self.gated:
                 kernels.activate_and_mul(gates, results, "sigmoid", results)
