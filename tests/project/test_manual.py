@@ -8,8 +8,10 @@ import sys
 
 import pytest
 
+from forerun.core.loader.checkpoint import Checkpoint
+from forerun.core.models.native import families
 from serving import serving
-from support import ROOT, build, byte_tokenizer, save
+from support import PROMPT, ROOT, assert_matches, build, byte_tokenizer, greedy, run, save
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
@@ -73,6 +75,15 @@ def test_the_tutorial_makes_a_plugin_that_installs_passes_and_drafts(cli, model,
     assert "proposer habit (from forerun-habit)" in said[0] and "habit+suffix" in said[3]
     assert all("passed  preemption" in said[index] for index in (1, 4))
     assert "commonest sequels" in cli("plugins")[1]
+
+
+def test_the_family_that_the_manual_adds_runs_natively_and_gives_transformers_logprobs(monkeypatch):
+    [(_, code, _)] = blocks("docs/models.md", "")
+    exec(code, names := {})
+    monkeypatch.setitem(families.FAMILIES, "seed_oss", names["describe"])
+    model = build("seed_oss")
+    assert families.describe(Checkpoint(model, None))
+    assert_matches(run(model, greedy(6, logprobs=2)), model, PROMPT, 6)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
