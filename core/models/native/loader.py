@@ -1,6 +1,6 @@
 """Packs the share of a model's weights that one rank holds."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
@@ -81,7 +81,7 @@ class Loader:
         """Like `linear`, for modules that are stored one above the other in a single matrix."""
         starts = [0, *accumulate(parts[-1].stop for parts in modules)]
         whole = self.source and self.source.reader.matrix(f"{name}.weight", (starts[-1], inputs))
-        reads = (partial(getitem, whole, slice(*ends)) for ends in pairwise(starts))
+        reads: Iterable[Callable[[], Any]] = (partial(getitem, whole, slice(*ends)) for ends in pairwise(starts))
         return self.kernels.pack_fused([self.shard.deal(*pair) for pair in zip(reads, modules, strict=True)])
 
     def skip(self, prefix: str) -> None:
