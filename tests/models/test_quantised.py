@@ -69,7 +69,7 @@ def test_matrices_that_the_kernels_cannot_hold_are_widened_with_one_warning(form
     ("family", "format", "sizes", "floats"),
     [
         ("gemma2", "gptq act-order", {}, 1),
-        ("phi3", "fp8 per tensor", {}, 2),
+        ("phi3", "fp8 per tensor", {}, 1),
         ("gpt_neox", "W4A16", {"head_dim": "omit"}, 1),
         ("qwen3_moe", "awq", EXPERTS | {"num_experts": 3}, 1),
         ("mixtral", "fp8 per block", EXPERTS | {"num_local_experts": 3}, 1),

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from gemmas import gemma
+from hybrids import hybrid
 from safetensors.torch import load_file, save_file
 
 from forerun import LLM, RequestError
@@ -17,6 +18,7 @@ PICTURES = TOWER | {"image_size": 8, "patch_size": 4}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 40}
 AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 1, 1]}}
 WRAPPERS = {
+    "qwen3.5": ("qwen3_5", lambda: hybrid("qwen3_5_text"), QWEN_TOWER),
     "qwen2.5-vl": ("qwen2_5_vl", lambda: build("qwen2", **AXES), QWEN_TOWER),
     "qwen3-vl": ("qwen3_vl", lambda: build("qwen3", **AXES), QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
     "gemma3": ("gemma3", lambda: gemma("3"), PICTURES),
