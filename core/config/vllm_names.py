@@ -51,7 +51,9 @@ HARMLESS = {
         cache_aware_admission_window= cache_aware_admission_threshold= disable_hybrid_kv_cache_manager
         async_scheduling async_scheduling_depth= stream_interval= swa_bounded_replay performance_mode=
         renderer_num_workers= enable_cumem_allocator swap_space= num_scheduler_steps= max_num_partial_prefills=
-        max_long_partial_prefills= use_v2_block_manager""",
+        max_long_partial_prefills= use_v2_block_manager kv_sharing_fast_prefill mamba_cache_dtype=
+        mamba_ssm_cache_dtype= mamba_block_size= enable_mamba_shared_prefix_checkpoint replayssm_buffer_len=
+        use_replayssm enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds=""",
     "it chooses among vLLM's kernels and compilers, and forerun has its own": """
         optimization_level= compilation_config= kernel_config= attention_config= attention_backend= model_impl=
         cudagraph_capture_sizes=... max_cudagraph_capture_size= ir_op_priority= enable_flashinfer_autotune monokernel
@@ -85,9 +87,7 @@ HARMLESS = {
         video_pruning_method= mm_tensor_ipc= mm_processor_device= mm_ipc_gpu_memory_gb= mm_device_do_normalize
         disable_chunked_mm_input encoder_cache_size= enable_mm_processor_stats trust_request_mm_kwargs""",
     "it matters only for a kind of model or a feature that forerun refuses": """
-        allow_deprecated_quantization kv_cache_dtype_skip_layers=... kv_sharing_fast_prefill mamba_cache_dtype=
-        mamba_ssm_cache_dtype= mamba_block_size= enable_mamba_shared_prefix_checkpoint replayssm_buffer_len=
-        use_replayssm enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds= engram_config= max_loras=
+        allow_deprecated_quantization kv_cache_dtype_skip_layers=... engram_config= max_loras=
         max_lora_rank= max_expert_lora_rank= fully_sharded_loras lora_split_k_reduction= max_cpu_loras= lora_dtype=
         lora_target_modules=... enable_lora_embedding_modules enable_tower_connector_lora specialize_active_lora
         enable_mixed_moe_lora_format enable_moe_shared_loras max_lora_cls_labels= offload_backend=
