@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from forerun.core.attention.states import NO_ROOM, RecurrentStates, StateRoom, paged, recurrent
+from forerun.core.attention.states import NO_ROOM, RecurrentStates, StateRoom, bytes_per_state, paged, recurrent
 from forerun.core.device.hardware import Holding, zeros
 from forerun.core.device.transfer import copy_into, integers
 from forerun.kernels.interface import BLOCK, AttentionMetadata, Kernels, KVLayer, KVShape, Pages, cdiv
@@ -49,9 +49,12 @@ def _slides(shape: KVShape, window: int | None) -> bool:
     return bool(shape.window and window and shape.window <= window)
 
 
-def count_cache(holding: Holding, shapes: Sequence[KVShape], kernels: Kernels, window: int | None = None) -> None:
+def count_cache(
+    holding: Holding, shapes: Sequence[KVShape], room: StateRoom, kernels: Kernels, window: int | None = None
+) -> None:
     """Add what one model's cache takes to a device's `holding`."""
-    whole, windowed = _by_window(shapes, window)
+    whole, windowed = _by_window(paged(shapes), window)
+    holding.per_slot += bytes_per_state(shapes, room, kernels)
     holding.per_token += bytes_per_token(whole, kernels)
     holding.per_window_token += bytes_per_token(windowed, kernels)
 
@@ -270,7 +273,10 @@ class PagedKV:
         self._sliding = [_slides(shape, window) for shape in shapes]
         whole, windowed = _by_window(shapes, window)
         self.pages, layers = _allocate(whole, blocks, kernels)
-        self.window_pages, sliding_layers = _allocate(windowed, windows, kernels) if windows else (None, [])
+        self.window_pages: Pages | None = None
+        sliding_layers: list[KVLayer] = []
+        if windows:
+            self.window_pages, sliding_layers = _allocate(windowed, windows, kernels)
         self.layers = [(sliding_layers if slides else layers).pop(0) for slides in self._sliding]
 
     def rows_for(self, layer: int, rows: AttentionMetadata) -> AttentionMetadata:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -15,7 +16,6 @@ from forerun.core.api.proposer import Sample
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.attention.buffers import InputBuffers
 from forerun.core.attention.kv_cache import BlockTable, PagedKV
-from forerun.core.attention.states import StateRoom, recurrent
 from forerun.core.config.settings import Settings
 from forerun.core.config.spelling import fold
 from forerun.core.device import hardware
@@ -37,10 +37,8 @@ from forerun.core.registry.plugin_set import PluginSet, Target, close_plugin, lo
 from forerun.core.registry.registry import Choice, Registry
 from forerun.core.registry.selection import Selection, select, select_observer
 from forerun.core.registry.volunteers import start_with_volunteers
-from forerun.core.scheduler.cache_manager import CacheManager
 from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.input_processor import InputProcessor
-from forerun.core.scheduler.prefix_cache import PrefixCache
 from forerun.core.scheduler.scheduler import SCORED_ROWS, DraftPolicy, Scheduler
 from forerun.core.spec_decode.ahead_drafter import AheadDrafter
 from forerun.core.spec_decode.budget import STEP_NODES, Budget
@@ -50,7 +48,7 @@ from forerun.core.spec_decode.draft_sampler import DraftSampler
 from forerun.core.spec_decode.proposer_runner import ProposerRunner
 from forerun.core.spec_decode.speculator import Speculator
 from forerun.core.worker.logprobs import LogprobScorer
-from forerun.core.worker.memory import Demand
+from forerun.core.worker.memory import Demand, fit_slots
 from forerun.core.worker.model_runner import ModelRunner
 from forerun.core.worker.sampler import Sampler
 from forerun.core.worker.verifier import Verifier
@@ -98,6 +96,15 @@ class _Builder:
         itemsize = self.target.kernels.dtype.itemsize
         return Demand(rows, logit_rows, slots, nodes, sampled, model.hidden_size, model.vocab_size, itemsize), seeded
 
+    def _with_slots(self, slots: int) -> Self:
+        return dataclasses.replace(self, settings=self.settings.model_copy(update={"max_num_seqs": slots}))
+
+    def fitted(self) -> Self:
+        """Return a builder with no more slots than there is memory for recurrent states."""
+        holdings = holdings_of(self.target, self.used, self._demand()[0].nodes, self.plugins.proposers)
+        device = self.target.kernels.device
+        return self._with_slots(fit_slots(self.settings, device, holdings, lambda n: self._with_slots(n)._demand()[0]))
+
     def _speculator(
         self, demand: Demand, context: int, blocks: BlockTable, sampler: DraftSampler, counters: SpecDecodeCounters
     ) -> Speculator:
@@ -118,6 +125,7 @@ class _Builder:
                         room=DeviceDrafter.room(nodes, loaded.needs),
                     ),
                     demand=dataclasses.replace(demand, nodes=nodes),
+                    no_slot=self.setup.max_num_seqs,
                     max_context=reach,
                     graphs=self._graphs,
                     fixed_width=self.plugins.fixed_nodes is not None,
@@ -147,9 +155,9 @@ class _Builder:
         model, kernels = self.target.model, self.target.kernels
         plugins, blocks = self.plugins, tables.blocks
         if split := self.target.split:
-            kv, copy_accepted_kv = split.open_cache(blocks, tables.windows, StateRoom(demand.nodes))
+            kv, copy_accepted_kv = split.open_cache(blocks, tables.windows, tables.room)
         else:
-            kv = PagedKV(model.kv_layers, blocks, kernels, tables.windows, StateRoom(demand.nodes))
+            kv = PagedKV(model.kv_layers, blocks, kernels, tables.windows, tables.room)
             copy_accepted_kv = kv.copy_accepted
         sampler = Sampler(demand.logit_rows, model.vocab_size, kernels)
         taps = [*(one.needs.taps for one in plugins.proposers), *(one.taps for one in plugins.observers.values())]
@@ -175,7 +183,7 @@ class _Builder:
         model, kernels = self.target.model, self.target.kernels
         proposers, acceptor = self.plugins.proposers, self.plugins.acceptor
         demand, seeded = self._demand()
-        holdings = holdings_of(self.target, self.used, [one.needs.kv_layers for one in proposers])
+        holdings = holdings_of(self.target, self.used, demand.nodes, proposers)
         lookahead = max((one.needs.lookahead for one in proposers), default=0)
         tables = Tables(settings, self.target, holdings, demand, lookahead)
         blocks, tokens, context = tables.blocks, tables.size.tokens, tables.size.context
@@ -194,10 +202,8 @@ class _Builder:
             cleanup.callback(close_plugin, observers["the trace"])
         # An observer of hidden states must be shown every position, so the target must run them all.
         caching = not any(observer.taps for observer in observers.values())
-        prefix_cache = PrefixCache(blocks, tables.windows, None, speculator.runners, settings.enable_prefix_caching)
-        cache = CacheManager(
-            blocks, tables.windows, prefix_cache if caching and not recurrent(model.kv_layers) else None
-        )
+        runner = self._model_runner(demand, tables, sampler.probs, speculator.only)
+        cache = tables.manager(runner.kv, speculator.runners, caching)
         reach = max((runner.max_context for runner in speculator.runners), default=context)
         policy = DraftPolicy(len(proposers), demand.nodes, lookahead, reach, seeded)
         inputs = InputProcessor(
@@ -206,7 +212,6 @@ class _Builder:
         chosen = device.type != "cpu" or "max_num_batched_tokens" in settings.model_fields_set
         mixed = demand.rows if chosen else _MIXED_PROMPT_ROWS
         scheduler = Scheduler(cache, demand.requests, speculator.release, demand.rows, mixed, policy)
-        runner = self._model_runner(demand, tables, sampler.probs, speculator.only)
         for drafter in (one.on_device for one in speculator.runners if one.on_device and one.has_taps):
             drafter.target_kv = runner.kv
         return EngineCore(
@@ -233,7 +238,7 @@ class _Builder:
         changes = {"max_num_seqs": requests, "kv_cache_tokens": requests * length, "enforce_eager": True, "trace": None}
         plain = PluginSet(self.plugins.acceptor_name, self.plugins.acceptor)
         builder = dataclasses.replace(self, settings=self.settings.model_copy(update=changes), plugins=plain)
-        return write_samples(builder.build(ExitStack()), length)
+        return write_samples(builder.fitted().build(ExitStack()), length)
 
 
 def _start(
@@ -248,8 +253,9 @@ def _start(
         learners = {one.name: one.proposer for one in plugins.proposers if one.needs.warm_up}
         if learners and settings.warm_up:
             warm_up.teach(learners, target, settings.cache_dir, builder.write_warm_up)
+        builder = builder.fitted()
         core = builder.build(cleanup)
-        log_summary(settings, target, plugins, core)
+        log_summary(builder.settings, target, plugins, core)
         if settings.warm_up:
             cleanup.push(core.cleanup)  # in case it fails
             builder.capture(core)

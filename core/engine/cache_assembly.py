@@ -1,21 +1,28 @@
 """Counts what an engine's caches take of each device, and makes the tables that the memory affords."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from forerun.core.attention.kv_cache import BlockTable, WindowTable, count_cache, pages_for, widest_window
+from forerun.core.attention.kv_cache import BlockTable, PagedKV, WindowTable, count_cache, pages_for, widest_window
+from forerun.core.attention.states import StateRoom, bytes_per_state
 from forerun.core.config.settings import Settings
 from forerun.core.device import hardware
 from forerun.core.device.hardware import Holding
-from forerun.core.registry.plugin_set import Target
+from forerun.core.errors import logger
+from forerun.core.registry.plugin_set import LoadedProposer, Target
+from forerun.core.scheduler.cache_manager import CacheManager
+from forerun.core.scheduler.prefix_cache import Drafter, PrefixCache
+from forerun.core.scheduler.state_snapshots import PER_COMPLETION, StateSnapshots
+from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.worker.memory import Demand, size_cache
-from forerun.kernels.interface import BLOCK, KVShape
+from forerun.kernels.interface import BLOCK
 
 _KEPT_BYTES = 256 << 20  # on a CPU, cached prefixes take no fresh memory beyond this, unless the cache has been sized
 _KEPT_WINDOWS = 2  # however large they are: the one at the end of a prompt, and the one at the end of its reply
 
 
-def holdings_of(target: Target, used: int, drafters: Sequence[Sequence[KVShape]]) -> list[Holding]:
-    """Describe each device that the engine is on. Rank 0 has `used` bytes, and the drafters' caches."""
+def holdings_of(target: Target, used: int, nodes: int, proposers: Sequence[LoadedProposer]) -> list[Holding]:
+    """Describe each device that the engine is on. Rank 0 has `used` bytes, and the proposers' caches."""
     model, kernels, split = target.model, target.kernels, target.split
     window = widest_window(model.kv_layers, model.max_context)
     if split:
@@ -24,10 +31,12 @@ def holdings_of(target: Target, used: int, drafters: Sequence[Sequence[KVShape]]
         by_rank = [Holding(hardware.total_bytes(kernels.device), hardware.free_bytes(kernels.device), used)]
     for rank, holding in enumerate(by_rank):
         own = split.architecture.kv_layers(rank, len(by_rank)) if split else model.kv_layers
-        count_cache(holding, own, kernels, window)
-        for layers in drafters:
+        count_cache(holding, own, StateRoom(nodes), kernels, window)
+        holding.per_snapshot += bytes_per_state(own, StateRoom(nodes), kernels)
+        for one in proposers:
+            layers, room = one.needs.kv_layers, DeviceDrafter.room(min(one.max_nodes, nodes), one.needs)
             if not rank or layers == model.kv_layers:  # one that may run the target has pages on every rank
-                count_cache(holding, own if rank else layers, kernels)
+                count_cache(holding, own if rank else layers, room, kernels)
     return list({id(holding): holding for holding in by_rank}.values())
 
 
@@ -46,10 +55,25 @@ class Tables:
         self._sparing = not sized and device.type == "cpu"
         shape = (demand.requests, size.context + lookahead, device)
         self.blocks = BlockTable(pages_for(size.tokens), *shape, self._kept(whole * BLOCK))
+        self.room = StateRoom(demand.nodes, spare=size.snapshots)
+        self._kept_snapshots = self._kept(sum(one.per_snapshot for one in holdings), PER_COMPLETION)
+        self._model, self._across_requests = model.causal_lm, settings.enable_prefix_caching
         self.windows = None
         if window:
             kept = self._kept(sliding * BLOCK, _KEPT_WINDOWS * WindowTable.most_held(window, 0))
             self.windows = WindowTable(window, pages_for(size.window_tokens), *shape, kept)
+
+    def manager(self, kv: PagedKV, drafters: Sequence[Drafter], caching: bool) -> CacheManager:
+        """Make the scheduler's view of the target's cache `kv`. Without `caching`, no pages are ever shared."""
+        snapshots = None
+        if kv.states and self.room.spare:
+            spares = range(kv.states.spare(0), kv.states.spare(self.room.spare))
+            snapshots = StateSnapshots(partial(self._model.copy_state, kv), spares, self._kept_snapshots)
+        elif kv.states:
+            logger.warning("no snapshot of the recurrent state fits, so no prefix is cached; lower max_num_seqs")
+            caching = False
+        prefix_cache = PrefixCache(self.blocks, self.windows, snapshots, drafters, self._across_requests)
+        return CacheManager(self.blocks, self.windows, prefix_cache if caching else None)
 
     def _kept(self, size: int, fewest: int = 1) -> int | None:
         """Count the things of `size` bytes that the prefix cache may take fresh memory for, if there is a limit."""

@@ -6,6 +6,7 @@ from forerun.core.config.settings import Settings
 from forerun.core.engine.core import EngineCore
 from forerun.core.errors import logger
 from forerun.core.registry.plugin_set import PluginSet, Target
+from forerun.kernels.interface import BLOCK
 
 
 def log_summary(settings: Settings, target: Target, plugins: PluginSet, core: EngineCore) -> None:
@@ -26,6 +27,10 @@ def log_summary(settings: Settings, target: Target, plugins: PluginSet, core: En
         settings.max_num_seqs,
         "on" if settings.enable_prefix_caching else "off",
     )
+    if windows := (kv := core.runner.kv).windows:
+        logger.info("Sliding windows of %d tokens: room for %d tokens", windows.window, windows.pages * BLOCK)
+    if kv.states:
+        logger.info("Snapshots of recurrent state: room for %d", kv.room.spare)
     if plugins.proposers:
         logger.info(
             "Speculation: %s; draft size: %s; %s (%s); shared history: %s",

@@ -146,7 +146,8 @@ class Ranks(Shard):
             self._graphs[number] = graph
             graph.escorts.append(partial(self._in_step, {"do": "replay", "graph": number}))
         with self._in_step(order):
-            self._groups[0].broadcast(layout, tensors)
+            if layout:
+                self._groups[0].broadcast(layout, tensors)
             yield
 
     @contextmanager

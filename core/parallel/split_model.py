@@ -153,5 +153,5 @@ class SplitModel(NativeModel):
             kv.copy_accepted(segments, path, lengths)
 
     def copy_state(self, kv: PagedKV, source: int, target: int) -> None:
-        self.ranks.tell("copy_state", cache=self._twin(kv), source=source, target=target)
-        super().copy_state(kv, source, target)
+        with self.ranks.together("copy_state", {}, cache=self._twin(kv), source=source, target=target):
+            super().copy_state(kv, source, target)

@@ -1,19 +1,11 @@
 """Copies of recurrent state at a few page boundaries, from which a cached prefix can be resumed."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
 PER_COMPLETION = 4  # what a turn of a chat leaves: one in its prompt and two in its reply, and perhaps a shared prefix
 _IN_A_REPLY = 2
-
-
-class StateStore(Protocol):
-    """Holds a recurrent state for each slot, and some spare ones."""
-
-    def save(self, slot: int, spare: int) -> None: ...
-    def restore(self, slot: int, spare: int) -> None: ...
 
 
 @dataclass
@@ -31,10 +23,13 @@ class StateSnapshots:
     half of the spares, so that many long replies cannot flush the prompts' snapshots.
     """
 
-    def __init__(self, store: StateStore, size: int, keep: int | None = None) -> None:
-        """Fresh memory is taken only for `keep` snapshots, and for those of the running completions."""
-        self.size = size
-        self._store, self._keep = store, size if keep is None else keep
+    def __init__(self, copy: Callable[[int, int], None], spares: range, keep: int | None = None) -> None:
+        """`copy` takes a state from one place to another, where a place is a slot or one of the `spares`.
+
+        Fresh memory is taken only for `keep` snapshots, and for those of the running completions.
+        """
+        self.spares = spares
+        self._copy, self._keep = copy, len(spares) if keep is None else keep
         self._pool: OrderedDict[bytes, int] = OrderedDict()
         self._returned: list[int] = []
         self._ever_used = self._in_replies = 0
@@ -43,35 +38,30 @@ class StateSnapshots:
     def __contains__(self, key: bytes) -> bool:
         return key in self._pool
 
-    def spares(self) -> Iterator[int]:
-        """Yield each spare state, wherever it is."""
-        yield from (*self._pool.values(), *self._returned, *range(self._ever_used, self.size))
-        yield from (spare for taken in self._running.values() for _, _, spare in taken.reply)
-
     def begin(self, slot: int, key: bytes | None) -> None:
         """Start a slot, from the snapshot under any `key`."""
         self._running[slot] = _Taken()
         if key is not None:
-            self._store.restore(slot, self._pool[key])
+            self._copy(self._pool[key], slot)
             self._use(slot, key)
 
     def save(self, slot: int, key: bytes) -> None:
         if key not in self._pool:
             self._pool[key] = spare = self._take()
-            self._store.save(slot, spare)
+            self._copy(slot, spare)
         self._use(slot, key)
 
     def save_reply(self, slot: int, boundary: int, key: bytes, usable: Callable[[int], bool]) -> None:
         """Save a reply's latest state. One earlier state stays too: the latest whose boundary is `usable` already."""
         reply = self._running[slot].reply
-        if len(reply) < _IN_A_REPLY and self._in_replies < self.size // 2:
+        if len(reply) < _IN_A_REPLY and self._in_replies < len(self.spares) // 2:
             spare = self._take()
             self._in_replies += 1
         elif reply:
             _, _, spare = reply.pop(0 if usable(reply[-1][0]) else -1)
         else:
             return
-        self._store.save(slot, spare)
+        self._copy(slot, spare)
         reply.append((boundary, key, spare))
 
     def release(self, slot: int) -> None:
@@ -92,7 +82,7 @@ class StateSnapshots:
     def _take(self) -> int:
         if self._returned:
             return self._returned.pop()
-        if self._pool and self._ever_used >= min(self._keep + PER_COMPLETION * len(self._running), self.size):
+        if self._pool and self._ever_used >= min(self._keep + PER_COMPLETION * len(self._running), len(self.spares)):
             return self._pool.popitem(last=False)[1]
         self._ever_used += 1
-        return self._ever_used - 1
+        return self.spares[self._ever_used - 1]

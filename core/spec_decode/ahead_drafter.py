@@ -82,7 +82,7 @@ class AheadDrafter(DeviceDrafter):
         begins, ones = order * size, torch.ones_like(order)
         segments = torch.stack([begins, ones * size, slots, starts, counts, firsts], 1)
         ahead = torch.stack([order, ones, slots, starts + counts, torch.zeros_like(order), firsts], 1)
-        slots = slots.masked_fill(limits == 0, self.demand.requests)
+        slots = slots.masked_fill(limits == 0, self.no_slot)
         passing = (limits + self.proposer.needs.lookahead) * live
         keys = torch.stack([slots, tokens[:, -1], limits, begins + (counts - 1).clamp(min=0), passing])
         if self.proposer.needs.taps:

@@ -67,6 +67,7 @@ class DeviceDrafter:
     sampler: DraftSampler
     kv: PagedKV
     demand: Demand  # the engine's, but with this proposer's most nodes
+    no_slot: int  # what marks padding: the `max_num_seqs` that the proposer was told, which memory may have lowered
     max_context: int
     graphs: bool
     fixed_width: bool  # drafts are meant to be whole, so one graph serves even those that are cut short
@@ -188,7 +189,7 @@ class DeviceDrafter:
     ) -> tuple[Tensor, ...]:
         """Pad the tables that `_draft` takes after the ids."""
         ahead = [*ahead, *((row, 1, 0, 0, 0, 0) for row in range(len(ahead), requests))]
-        keys = [*keys, *[(self.demand.requests, 0, 0, 0, 0)] * (requests - len(keys))]
+        keys = [*keys, *[(self.no_slot, 0, 0, 0, 0)] * (requests - len(keys))]
         sampling = sampling_tables(completions, requests) if self.proposer.needs.probs else ()
         return integers(ahead), integers(list(zip(*keys, strict=True))), *sampling
 

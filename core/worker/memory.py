@@ -1,6 +1,7 @@
 """Shares the device's memory between a step's working space, the KV cache and any recurrent states."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ _CPU_SHARE = 0.5  # of the memory that is free once the models are loaded
 _CUDA_RESERVE = 768 << 20  # the graphs themselves, compiled kernels, cuBLAS's workspaces and split attention
 _WIDTHS_PER_ROW = 32  # a layer's activations and the taps, in hidden sizes
 _WINDOW_SHARE = 0.5  # of the cache's memory: more would suit short requests, and less long ones
-_SNAPSHOT_SHARE = 0.25
+_STATE_SHARE, _SET_STATE_SHARE = 0.5, 0.75  # of what the models and a step leave; more if max_num_seqs was asked for
+_SNAPSHOT_SHARE = 0.25  # of what the states leave
 _FEWEST_CHATS = 4  # that snapshots are wanted for, however few run at once
 
 
@@ -82,7 +84,7 @@ class _Split:
     def tokens(self, size: int) -> int:
         whole, sliding = self.holding.per_token, self.holding.per_window_token
         rest = size - max(self.least * sliding, min(self.most * sliding, int(size * _WINDOW_SHARE)))
-        tokens = max(size // (whole + sliding or size), rest // whole if whole else self.enough * (rest >= 0))
+        tokens = max(size // (whole + sliding or 1), rest // whole if whole else self.enough * (rest >= 0))
         return tokens // BLOCK * BLOCK
 
     def window_tokens(self, size: int, tokens: int) -> int:
@@ -107,17 +109,24 @@ def _allowed(share: float | None, holding: Holding) -> int:
     return min(int((share or 1) * holding.total), holding.used + holding.free)
 
 
-def fit_states(settings: Settings, device: torch.device, holdings: Sequence[Holding]) -> Settings:
-    """Lower `max_num_seqs` if its recurrent states would take half of what the model leaves, or most of it if set."""
-    asked, part = settings.max_num_seqs, 0.75 if "max_num_seqs" in settings.model_fields_set else 0.5
-    reserve = _CUDA_RESERVE * (device.type == "cuda")
-    rooms = [(_allowed(_share(settings, device), one) - one.used - reserve, one.per_slot) for one in holdings]
-    slots, room, size = min((max(int(room * part) // (size or 1), 1), room, size) for room, size in rooms)
-    if not size or slots >= asked:
-        return settings
-    message = "max_num_seqs is lowered from %d to %d: each has %.1f MB of recurrent state, and the model leaves %.1f GB"
-    logger.warning(message, asked, slots, size / 1e6, room / 1e9)
-    return settings.model_copy(update={"max_num_seqs": slots})
+def fit_slots(
+    settings: Settings, device: torch.device, holdings: Sequence[Holding], demand_of: Callable[[int], Demand]
+) -> int:
+    """Lower `max_num_seqs` until its recurrent states leave enough memory for the KV cache and the snapshots."""
+    asked, share = settings.max_num_seqs, _share(settings, device)
+    part = _SET_STATE_SHARE if "max_num_seqs" in settings.model_fields_set else _STATE_SHARE
+
+    def overflows(slots: int) -> bool:
+        working = demand_of(slots).working_bytes(device) if share else 0
+        rooms = ((one.per_slot, _allowed(share, one) - one.used - working) for one in holdings if one.per_slot)
+        return any(slots * size > part * room for size, room in rooms)
+
+    slots = max(bisect.bisect_left(range(1, asked + 1), True, key=overflows), 1)
+    if slots < asked:
+        message = "max_num_seqs is lowered from %d to %d, as each completion needs %.1f MB for recurrent state; %s"
+        way_out = "for more, lower num_speculative_tokens" + (" or raise gpu_memory_utilization" if share else "")
+        logger.warning(message, asked, slots, max(one.per_slot for one in holdings) / 1e6, way_out)
+    return slots
 
 
 def size_cache(

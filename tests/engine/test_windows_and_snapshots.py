@@ -7,8 +7,10 @@ from collections import Counter
 
 import pytest
 import torch
+from hybrids import hybrid
 
 from forerun import LLM, Engine, SamplingParams
+from forerun.core.engine import cache_assembly
 from oracles import specforge_eagle3
 from support import PLAIN, baseline, drain, greedy, ids, oracle, run, tiny
 
@@ -20,6 +22,8 @@ MODELS = {
     "qwen3": lambda: tiny(
         "qwen3", num_hidden_layers=4, use_sliding_window=True, sliding_window=WINDOW, max_window_layers=1, **LONG
     ),
+    "qwen3_5": lambda: hybrid("qwen3_5_text", **LONG),
+    "lfm2": lambda: hybrid("lfm2", **LONG),
 }
 WINDOWED = ["mistral", "qwen3"]
 
@@ -45,7 +49,10 @@ def audit(engine):
         assert all(count == 1 or page in table._published for page, count in owners.items())
         pages.data[[0, *table._returned]] = math.nan
     if snapshots := cache.prefix_cache.snapshots:
-        assert sorted(snapshots.spares()) == list(range(snapshots.size))
+        replies = [spare for taken in snapshots._running.values() for *_, spare in taken.reply]
+        places = [*replies, *snapshots._pool.values(), *snapshots._returned, *snapshots.spares[snapshots._ever_used :]]
+        assert sorted(places) == list(snapshots.spares) and len(replies) == snapshots._in_replies <= len(places) // 2
+        assert snapshots._running.keys() == {one.slot for one in core.scheduler.running}
 
 
 @functools.cache
@@ -72,17 +79,21 @@ def tight(name):
     return {"kv_cache_memory_bytes": 330_000} if name == "qwen3" else {"kv_cache_tokens": 320}
 
 
-@pytest.mark.parametrize(
-    ("name", "way"),
-    [("mistral", "trees"), ("mistral", "model"), ("qwen3", "trees"), ("qwen3", "overlap"), ("qwen3", "no caching")],
-)
+WAYS = {
+    "mistral": ["model"],
+    "qwen3": ["trees", "overlap", "no caching"],
+    "qwen3_5": ["trees", "overlap", "model", "no caching"],
+}
+
+
+@pytest.mark.parametrize(("name", "way"), [(name, way) for name, ways in WAYS.items() for way in ways])
 def test_hits_chunks_trees_preemption_and_aborts_change_no_bit_and_lose_no_page(name, way, request):
     requests, rng, results = traffic(name), random.Random(way), {}
     answers = {(key, one.index): one.token_ids for key, (*_, outputs) in requests.items() for one in outputs}
     settings = {
         "trees": oracle(answers, 7, right=None, trees=True),
         "overlap": {"speculative_config": PLAIN},
-        "model": {"speculative_config": {"model": tiny(**LONG), "num_speculative_tokens": 2}, "kv_cache_tokens": 320},
+        "model": {"speculative_config": {"model": MODELS[name](), "num_speculative_tokens": 2}, "kv_cache_tokens": 320},
         "no caching": oracle(answers, 2) | {"enable_prefix_caching": False},
     }[way]
     if way == "overlap":
@@ -118,8 +129,7 @@ def counting_rows(llm, monkeypatch):
     return rows
 
 
-@pytest.mark.parametrize("head", [False, True], ids=["plain", "head"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "head"), [("mistral", False), ("qwen3", True), ("lfm2", False), ("qwen3_5", True)])
 def test_later_turns_other_choices_and_a_shared_system_prompt_are_not_read_again(name, head, tmp_path, monkeypatch):
     config = PLAIN
     if head:
@@ -168,14 +178,15 @@ def test_a_long_request_holds_a_window_and_a_draft_and_never_reads_what_it_has_f
     assert output.token_ids == tokens and torch.allclose(found, logits.log_softmax(1).amax(1), atol=2e-3)
 
 
-def test_two_ranks_free_and_resume_the_same_windows():
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5"])
+def test_two_ranks_resume_from_their_own_shares(name):
     first, params = TEXT[:90], greedy(30, logprobs=1)
-    expected = cold("qwen3").generate(ids(first), params)[0].outputs
+    reply = cold(name).generate(ids(first), params)[0].outputs[0].token_ids
     settings = {"tensor_parallel_size": 2, "max_num_batched_tokens": 32, "max_num_seqs": 1}
-    with LLM(MODELS["qwen3"](), **oracle(expected[0].token_ids, 7, trees=True), **settings) as llm:
-        for cached in (0, 80):
-            [result] = llm.generate(ids(first), params)
-            assert (said(result.outputs), result.num_cached_tokens) == (said(expected), cached)
+    with LLM(MODELS[name](), **oracle(reply, 7, trees=True), **settings) as llm:
+        for prompt, cached in ((first, 0), (first + reply + [1], 112)):
+            [result], [expected] = (one.generate(ids(prompt), params) for one in (llm, cold(name)))
+            assert (said(result.outputs), result.num_cached_tokens) == (said(expected.outputs), cached)
 
 
 def test_triton_is_not_poisoned_by_freed_pages(gpu):
@@ -205,3 +216,43 @@ def test_the_memory_that_windows_save_buys_context_and_requests():
     assert longer > 1.3 * context and more > 1.3 * most
     with Engine(MODELS["mistral"](), kv_cache_memory_bytes=200_000, max_num_batched_tokens=64) as engine:
         assert engine.max_model_len == 1024
+
+
+def test_a_snapshot_is_taken_inside_an_accepted_draft_and_before_a_stop():
+    first = TEXT[:40]
+    reply = cold("qwen3_5").generate(ids(first), greedy(60))[0].outputs[0].token_ids
+    llm = LLM(MODELS["qwen3_5"](), **oracle(reply, 20))
+    [result] = llm.generate(ids(first), greedy(45))  # its steps end at 61, 82 and 84
+    assert result.speculation.target_passes == 3
+    prompt, params = ids(first + reply[:45] + [1]), greedy(5, logprobs=1)
+    [result], [expected] = (one.generate(prompt, params) for one in (llm, cold("qwen3_5")))
+    assert (said(result.outputs), result.num_cached_tokens) == (said(expected.outputs), 80)
+
+
+def test_on_a_gpu_max_num_seqs_is_lowered_until_states_and_snapshots_fit(gpu, caplog):
+    config = hybrid(
+        "qwen3_5_text", linear_num_value_heads=32, linear_key_head_dim=128, linear_value_head_dim=128
+    ).config
+    allowed, state = 1 << 30, 2 * 32 * 128 * 128 * 4
+    share = allowed / torch.cuda.mem_get_info()[1]
+    settings = {"device": "cuda", "load_format": "dummy", "gpu_memory_utilization": share, "speculative_config": PLAIN}
+    for asked in ({"max_num_seqs": 8}, {}, {"max_num_seqs": 1000}):
+        caplog.clear()
+        with Engine(config, **settings, **asked) as engine:
+            slots, spare = engine._core.scheduler.slots, engine._core.runner.kv.room.spare
+            pages = engine.stats.kv_tokens_total * engine.stats.kv_bytes_per_token
+            assert spare > 0 and (slots + spare) * state + pages < allowed - (768 << 20)
+            assert engine.max_model_len == 128
+        wanted = asked.get("max_num_seqs", 64)
+        assert slots == 8 if wanted == 8 else slots > 20 and f"lowered from {wanted} to {slots}," in caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen3", "lfm2"])
+def test_a_cpu_keeps_a_chats_boundaries_however_large_they_are_but_little_else(name, monkeypatch):
+    monkeypatch.setattr(cache_assembly, "_KEPT_BYTES", 1)
+    llm = LLM(MODELS[name](), speculative_config=PLAIN, max_num_batched_tokens=32)
+    for chat in range(8):
+        llm.generate(ids([chat, *TEXT[:193]]), greedy(1 if chat < 7 else 150))
+    assert llm.generate(ids([7, *TEXT[:188], 1, 1, 1]), greedy(1))[0].num_cached_tokens == 176
+    cache = llm.engine._core.scheduler.cache
+    assert cache.windows._ever_used <= 20 if cache.windows else cache.prefix_cache.snapshots._ever_used <= 8
