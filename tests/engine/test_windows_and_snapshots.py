@@ -92,11 +92,11 @@ def test_hits_chunks_trees_preemption_and_aborts_change_no_bit_and_lose_no_page(
     answers = {(key, one.index): one.token_ids for key, (*_, outputs) in requests.items() for one in outputs}
     settings = {
         "trees": oracle(answers, 7, right=None, trees=True),
-        "overlap": {"speculative_config": PLAIN},
+        "overlap": {"speculative_config": PLAIN, "warm_up": True},
         "model": {"speculative_config": {"model": MODELS[name](), "num_speculative_tokens": 2}, "kv_cache_tokens": 320},
         "no caching": oracle(answers, 2) | {"enable_prefix_caching": False},
     }[way]
-    if way == "overlap":
+    if way in ("overlap", "model"):
         request.getfixturevalue("regions")
     settings |= {"max_num_seqs": 8, "max_num_batched_tokens": 37} | ({} if way == "model" else tight(name))
     with Engine(MODELS[name](), **settings) as engine:
@@ -192,14 +192,21 @@ def test_two_ranks_resume_from_their_own_shares(name):
 def test_triton_is_not_poisoned_by_freed_pages(gpu):
     model, params = tiny("mistral", sliding_window=5, num_hidden_layers=1, num_key_value_heads=1), greedy(5, logprobs=0)
     [expected] = run(model, params, ids(TEXT[:60])).outputs
-    settings = {"device": "cuda", "max_num_seqs": 1, "max_num_batched_tokens": 56, "max_model_len": 80}
+    # In 16 bits a block of keys spans four pages, so it takes in a freed one.
+    settings = {
+        "device": "cuda",
+        "dtype": "float16",
+        "max_num_seqs": 1,
+        "max_num_batched_tokens": 56,
+        "max_model_len": 80,
+    }
     with Engine(model, **oracle(expected.token_ids, 3, trees=True), **settings) as engine:
         engine.add_request("r", ids(TEXT[:60]), params)
         while not ((results := engine.step()) and results[0].finished):
             engine._core.runner.kv.window_pages.data[0] = math.nan
     [output] = results[0].outputs
     assert output.token_ids == expected.token_ids
-    assert output.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=2e-3)
+    assert output.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=0.05)
 
 
 def test_the_memory_that_windows_save_buys_context_and_requests():
