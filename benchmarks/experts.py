@@ -73,7 +73,9 @@ def main() -> None:
         quantization=args.quantization,
         speculative_config={"method": "random", "num_speculative_tokens": max(*args.rows, 2) - 1},
         plugins=[sys.modules[__name__]],
-        **{"device": "cpu", "enable_prefix_caching": False, "max_num_batched_tokens": PROMPT_TOKENS},
+        device="cpu",
+        enable_prefix_caching=False,
+        max_num_batched_tokens=PROMPT_TOKENS,
     )
     params = forerun.SamplingParams(seed=0, temperature=9, max_tokens=500, ignore_eos=True)
     steps: dict[int, list[tuple[float, int]]] = {rows: [] for rows in args.rows}

@@ -131,7 +131,7 @@ def expert_linear(
     for stack, first in zip(matrices.stacks, firsts, strict=True):
         if isinstance(first, QuantisedMatrix):  # a dense product's jobs tell what a tile's units are
             dense = quantised.linear(x[:1], first, out, lambda _: space)
-            stages = [(_ROUND, dense[0].function), (_MULTIPLY, dense[1].function)]
+            stages: list[tuple[int, Any]] = [(_ROUND, dense[0].function), (_MULTIPLY, dense[1].function)]
             weights = [inputs * _HEIGHT, inputs * first.outputs]
         else:
             dense = [linear.linear(x[:1], first, out)]

@@ -5,6 +5,7 @@ A product is launched for the most tiles that its rows could need, and the progr
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -118,16 +119,18 @@ def _group_picks(
 
 def joined(stack: Stack, experts: int) -> Stack:
     """Join a stack's matrices into one, whose `outputs` are still one expert's. The table has each expert's index."""
-    members = list(stack.matrices.values())
+    members: list[Any] = list(stack.matrices.values())
 
-    def join(parts: list[object], name: str) -> Tensor | None:
-        return None if getattr(parts[0], name) is None else torch.cat([getattr(one, name) for one in parts])
+    def join(parts: list[Any], *names: str) -> dict[str, Tensor]:
+        held = (name for name in names if getattr(parts[0], name) is not None)
+        return {name: torch.cat([getattr(one, name) for one in parts]) for name in held}
 
-    whole = replace(members[0], data=torch.cat([one.data for one in members]), bias=join([*members], "bias"))
-    if isinstance(whole, QuantisedMatrix):
-        groups: list[object] = [one.groups for one in members if isinstance(one, QuantisedMatrix)]
-        tables = {name: join(groups, name) for name in ("scales", "mins", "super_scales", "order")}
-        whole = replace(whole, groups=replace(whole.groups, codes=whole.data, **tables))  # type: ignore[arg-type]
+    fields: dict[str, Any] = join(members, "data", "bias")
+    if isinstance(members[0], QuantisedMatrix):
+        groups = [one.groups for one in members]
+        tables = join(groups, "scales", "mins", "super_scales", "order")
+        fields["groups"] = replace(groups[0], codes=fields["data"], **tables)
+    whole = replace(members[0], **fields)
     index = {expert: place for place, expert in enumerate(stack.matrices)}
     table = torch.tensor([index.get(expert, -1) for expert in range(experts)], device=whole.data.device)
     return Stack(stack.start, dict.fromkeys(index, whole), None if len(index) == experts else table)

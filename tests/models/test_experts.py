@@ -97,6 +97,21 @@ def test_quantised_experts_mean_what_their_formats_say(family, format, sizes, tm
     assert distance(folder, reference, PROMPT[:2]) < 0.1  # it rounds activations, which in time changes a route
 
 
+def test_fp8_experts_may_be_stacked(tmp_path):
+    def stacked(tensors):
+        prefix = "model.layers.0.mlp.experts"
+        kept = {name: one for name, one in tensors.items() if "experts" not in name}
+        for stack, modules in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
+            for ending in ("", "_scale_inv"):
+                each = [torch.cat([tensors[f"{prefix}.{e}.{one}.weight{ending}"] for one in modules]) for e in range(6)]
+                kept[f"{prefix}.{stack}{ending}"] = torch.stack(each)
+        return kept
+
+    sizes = EXPERTS | {"moe_intermediate_size": 64, "num_hidden_layers": 1}
+    folder, reference = write(tmp_path, "fp8 per block", "qwen3_moe", **sizes)
+    assert distance(rewrite(folder, stacked), reference, kernels="reference") < 2e-4
+
+
 def test_an_expert_that_no_row_picks_is_not_used():
     model = build("gpt_oss", **MODELS["gpt_oss"][1])
     for layer in model.model.layers:

@@ -9,12 +9,16 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from forerun.core.loader.quantised.codes import fp8, group_for, mxfp4, read_scales
-from forerun.core.loader.quantised.format import Format, StoredModule
+from forerun.core.loader.quantised.format import FLOATS, Format, StoredModule
 from forerun.core.loader.tensor_files import WeightReaders
 from forerun.kernels.quantised import QUANT_BLOCK, Weight
 
 _BYTE = (torch.uint8,)
 _STACKS = ("gate_up_proj", "down_proj")
+
+
+def _one_of(read: Callable[[], Tensor], expert: int) -> Tensor:
+    return read()[expert]
 
 
 class FP8(Format):
@@ -24,6 +28,21 @@ class FP8(Format):
     scale: ClassVar = "weight_scale_inv"
 
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
+
+    def readers(self, model: str, stored: Mapping[str, Callable[[], Tensor]]) -> WeightReaders:
+        """Experts may be stacked, as transformers holds them. Each is read as a linear module of its own."""
+        singly = dict(stored)
+        for name in stored:
+            prefix, _, part = name.rpartition(".")
+            if (stack := part.removesuffix("_scale_inv")) != part and stack in _STACKS:
+                module = StoredModule(model, prefix, stored)
+                count = len(module.read(stack, (torch.float8_e4m3fn,), (None, None, None)))
+                module.read(part, (*FLOATS, torch.float8_e8m0fnu), (count, None, None))
+                singly.pop(f"{prefix}.{stack}_activation_scale", None)
+                for own, kind in ((stack, "weight"), (part, self.scale)):
+                    whole = singly.pop(f"{prefix}.{own}")
+                    singly |= {f"{prefix}.{one}.{stack}.{kind}": partial(_one_of, whole, one) for one in range(count)}
+        return super().readers(model, singly)
 
     def read(self, module: StoredModule) -> Weight:
         codes = module.read("weight", (torch.float8_e4m3fn,), (None, None))
