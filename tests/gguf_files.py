@@ -58,6 +58,21 @@ def _unpair_rows(weight, heads):
     return weight.reshape(heads, -1, 2, *weight.shape[1:]).swapaxes(1, 2).reshape(weight.shape)
 
 
+def write_file(path, architecture, keys, tensors, **options):
+    """`tensors` has each one's data and type. A key or a tensor that is None is left out."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in keys.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, value in tensors.items():
+        if value is not None:
+            writer.add_tensor(name, value[0], raw_dtype=value[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_gguf(path, model, kind="F32", keys=None, tensors=None, **options):
     """Write `model`, and return a copy with the weights that the file stands for.
 
@@ -78,11 +93,6 @@ def write_gguf(path, model, kind="F32", keys=None, tensors=None, **options):
         "rope.freq_base": float(config.rope_parameters["rope_theta"]),
     }
     keys = {f"{family}.{key}": value for key, value in sizes.items()} | (keys or {})
-    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", family), **options)
-    for key, value in keys.items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     paired = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads} if family == "llama" else {}
     stored = {}
@@ -97,11 +107,5 @@ def write_gguf(path, model, kind="F32", keys=None, tensors=None, **options):
         stored[names.get_name(name, (".weight", ".bias"))] = data, own
         values = gguf.dequantize(data, own)
         parameter.data = torch.tensor(_unpair_rows(values, heads) if heads else values)
-    for name, value in (stored | (tensors or {})).items():
-        if value is not None:
-            writer.add_tensor(name, value[0], raw_dtype=value[1])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_file(path, keys.pop("general.architecture", family), keys, stored | (tensors or {}), **options)
     return rounded

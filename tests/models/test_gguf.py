@@ -268,7 +268,7 @@ def test_a_file_that_cannot_be_read_says_why(quantised, tmp_path, change, messag
     [
         ({"keys": {"general.architecture": "rwkv7"}}, "unsupported architecture 'rwkv7'"),
         ({"keys": {"general.type": "adapter"}}, "of the type 'adapter', not a model"),
-        ({"keys": {"llama.expert_count": 8}}, "mixture of experts"),
+        ({"keys": {"llama.expert_count": 8}}, r"no valid llama\.expert_used_count"),
         ({"keys": {"llama.block_count": None}}, r"no valid llama\.block_count"),
         ({"keys": {"llama.attention.head_count_kv": [2, 1]}}, "a value for each layer"),
         ({"keys": {"llama.rope.dimension_count": 8}}, "RoPE on a part of each head"),

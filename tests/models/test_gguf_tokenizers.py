@@ -24,6 +24,12 @@ TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# The pattern of tiktoken's o200k_base.
+O200K = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def texts(seed, pieces=PIECES):
@@ -45,16 +51,18 @@ def learnt():
     return {token: index for index, token in enumerate(tokens)}, merges
 
 
-def tiktoken_kind(pattern):
+def tiktoken_kind(pattern, bos=True):
     core = Tokenizer(models.BPE(*learnt(), ignore_merges=True))
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), spelling])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", add_bos_token=True)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", add_bos_token=bos)
 
 
 ORIGINALS = {
     "gpt-2": lambda: transformers.GPT2Tokenizer(*learnt()),
     "qwen2": lambda: transformers.Qwen2Tokenizer(*learnt()),
+    "qwen35": lambda: transformers.Qwen3_5Tokenizer(*learnt()),
+    "gpt-4o": lambda: tiktoken_kind(O200K, bos=False),
     "llama-bpe": lambda: tiktoken_kind(TikTokenConverter().pattern),
     "tekken": lambda: tiktoken_kind(TEKKEN),
     "smollm": lambda: transformers.PreTrainedTokenizerFast(tokenizer_file=hf_hub_download(SMOL, "tokenizer.json")),
@@ -102,6 +110,28 @@ def test_sentencepiece_follows_the_scores_and_falls_back_on_bytes(tmp_path, lead
         assert ours.encode(text) == [1, *by_sentencepiece(space + text, scores, ids)], text
         assert ours.decode(ours.encode(text)[1:]) == text
     assert ours.encode("</s>the") == [1, 2, *by_sentencepiece(space + "the", scores, ids)]
+
+
+def test_gemma_4s_tokenizer_follows_its_merges_and_ends_a_turn_at_a_tool_call(tmp_path):
+    merges = [("▁", "▁"), ("h", "e"), ("▁", "t"), ("▁t", "he"), ("\n", "\n"), ("a", "▁")]
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<turn|>"]
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁thea\n", *map("".join, merges), "<|tool_response>"]
+    original = transformers.GemmaTokenizer({token: at for at, token in enumerate(special + pieces)}, merges)
+    kinds = [TokenType.CONTROL] * 6 + [TokenType.BYTE] * 256 + [TokenType.NORMAL] * 12 + [TokenType.USER_DEFINED]
+    keys = {"model": "gemma4", "tokens": special + pieces, "token_type": list(map(int, kinds)), "bos_token_id": 2}
+    keys |= {"merges": [*map(" ".join, merges)], "add_space_prefix": False}
+    ours = tokenizer_in(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    for text in texts(2, [*"   thea", "the", "\n", "🦙"]):
+        assert ours.encode(text) == [2, *original.encode(text, add_special_tokens=False)], text
+        assert ours.decode(ours.encode(text)[1:]) == text
+    assert Checkpoint(tmp_path / "a.gguf", None).generation_config()["eos_token_id"] == [1, 5, 274]
+
+
+def test_a_reply_of_gpt_oss_goes_on_past_the_end_of_a_message(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<|end|>", "<|return|>", "<|call|>"], special_tokens=True)
+    tokenizer_in(tmp_path, vocabulary_keys(tokenizer))
+    assert Checkpoint(tmp_path / "a.gguf", None).generation_config()["eos_token_id"] == [256, 258, 259]
 
 
 def test_named_chat_templates_are_kept_beside_the_default(tmp_path):

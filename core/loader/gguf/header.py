@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,14 @@ class StoredTensor:
     def nbytes(self) -> int:
         weights, size = BLOCK_SIZES[self.kind]
         return math.prod(self.shape) // weights * size
+
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        """A part of it, along the first axis."""
+        offset = self.offset + self.nbytes // self.shape[0] * start
+        return replace(self, offset=offset, shape=(stop - start, *self.shape[1:]))
+
+    def unstacked(self) -> list["StoredTensor"]:
+        return [replace(self.rows(index, index + 1), shape=self.shape[1:]) for index in range(self.shape[0])]
 
 
 class _Reader(gguf.GGUFReader):

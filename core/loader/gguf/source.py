@@ -1,6 +1,7 @@
 """A checkpoint's source that is a GGUF file, or the files that one was split into."""
 
 import copy
+import re
 from collections import Counter
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,9 +13,10 @@ from forerun.core.errors import ModelError, logger
 from forerun.core.loader.files import failing_as
 from forerun.core.loader.gguf.blocks import BLOCK_TYPES
 from forerun.core.loader.gguf.choice import Found
-from forerun.core.loader.gguf.config import ROPE_DIVISORS, generation_config, model_config
+from forerun.core.loader.gguf.config import generation_config, model_config
 from forerun.core.loader.gguf.header import read_header
-from forerun.core.loader.gguf.tensors import FLOATS, is_readable, read_tensor, size_in_memory, transformers_name
+from forerun.core.loader.gguf.names import Entry, translate
+from forerun.core.loader.gguf.tensors import FLOATS, is_readable, size_in_memory
 from forerun.core.loader.gguf.tokenizer import build_tokenizer
 from forerun.core.loader.tensor_files import WeightReaders, sampled_digest
 
@@ -57,19 +59,20 @@ class GGUFSource:
     def size_in_memory(self, dtype: torch.dtype | None) -> int:
         return sum(size_in_memory(tensor, dtype) for tensor in self._stored.values())
 
-    @cached_property
+    @property
     def _table(self) -> dict[str, Any]:
+        return self._translated[0]
+
+    @cached_property
+    def _translated(self) -> tuple[dict[str, Any], dict[str, Entry]]:
         table = model_config(self.name, self._metadata, self._stored)
-        for name in self._stored:
-            if name != ROPE_DIVISORS and transformers_name(name) is None:
-                problem = f"{self.name!r} has the unknown tensor {name!r:.80}, so it is no plain {table['model_type']}"
-                raise ModelError(f"{problem}; use the model's safetensors")
+        entries = translate(self.name, self._metadata["general.architecture"], table, self._stored)
         for kind in self._kinds:
             if not is_readable(kind):
                 name = next(name for name, tensor in self._stored.items() if tensor.kind == kind)
                 problem = f"{self.name!r} stores {name!r} as {kind}, which the gguf package cannot read"
                 raise ModelError(f"{problem}; upgrade that, or choose a file in a type such as Q4_K_M or Q8_0")
-        return table
+        return table, entries
 
     def config_json(self) -> dict[str, Any]:
         return copy.deepcopy(self._table)
@@ -77,7 +80,7 @@ class GGUFSource:
     def transformers_config(self, kind: Any = None) -> Any:
         import transformers
 
-        kind = kind or getattr(transformers, f"{self._table['model_type'].title()}Config")
+        kind = kind or getattr(transformers, re.sub("_(?=[A-Z])", "", self._table["model_type"].title()) + "Config")
         with failing_as(f"the metadata of {self.name!r} are not valid"):
             return kind.from_dict(self.config_json(), name_or_path=self.name)
 
@@ -106,13 +109,6 @@ class GGUFSource:
         self._warned = True
 
     def tensors(self, required: bool = True, widen_to: torch.dtype = torch.float32) -> WeightReaders:
-        head = self._table["head_dim"] if self._metadata["general.architecture"] == "llama" else None
+        entries = self._translated[1]
         self._warn_of_widening()
-        readers: WeightReaders = {}
-        for stored_name, tensor in self._stored.items():
-            if name := transformers_name(stored_name):
-                paired = head if ".q_proj." in name or ".k_proj." in name else None
-                if paired and (paired % 2 or tensor.shape[0] % paired):
-                    raise ModelError(f"{self.name!r} stores {stored_name!r} in no whole heads; convert it again")
-                readers[name] = partial(read_tensor, tensor, paired, widen_to)
-        return readers
+        return {name: partial(entry.read, widen_to) for name, entry in entries.items()}

@@ -1,7 +1,6 @@
-"""Reads a GGUF file's tensors, under transformers' names and in its order of rows."""
+"""Reads a GGUF file's tensors."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,29 +17,6 @@ from forerun.kernels.quantised import Weight
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 _CHUNK = 1 << 20  # weights that are unpacked at a time, so that every step's result stays in the cache
-_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_IN_A_LAYER = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-
-
-def transformers_name(name: str) -> str | None:
-    if not (found := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)):
-        return None
-    layer, module, kind = found.groups()
-    if layer is None:
-        return f"{_MODULES[module]}.{kind}" if module in _MODULES else None
-    return f"model.layers.{layer}.{_IN_A_LAYER[module]}.{kind}" if module in _IN_A_LAYER else None
 
 
 def is_readable(kind: str) -> bool:

@@ -15,15 +15,22 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _TEMPLATE = "tokenizer.chat_template"
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file has room for one stop token of each kind, so llama.cpp knows the others by name.
-_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>")
+_ENDS_OF_GEMMA = ("<eos>", "<end_of_turn>")
+_ENDS_OF_GEMMA_4 = ("<turn|>", "<|tool_response>")
+_ENDS_OF_HARMONY = ("<|return|>", "<|call|>")  # there <|end|> closes only one message of a reply
 
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = _ENDING + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _SIGNS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LLAMA_3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
 _QWEN_2 = rf"{_WORDS}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+_QWEN_3_5 = rf"{_ENDING}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+_CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_GPT_4O = rf"{_CASED[0]}{_ENDING}?|{_CASED[1]}{_ENDING}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
+_TEKKEN = rf"{_CASED[0]}|{_CASED[1]}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,11 @@ _RULES = {
         "gpt-2 phi-2": _Rules((_GPT_2,)),
         "mpt olmo": _Rules((_GPT_2,), nfc=True),
         "smollm starcoder refact": _Rules((r"\p{N}", _GPT_2)),
-        "llama-bpe llama3 llama-v3": _Rules((_LLAMA_3,), whole_words=True, bos=True),
+        "llama-bpe llama3 llama-v3 lfm2": _Rules((_LLAMA_3,), whole_words=True, bos=True),
         "smaug-bpe dbrx": _Rules((_LLAMA_3,)),
         "qwen2 deepseek-r1-qwen": _Rules((_QWEN_2,), nfc=True),
+        "qwen35": _Rules((_QWEN_3_5,), nfc=True),
+        "gpt-4o": _Rules((_GPT_4O,), whole_words=True),
         "tekken": _Rules((_TEKKEN,), whole_words=True, bos=True),
         "deepseek-coder": _Rules((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-퟿]+", r"\p{N}"), bos=True),
     }.items()
@@ -70,14 +79,16 @@ class _Vocabulary:
             count -= 1
         return dict(zip(reversed(self.tokens[:count]), reversed(range(count)), strict=True))  # the first of two alike
 
+    def merges(self) -> list[Any]:
+        return [tuple(merge.split(" ")) for merge in self.keys.get("merges", ())]
+
     def named(self, role: str) -> str | None:
         index = self.keys.get(f"{role}_token_id", -1)
         return self.tokens[index] if index in range(len(self.tokens)) else None
 
 
 def _byte_level(vocabulary: _Vocabulary, ids: dict[str, int], rules: _Rules) -> Tokenizer:
-    merges = [tuple(merge.split(" ")) for merge in vocabulary.keys.get("merges", ())]
-    core = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.whole_words))
+    core = Tokenizer(models.BPE(ids, vocabulary.merges(), ignore_merges=rules.whole_words))
     if rules.nfc:
         core.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.splits]
@@ -95,10 +106,13 @@ def _implied_merges(pieces: Mapping[str, float]) -> Sequence[tuple[str, str]]:
 
 
 def _sentencepiece(vocabulary: _Vocabulary, ids: dict[str, int]) -> Tokenizer:
-    scores = vocabulary.keys["scores"].tolist()
-    pieces = {vocabulary.tokens[index]: scores[index] for index in vocabulary.of_kind(TokenType.NORMAL)}
+    if vocabulary.keys["model"] == "gemma4":
+        merges = vocabulary.merges()
+    else:
+        scores = vocabulary.keys["scores"].tolist()
+        pieces = {vocabulary.tokens[index]: scores[index] for index in vocabulary.of_kind(TokenType.NORMAL)}
+        merges = list(_implied_merges(pieces))
     unknown = next((vocabulary.tokens[index] for index in vocabulary.of_kind(TokenType.UNKNOWN)), None)
-    merges = list(_implied_merges(pieces))
     core = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     lead = bool(vocabulary.keys.get("add_space_prefix", True))
     core.normalizer = normalizers.Sequence([*[normalizers.Prepend(_SPACE)] * lead, normalizers.Replace(" ", _SPACE)])
@@ -140,7 +154,7 @@ def build_tokenizer(name: str, metadata: Mapping[str, Any]) -> Any:
     problem = f"cannot load the tokenizer of {name!r}"
     if kind in ("none", "no_vocab"):
         return None
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise ModelError(f"{problem}: it is of the unknown kind {kind!r:.60}; {_WAY_OUT}")
     if kind == "gpt2" and pre not in _RULES:
         what = "names no pre-tokenizer" if pre is None else f"has the unknown pre-tokenizer {pre!r:.60}"
@@ -154,5 +168,12 @@ def build_tokenizer(name: str, metadata: Mapping[str, Any]) -> Any:
 def stop_tokens(metadata: Mapping[str, Any]) -> list[int]:
     vocabulary = _Vocabulary(metadata)
     given = (vocabulary.keys.get(f"{role}_token_id") for role in ("eos", "eot", "eom"))
-    by_name = (index for index in vocabulary.of_kind(TokenType.CONTROL) if vocabulary.tokens[index] in _ENDS)
+    special = {vocabulary.tokens[index]: index for index in vocabulary.of_kind(TokenType.CONTROL)}
+    names = {*_ENDS, *_ENDS_OF_GEMMA}
+    if special.keys() >= {*_ENDS_OF_HARMONY}:
+        names = names - {"<|end|>"} | {*_ENDS_OF_HARMONY}
+    if vocabulary.keys.get("model") == "gemma4":
+        special |= {vocabulary.tokens[index]: index for index in vocabulary.of_kind(TokenType.USER_DEFINED)}
+        names |= {*_ENDS_OF_GEMMA_4}
+    by_name = (special[name] for name in names & special.keys())
     return sorted({*given, *by_name} - {None})  # type: ignore[arg-type]
