@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 VOCABULARY, DRAFT_VOCABULARY, WIDTH = 64, 24, 40
 SIZES = {
@@ -226,6 +227,42 @@ def specforge_dspark(folder, target, taps, **own):
 
     predict = without_compiling(run)
     return predict
+
+
+def gemma4_dspark(folder, target, taps):
+    """DeepSeek's head for Gemma 4, without a Markov head. Its code is no package, so this is made of transformers'."""
+    config = transformers.Gemma4TextConfig(
+        **{key: SIZES[key] for key in SIZES if key != "rope_parameters"} | {"num_hidden_layers": 2},
+        layer_types=["full_attention"] * 2, global_head_dim=16, num_global_key_value_heads=1,
+        attention_k_eq_v=True, hidden_size_per_layer_input=0, final_logit_softcapping=2.0,
+        block_size=4, mask_token_id=63, target_layer_ids=[tap - 1 for tap in taps],
+        attn_implementation="eager",
+    )
+    head = transformers.Gemma4TextModel(config).eval()
+    head.fc, head.hidden_norm = torch.nn.Linear(2 * WIDTH, WIDTH, False), type(head.norm)(WIDTH, config.rms_norm_eps)
+    randomise(head)
+    head.embed_tokens.weight.data = target.get_input_embeddings().weight.data
+    for layer in head.layers:
+        layer.layer_scalar.fill_(0.7)
+    config.architectures = ["Gemma4DSparkModel"]
+    config.save_pretrained(folder)
+    save_file(head.state_dict(), folder / "model.safetensors")
+
+    def predict(tokens, draft):
+        """The text's rows run too, but each layer's attention is given the context in their place."""
+        context = head.hidden_norm(head.fc(features(target, tokens[:-1], taps)))
+        count = context.shape[1]
+        hooks = [
+            layer.input_layernorm.register_forward_hook(lambda _, __, x: torch.cat([context, x[:, count:]], 1))
+            for layer in head.layers
+        ]
+        everything = {"full_attention": torch.zeros(1, 1, count + 4, count + 4)}
+        states = head(torch.tensor([[*tokens, 63, 63, 63]]), attention_mask=everything, use_cache=False)[0]
+        for hook in hooks:
+            hook.remove()
+        return (target.lm_head(states[0, count : count + len(draft)]) / 2).tanh() * 2
+
+    return without_compiling(predict)
 
 
 def _before(tokens, draft):

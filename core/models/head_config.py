@@ -17,7 +17,11 @@ def _rope(layers: Mapping[str, Any]) -> dict[str, Any]:
     rope = dict(rope.get("sliding_attention") or rope.get("full_attention") or rope)
     kind = rope.pop("type", None)
     kind = rope.get("rope_type") or kind or "default"
-    if rope.get("partial_rotary_factor", layers.get("partial_rotary_factor")) not in (None, 1):
+    # Proportional RoPE spans the whole head, whatever share of its frequencies turn.
+    if kind != "proportional" and rope.get("partial_rotary_factor", layers.get("partial_rotary_factor")) not in (
+        None,
+        1,
+    ):
         raise ValueError("partial_rotary_factor is not 1, which is not supported")
     theta = float(rope.get("rope_theta") or layers.get("rope_theta") or 10000)
     if kind == "mrope":  # on text, all the axes of multimodal RoPE hold the same position
@@ -48,6 +52,7 @@ class HeadConfig(BaseModel):
     hidden_act: Literal["silu", "gelu", "gelu_pytorch_tanh"] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     attention_bias: bool = False
+    attention_k_eq_v: bool = False  # in Gemma 4's layers, the keys' projection gives the values too
     mlp_bias: bool = False
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...]
     sliding_window: PositiveInt | None = None

@@ -33,6 +33,9 @@ class HeadLayer:
     _causal: bool
     _anchored: bool
     _activation: str = "silu"
+    _scale: float | None = None  # of the scores, if it is not the usual one
+    _post_norms: tuple[Norm, ...] = ()  # of the attention's and the MLP's results, if it has them
+    _scalar: float = 1.0  # of its output
 
     def __call__(self, x: Tensor, places: Places) -> Tensor:
         """Run the whole layer in the ordinary pre-norm order."""
@@ -49,21 +52,22 @@ class HeadLayer:
         """Cache the keys and values of `x`, attend, and project the result."""
         queries = multiply(self._kernels, x, self._queries).unflatten(1, (-1, self._shape.key_dim))
         placed, pages = self._store(x, places, queries)
-        scoring = Scoring(self._shape.key_dim**-0.5, None if self._anchored else self._window)
+        scoring = Scoring(self._scale or self._shape.key_dim**-0.5, None if self._anchored else self._window)
         attended = torch.empty_like(queries)
         self._kernels.paged_attention(queries, pages, self._visible(placed), scoring, attended)
-        return multiply(self._kernels, attended.flatten(1), self._output)
+        return self._post_norm(0, multiply(self._kernels, attended.flatten(1), self._output))
 
     def feed_forward(self, residual: Tensor, attended: Tensor) -> Tensor:
         """Add `attended` to `residual`, then add the MLP's output for the norm of that sum."""
         total, normed = normalise(self._kernels, residual, self._mlp_norm, attended)
-        return total + self.mlp(normed)
+        total = total + self.mlp(normed)
+        return total if self._scalar == 1 else total * self._scalar
 
     def mlp_norm(self, x: Tensor) -> Tensor:
         return normalise(self._kernels, x, self._mlp_norm)[1]
 
     def mlp(self, x: Tensor) -> Tensor:
-        """The gated MLP alone, without its norm or the residual."""
+        """The gated MLP alone, without the norm before it or the residual."""
         rows = as_rows(self._kernels, x, self._gate_and_up.inputs)
         both, activated = (rows.new_empty(len(rows), n * self._down.inputs) for n in (2, 1))
         if self._activation == "silu":
@@ -75,7 +79,10 @@ class HeadLayer:
                 activated = functional.gelu(gates) * values
             else:
                 self._kernels.activate_and_mul(gates, values, "gelu", activated)
-        return multiply(self._kernels, activated, self._down).view(x.shape)
+        return self._post_norm(1, multiply(self._kernels, activated, self._down)).view(x.shape)
+
+    def _post_norm(self, index: int, x: Tensor) -> Tensor:
+        return normalise(self._kernels, x, self._post_norms[index])[1] if self._post_norms else x
 
     def _store(self, x: Tensor, places: Places, queries: Tensor | None) -> tuple[Placed, KVLayer]:
         placed: object = places
@@ -84,7 +91,8 @@ class HeadLayer:
         if x.shape[:-1] != (count := len(placed.rows.slots),):
             raise ValueError(f"a head's layer needs a row for each of {count} places, not {list(x.shape)}")
         both = multiply(self._kernels, x, self._keys_and_values)
-        keys, values = both.unflatten(1, (2, self._shape.heads, -1)).unbind(1)
+        keys, *rest = both.unflatten(1, (-1, self._shape.heads, self._shape.key_dim)).unbind(1)
+        values = rest[0] if rest else keys.clone()
         pages = placed.kv.layers[self._index]
         queries = keys.clone() if queries is None else queries  # the kernel always rotates some
         self._kernels.rotate_and_store(queries, keys, values, self._rotary(placed.reach), pages, placed.rows)

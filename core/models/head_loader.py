@@ -18,7 +18,7 @@ from forerun.core.models.head_layer import HeadLayer
 from forerun.core.models.head_output import HeadOutput
 from forerun.core.models.loaded import LoadedModel, in_range
 from forerun.core.models.positions import rotary_table
-from forerun.kernels.interface import Kernels, KVShape, Rotary
+from forerun.kernels.interface import Kernels, KVShape, Norm, Rotary
 
 Module = Callable[[Tensor], Tensor]
 _Parsed = TypeVar("_Parsed", bound=BaseModel)
@@ -166,11 +166,13 @@ class HeadLoader(CheckpointInfo):
         window: int | None = None,
         causal: bool = True,
         anchored: bool = False,
+        gemma4: bool = False,
     ) -> HeadLayer:
         """A Llama layer, or with `head_norms` a Qwen3 one, whose attention takes rows of width `inputs`.
 
         A row sees keys fewer than `window` positions away; if `anchored`, every passing row sees the last `window` of
         the committed ones instead. Unless `causal`, a request's rows in one pass all see one another.
+        With `gemma4`, it has that model's further norms and its `layer_scalar`, and does not scale its scores.
         """
         config = self.decoder
         angles = self._angles  # so that the layer does not hold the loader
@@ -181,7 +183,14 @@ class HeadLoader(CheckpointInfo):
         queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
         inputs = inputs or hidden
         bias = config.attention_bias
-        norms = [norm(f"{attention}.{name}", dim) for name in ("q_norm", "k_norm") if head_norms]
+        norms = {f"{one}_norm": norm(f"{attention}.{one[0]}_norm", dim) for one in ("query", "key") if head_norms}
+        stored = {f"{attention}.{one}_proj": keys for one in ("k" if gemma4 and config.attention_k_eq_v else "kv")}
+        mlp_norm, own = "post_attention_layernorm", dict[str, Any]()
+        if gemma4:
+            mlp_norm, scalar = "pre_feedforward_layernorm", float(self.tensor(f"{module}.layer_scalar", 1))
+            post_norms = tuple(norm(f"{module}.post_{one}_layernorm", hidden) for one in ("attention", "feedforward"))
+            own = {"_scale": 1.0, "_post_norms": post_norms, "_scalar": scalar}
+            norms["value_norm"] = Norm(torch.ones(dim, device=self._kernels.device), config.rms_norm_eps)
         self.kv_layers += (KVShape(config.num_key_value_heads, dim, dim),)
         return HeadLayer(
             _kernels=self._kernels,
@@ -189,16 +198,17 @@ class HeadLoader(CheckpointInfo):
             _shape=self.kv_layers[-1],
             _input_norm=norm(f"{module}.input_layernorm", hidden),
             _queries=linear(inputs, {f"{attention}.q_proj": queries}, bias),
-            _keys_and_values=linear(inputs, {f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}, bias),
-            _rotary=lambda positions: Rotary(angles(positions), *norms),
+            _keys_and_values=linear(inputs, stored, bias),
+            _rotary=lambda positions: Rotary(angles(positions), **norms),
             _output=linear(queries, {f"{attention}.o_proj": hidden}, bias),
-            _mlp_norm=norm(f"{module}.post_attention_layernorm", hidden),
+            _mlp_norm=norm(f"{module}.{mlp_norm}", hidden),
             _gate_and_up=linear(hidden, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, config.mlp_bias),
             _down=linear(inner, {f"{mlp}.down_proj": hidden}, config.mlp_bias),
             _window=window,
             _causal=causal,
             _anchored=anchored,
             _activation=config.hidden_act,
+            **own,
         )
 
     def _unpadded(self, name: str, rows: int, *shape: int, floating: bool = True) -> Tensor:

@@ -15,7 +15,7 @@ from forerun.plugins.dflash.trainer import DFlashTrainer
 class DFlash(BlockProposer):
     """Drafts a whole block in one pass of a DFlash or DFlash2 head, which attends to the target's hidden states."""
 
-    _method = "dflash"
+    method = "dflash"
 
     class Options(BlockProposer.Options):
         """The options of the `dflash` proposer."""

@@ -1,6 +1,6 @@
 """What DFlash, DFlash2 and DSpark share: one pass over a block of masks, which attend to the target's states."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -23,7 +23,7 @@ def _embedding_scale(target: forerun.Model, device: torch.device) -> float:
 class BlockProposer(forerun.TensorProposer):
     """The base of the proposers that draft from a block. Each has its own way to choose tokens from the slots."""
 
-    _method: ClassVar[str]
+    method: ClassVar[str]
 
     class Options(forerun.HeadOptions):
         """The options of a proposer that drafts a block."""
@@ -35,7 +35,7 @@ class BlockProposer(forerun.TensorProposer):
 
     @classmethod
     def recognises(cls, checkpoint: forerun.CheckpointInfo) -> int:
-        return 3 * (method_of(checkpoint) == cls._method)
+        return 3 * (method_of(checkpoint) == cls.method)
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
@@ -44,7 +44,7 @@ class BlockProposer(forerun.TensorProposer):
         head = setup.open_head(
             options.model, options.revision, options.quantization, allow_other_weights=options.allow_other_weights
         )
-        self._layout = layout = read_layout(head, self._method, setup.target.num_layers, options.layer_ids)
+        self._layout = layout = read_layout(head, self.method, setup.target.num_layers, options.layer_ids)
         config = head.decoder
         self._first = int(not layout.sample_from_anchor)  # the slot that gives the first token
         most = layout.block_size - self._first
@@ -58,8 +58,9 @@ class BlockProposer(forerun.TensorProposer):
         self._fc = head.linear("fc", len(layout.taps) * config.target_hidden_size, width)
         self._hidden_norm, self._norm = head.norm("hidden_norm", width), head.norm("norm", width)
         masks = [layout.mask(config, index) for index in range(config.num_hidden_layers)]
+        kind: dict[str, Any] = {"head_norms": True, "anchored": layout.speculators, "gemma4": layout.gemma4}
         self._layers = [
-            head.layer(f"layers.{index}", head_norms=True, window=window, causal=causal, anchored=layout.speculators)
+            head.layer(f"layers.{index}", window=window, causal=causal, **kind)
             for index, (window, causal) in enumerate(masks)
         ]
         self._convolved = [

@@ -45,7 +45,7 @@ class _MarkovHead:
 class DSpark(BlockProposer):
     """Drafts a block in one pass of a DSpark head, which links its tokens and says how sure it is of each."""
 
-    _method = "dspark"
+    method = "dspark"
 
     class Options(BlockProposer.Options):
         """The options of the `dspark` proposer."""

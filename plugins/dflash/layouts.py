@@ -45,6 +45,7 @@ class Layout(BaseModel):
     """The keys of a DFlash head's config that go beyond its decoder's."""
 
     speculators: bool
+    gemma4: bool  # its layers are that model's, and not Qwen3's
     taps: list[int] = []  # as `Needs.taps` counts them
     block_size: int = Field(ge=2)
     mask_token_id: int = Field(ge=0)
@@ -122,6 +123,19 @@ def _default_layers(target_layers: int, layers: int) -> list[int]:
     return [round(1 + index * (target_layers - 4) / (layers - 1)) for index in range(layers)]
 
 
+def _as_gemma4(head: forerun.HeadLoader) -> dict[str, Any]:
+    """The head has a copy of its target's config, and only layers that are like the target's of full attention."""
+    config = head.config
+    if set(config.get("layer_types") or ()) != {"full_attention"}:
+        raise _refuse(head, "a DSpark head for Gemma 4 with sliding layers")
+    kv_heads = config.get("num_global_key_value_heads") if config.get("attention_k_eq_v") else None
+    full = {"head_dim": config.get("global_head_dim"), "num_key_value_heads": kv_heads}
+    full = {key: value for key, value in full.items() if value} | next(
+        iter((config.get("per_layer_config") or {}).values()), {}
+    )
+    return config | full | {"rope_parameters": (config.get("rope_parameters") or {}).get("full_attention")}
+
+
 def _defaults(method: str, keys: dict[str, Any], speculators: bool, dflash2: bool) -> dict[str, Any]:
     """What the trainers and vLLM take a missing key to mean."""
     defaults: dict[str, Any] = {"block_size": 8 if speculators else 16, "sliding_window_non_causal": dflash2}
@@ -141,7 +155,9 @@ def read_layout(head: forerun.HeadLoader, method: str, target_layers: int, given
     _check_marks(head, 1, [key for key, value in keys.items() if value], str.startswith)
     if (found := method_of(head) or method) != method:
         raise head.error(f"is a head for {found}, and not for {method}; set 'method' to {found!r}, or leave it out")
-    if method == "dspark" and not (layers := str(keys.get("model_type", "qwen3"))).startswith(("qwen3", "llama")):
+    gemma4 = "gemma4dspark" in _kind(keys)
+    layers = str(keys.get("model_type", "qwen3"))
+    if method == "dspark" and not (gemma4 or layers.startswith(("qwen3", "llama"))):
         raise _refuse(head, f"a DSpark head made of {layers} layers")
     for key in (key for key, ordinary in _ORDINARY.items() if key in keys and keys[key] not in ordinary):
         raise _refuse(head, f"a DFlash variant with {key} = {keys[key]!r}")
@@ -151,9 +167,9 @@ def read_layout(head: forerun.HeadLoader, method: str, target_layers: int, given
     if dflash2 and method == "dspark":
         raise _refuse(head, "a mixture of DFlash2 and DSpark")
     defaults = _defaults(method, keys, speculators, dflash2)
-    layout = head.parse(Layout, defaults | keys | {"speculators": speculators, "dflash2": dflash2})
+    layout = head.parse(Layout, defaults | keys | {"speculators": speculators, "dflash2": dflash2, "gemma4": gemma4})
 
-    config = head.decoder
+    config = head.configure(_as_gemma4(head)) if gemma4 else head.decoder
     head.require_match("depth", layout.num_target_layers or target_layers, target_layers)
     if (mask := layout.mask_token_id) >= config.vocab_size:
         raise head.error(f"has the mask_token_id {mask}, outside the vocabulary; correct its config.json")

@@ -184,6 +184,11 @@ def test_on_gemma_a_flat_dflash_head_takes_the_embeddings_scale_and_one_from_spe
             assert line["draft"] == predict(tokens, line["draft"]).argmax(1).tolist()
 
 
+def test_a_dspark_head_for_gemma_4_has_that_models_layers(tmp_path):
+    gemma = tiny("gemma3_text", num_hidden_layers=3)
+    assert_drafts_as(oracles.gemma4_dspark(tmp_path, gemma, (1, 2)), DSpark, tmp_path, gemma, 4)
+
+
 @pytest.mark.parametrize("activation", ["gelu", "gelu_pytorch_tanh"])
 def test_an_eagle_head_may_use_gelu(activation, tmp_path):
     predict = oracles.specforge_eagle3(tmp_path, target(), (2, 4, 5), hidden_act=activation)
@@ -211,3 +216,13 @@ def test_the_padding_of_a_heads_tables_is_never_drafted(size, stated, tmp_path):
     padded = {name: torch.cat([state[name], loud]) for name in ("lm_head.weight", "embed_tokens.weight")}
     edit(tmp_path, {"draft_vocab_size": stated}, padded | ({"d2t": None, "t2d": None} if size == 64 else {}))
     assert drafts(tmp_path) == expected
+
+
+@pytest.mark.parametrize("name", ["z-lab dflash2", "speculators dspark"])
+def test_a_head_drafts_in_eight_bits_or_from_its_config_alone(name, tmp_path):
+    make(name, tmp_path)
+    config = {"model": tmp_path, "num_speculative_tokens": 2}
+    rounded = run(target(), greedy(5), speculative_config=config | {"quantization": "int8"})
+    (tmp_path / "model.safetensors").unlink()
+    for result in (rounded, run(target().config, greedy(5), load_format="dummy", speculative_config=config)):
+        assert result.speculation.drafted > 0 == result.speculation.proposer_faults
