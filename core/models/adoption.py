@@ -52,9 +52,10 @@ def _refuse_by_config(checkpoint: Checkpoint) -> None:
         raise unsupported(checkpoint, "it is not a causal language model")
     given = checkpoint.module
     model = MODEL_FOR_CAUSAL_LM_MAPPING[type(_causal_config(checkpoint))] if given is None else given
-    if getattr(model, "_is_stateful", False):
-        raise unsupported(checkpoint, "it keeps a recurrent state, which cannot be rolled back after a rejected draft")
     kinds = set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ())
+    if getattr(model, "_is_stateful", False) or kinds & {"linear_attention", "conv"}:
+        native = "only in a native model that also has attention layers, and no hooks or custom parts"
+        raise unsupported(checkpoint, f"it keeps a recurrent state, which a rejected draft leaves exact {native}")
     if others := kinds - _ATTENTION_LAYERS:
         raise unsupported(checkpoint, f"its {min(others)!r} layers are neither full nor sliding-window attention")
 

@@ -1,13 +1,20 @@
 """Models with recurrent layers give transformers' answer, and the same bits however they are run."""
 
+import functools
 import random
 
 import pytest
 import torch
+import transformers
 from hybrids import HYBRIDS, hybrid
 
+import forerun
 from forerun import LLM, Engine, SamplingParams
-from support import PLAIN, Branching, Oracle, drain, greedy, ids, logits_of, oracle, plugin, run, save
+from forerun.core.attention.kv_cache import bytes_per_token
+from forerun.core.attention.states import StateRoom, bytes_per_state
+from forerun.core.models.native.families import qwen3_5
+from forerun.kernels.reference import ReferenceKernels
+from support import PLAIN, PROMPT, Branching, Oracle, build, drain, greedy, ids, logits_of, oracle, plugin, run, save
 
 LONG = random.Random(0).choices(range(64), k=90)  # transformers reads it in two chunks
 each_family = pytest.mark.parametrize("family", HYBRIDS)
@@ -102,3 +109,81 @@ def test_work_that_is_queued_ahead_or_stands_in_changes_nothing(family, drafts, 
         assert [result.outputs for result in llm.generate(prompts, params)] == expected
         totals = llm.engine.stats.speculation
     assert bool(counts["_draft_ahead"]) == drafts and totals.accepted >= 0.8 * totals.drafted
+
+
+def test_replayed_graphs_give_the_bits_of_a_plain_run(gpu):
+    sizes = {"num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_hidden_layers": 2}
+    sizes["layer_types"] = ["linear_attention", "full_attention"]
+    model = build("qwen3_5_text", **HYBRIDS["qwen3_5_text"] | sizes)
+    settings = {"device": "cuda", "dtype": "float32", "batch_invariant": True, "max_num_seqs": 1, "kv_cache_tokens": 32}
+    generate = functools.partial(run, model, greedy(9, logprobs=0, prompt_logprobs=0), ids(PROMPT[:2]), **settings)
+    with pytest.importorskip("triton_interpreter").ordered_dots():
+        assert_agrees(plain := generate(), model)
+        drafted = generate(**oracle(plain.outputs[0].token_ids, 2, right=1, trees=True))
+    assert drafted.outputs == plain.outputs and drafted.speculation.accepted
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("qwen3_next", 3), ("lfm2", 2)])
+def test_ranks_keep_every_bit(family, ranks):
+    """Of three ranks, two share a key head."""
+    model, params = hybrid(family), greedy(20, logprobs=2)
+    expected = run(model, params, ids(LONG[:40])).outputs
+    with LLM(model, tensor_parallel_size=ranks, **oracle(expected[0].token_ids, 6, trees=True)) as llm:
+        for _ in range(2):
+            [result] = llm.generate(ids(LONG[:40]), params)
+            assert result.outputs == expected and result.speculation.accepted > 5
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "lfm2"])
+def test_quantised_weights_stay_near_and_keep_every_bit(family):
+    sizes = {"moe_intermediate_size": 32} if family == "qwen3_next" else {}
+    model, params = hybrid(family, hidden_size=64, **sizes), greedy(20, logprobs=0, prompt_logprobs=0)
+    plain = run(model, params, quantization="q8_0")
+    exact = run(model, params).prompt_logprobs
+    errors = [
+        abs(a[one].logprob - b[one].logprob)
+        for one, a, b in zip(PROMPT, plain.prompt_logprobs, exact, strict=True)
+        if a
+    ]
+    assert 0 < sum(errors) / len(errors) < 0.15
+    drafted = run(model, params, quantization="q8_0", **oracle(plain.outputs[0].token_ids, 6, trees=True))
+    assert drafted.outputs == plain.outputs and drafted.speculation.accepted > 5
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
+def test_a_model_in_its_vision_wrapper_gives_the_wrappers_logprobs(kind, tmp_path):
+    language = hybrid(f"{kind}_text")
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 40}
+    config = transformers.AutoConfig.for_model(kind, text_config=language.config.to_dict(), vision_config=tower)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.model.language_model.load_state_dict(language.model.state_dict())
+    model.lm_head.load_state_dict(language.lm_head.state_dict())
+    assert_agrees(run(save(tmp_path, model), greedy(5, logprobs=0, prompt_logprobs=0)), model)
+
+
+@each_kind
+def test_generate_and_collect_give_what_transformers_does(family, tmp_path):
+    model, prompt = hybrid(family), torch.tensor([PROMPT])
+    settings = {"observers": {"collect": {"out": tmp_path, "layer_ids": [1, 2], "feature_dtype": "float32"}}}
+    expected = model.generate(prompt, max_new_tokens=12, do_sample=False)
+    found = model.generate(prompt, max_new_tokens=12, do_sample=False, custom_generate=forerun.custom_generate)
+    assert torch.equal(found, expected)
+    run(model, greedy(12), **settings, **oracle(expected[0, len(PROMPT) :].tolist(), trees=True))
+    [batch] = forerun.read_features(tmp_path)
+    states = torch.cat(model(expected[:, :-1], output_hidden_states=True).hidden_states[1:3], 2)[0]
+    torch.testing.assert_close(batch.load().taps[: len(states)], states, atol=1e-3, rtol=1e-3)
+
+
+def test_a_hybrid_with_a_hook_is_refused():
+    model = build("qwen3_5_text", **HYBRIDS["qwen3_5_text"])
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(forerun.ModelError, match=r"recurrent state.*no hooks"):
+        LLM(model)
+
+
+def test_a_tree_of_32_nodes_takes_less_than_one_state_at_the_smallest_published_shape():
+    config = transformers.Qwen3_5TextConfig(num_hidden_layers=24, num_key_value_heads=2, linear_num_value_heads=16)
+    shapes, kernels = qwen3_5.describe(config).kv_layers(), ReferenceKernels(torch.device("cpu"), torch.float32)
+    plain, drafting = (bytes_per_state(shapes, StateRoom(nodes), kernels) for nodes in (0, 32))
+    state = 18 * 16 * 128 * 128 * 4
+    assert drafting - plain + 32 * bytes_per_token(shapes, kernels) < state < plain < 1.1 * state
