@@ -62,12 +62,12 @@ def gated_delta(
     arguments = (*_sources(x, layer), *states, *paths, rule.taps, rule.rates, rule.dt_bias, *strided(out))
     columns, length = min(span(rule.value_dim), _STATE_COLUMNS), len(rule.taps)
     sizes = (rule.key_heads, rule.value_heads, rule.key_dim, rule.value_dim, length)
-    sizes += (span(rule.key_dim), columns, span(length, 2))
+    spans = (span(rule.key_dim), columns, span(length, 2))
     grid = (len(rows.segments), rule.value_heads * cdiv(rule.value_dim, columns))
     # A tree's leaves read the state that folding writes, so they wait for a launch of their own.
-    _walk[*grid, 1](*arguments, 0, *sizes)
+    _walk[(*grid, 1)](*arguments, 0, *sizes, *spans)
     if width:
-        _walk[*grid, min(width, len(x))](*arguments, 1, *sizes)
+        _walk[(*grid, min(width, len(x)))](*arguments, 1, *sizes, *spans)
     _gate[len(x), rule.value_heads](
         *strided(out), *strided(gates), rows.slots, len(layer.folded), rule.norm, rule.eps, rule.value_dim,
         span(rule.value_dim),

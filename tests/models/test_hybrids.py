@@ -47,7 +47,7 @@ def test_trees_chunks_batches_preemption_and_cache_hits_keep_every_bit(family):
     with LLM(model, speculative_config=PLAIN, max_num_seqs=1, enable_prefix_caching=False) as solo:
         expected = {name: solo.generate(prompts[name], params[name])[0].outputs for name in prompts}
     answers = {(name, one.index): one.token_ids for name, outputs in expected.items() for one in outputs}
-    preemptions = 0
+    preemptions = hits = 0
     for rows, tokens, nodes, trees in [(7, 2000, 5, True), (200, 112, 12, True), (24, 96, 3, False)]:
         limits = {"max_num_batched_tokens": rows, "kv_cache_tokens": tokens, "max_num_seqs": 4}
         engine = Engine(model, **limits, **oracle(answers, nodes, right=None, trees=trees))
@@ -55,8 +55,8 @@ def test_trees_chunks_batches_preemption_and_cache_hits_keep_every_bit(family):
             engine.add_request(name, prompts[name], params[name])
         assert {name: result.outputs for name, result in drain(engine).items()} == expected
         assert engine.stats.speculation.accepted > 20
-        preemptions += engine.stats.preemptions
-    assert preemptions
+        preemptions, hits = preemptions + engine.stats.preemptions, hits + engine.stats.prefix_cache_hits
+    assert preemptions and hits
 
 
 class Scripted(Oracle):

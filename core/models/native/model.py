@@ -135,7 +135,8 @@ class NativeModel(CausalLM):
         recordings = step.kv.recordings
         key: tuple[object, ...] = (self, len(step.rows.slots), tuple(tapped), step.rows.slots.data_ptr())
         if step.kv.states:  # their kernels read the segments, which each pass brings at a new address
-            segments = self._buffers.get("segments", *step.rows.segments.shape, torch.int64).copy_(step.rows.segments)
+            given = step.rows.segments
+            segments = self._buffers.get("segments", len(given), given.shape[1], torch.int64).copy_(given)
             step = dataclasses.replace(step, rows=dataclasses.replace(step.rows, segments=segments))
             key += (len(segments),)
         replay = recordings.pop(key, None) or self._kernels.record(lambda: self._stack.run(step, tapped))
