@@ -28,10 +28,11 @@ from forerun.core.loader.checkpoint import CheckpointInfo
 from forerun.core.registry.registry import Choice, Registration, Registry
 
 NO_METHOD = "none"
-# vLLM's configs spell out what they leave unset: null, or false for these switches, which we do not have.
+# vLLM's configs spell out what they leave unset: null, or false for these switches, most of which we lack.
 SWITCHES = (
     "disable_eagle_block_drop",
     "disable_padded_drafter_batch",
+    "enable_adaptive_verification",
     "parallel_drafting",
     "use_heterogeneous_vocab",
     "use_local_argmax_reduction",
@@ -84,6 +85,7 @@ class Selection:
     num_speculative_tokens: int | None  # None lets the budget set itself
     by_default: bool  # the user has chosen no method
     max_model_len: int | None = None  # as the user has set it for all methods
+    most_nodes: int | None = None  # likewise `num_speculative_tokens`, whether or not the budget works under it
 
 
 def _refuse(problem: str, *key: str | int) -> ConfigError:
@@ -246,7 +248,7 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
         elif not core.plain:
             entries = [(proposer, {}) for proposer in _proposers(registry, core.method, options)]
         else:
-            for key in shared | options:
+            for key in core.model_dump(exclude_unset=True, exclude={"method"}) | options:
                 raise _refuse(f"{key!r} has no effect with method {NO_METHOD!r}; drop one of them", key)
         acceptor = _acceptor(registry, core.acceptance, options)
         _check_owners(registry, options, [*entries, (acceptor, {})])
@@ -269,4 +271,5 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
         methods.append(Method(label, choice, limits.get("num_speculative_tokens"), limits.get("max_model_len")))
     by_default = config.get("method") is None and config.get("model") is None
     nodes = None if core.enable_adaptive_verification else core.num_speculative_tokens
-    return Selection(tuple(methods), choose(acceptor, {}), nodes, by_default, core.max_model_len)
+    limits = {"max_model_len": core.max_model_len, "most_nodes": core.num_speculative_tokens}
+    return Selection(tuple(methods), choose(acceptor, {}), nodes, by_default, **limits)

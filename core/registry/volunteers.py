@@ -21,7 +21,7 @@ def _volunteers(registry: Registry, selection: Selection, target: Checkpoint) ->
         try:
             if one not in chosen and one.plugin.volunteers(checkpoint):
                 choice = one.choose({})
-                methods.append(Method(one.name, choice, selection.num_speculative_tokens, selection.max_model_len))
+                methods.append(Method(one.name, choice, selection.most_nodes, selection.max_model_len))
         except Exception as error:
             logger.warning("%s failed to volunteer, and is passed over: %s", one, describe(error))
     return methods
