@@ -64,7 +64,7 @@ class Mtp(forerun.TensorProposer):
 
     def draft(self, frontier: forerun.Frontier, state: Tensor) -> forerun.Draft:
         network = self._network
-        tokens, chances, probs = [frontier.last_tokens], [], []
+        tokens, chances, probs = [frontier.last_tokens], list[Tensor](), []
         for depth in range(frontier.width):
             if depth and not frontier.promising(torch.stack(chances, 1)):
                 break

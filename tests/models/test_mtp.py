@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from test_heads import SAMPLED, spying, steered, traced
 from torch.testing import assert_close
+from transformers import AutoConfig, Qwen3_5Config
 
 from forerun import LLM, ForerunError, SamplingParams
 from forerun.plugins.mtp import Mtp
@@ -83,13 +84,17 @@ def test_after_an_ascii_token_only_the_leading_ids_are_scored(tmp_path):
     assert kinds == {False, True}
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"quantization": "q8_0"}, {"speculative_config": {"acceptance": "rejection"}}], ids=str
-)
-def test_the_default_drafts_with_the_checkpoints_own_head(settings, tmp_path, caplog):
+@pytest.mark.parametrize(("quantization", "acceptance"), [(None, "greedy"), ("q8_0", "rejection")])
+def test_the_default_drafts_with_the_checkpoints_own_head(quantization, acceptance, tmp_path, caplog):
     model, _, predict = make("qwen3_5_text", tmp_path, hidden_size=64, intermediate_size=64)
-    with LLM(model, warm_up=False, **settings) as llm:
-        [result] = llm.generate([ids()], steered(predict, PROMPT, 3, 14))
+    # As it is published, inside a vision wrapper.
+    Qwen3_5Config(text_config=AutoConfig.from_pretrained(model), tie_word_embeddings=True).save_pretrained(model)
+    rewrite(tmp_path, lambda all_: {name.replace("model.", "model.language_model."): all_[name] for name in all_})
+    config = {"acceptance": acceptance, "num_speculative_tokens": 8}
+    with LLM(model, warm_up=False, quantization=quantization, speculative_config=config) as llm:
+        [result] = llm.generate([ids()], steered(predict, PROMPT, 3, 25))
+        [turn] = llm.generate([ids([*PROMPT, *result.outputs[0].token_ids, 7])], greedy(3))
+    assert turn.num_cached_tokens == 32
     assert "mtp" in result.outputs[0].drafted_by and not warned(caplog)
 
 
