@@ -1,9 +1,11 @@
 """Loads the target, and starts the chosen plugins on it."""
 
 import dataclasses
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -126,15 +128,15 @@ def load_target(settings: Settings) -> Target:
         if checkpoint.dummy:
             logger.warning("the weights of %s are random, so its text means nothing", model.name)
         used = hardware.used_bytes(device) - before
-        identifier = Identifier(checkpoint, model.vocabulary, lambda: cache_folder(settings.cache_dir))
+        identifier = Identifier(checkpoint, model.vocabulary, partial(cache_folder, settings.cache_dir))
         return Target(checkpoint, model, kernels, used, identifier)
 
 
 def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
-    model, kernels = target.model, target.kernels
+    model, kernels, checkpoint = target.model, target.kernels, target.checkpoint
     backend = SetupBackend(
         target=model,
-        checkpoint=target.checkpoint,
+        checkpoint=(lambda: checkpoint) if checkpoint.module is None else weakref.ref(checkpoint),
         kernels=kernels,
         dtype=settings.dtype,
         dummy=target.checkpoint.dummy,

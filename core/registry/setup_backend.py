@@ -1,5 +1,6 @@
 """Loads models and heads on behalf of plugins."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -58,7 +59,7 @@ class SetupBackend:
     """Implements a `Setup`'s methods. It may last as long as its engine."""
 
     target: LoadedModel
-    checkpoint: Checkpoint  # the target's
+    checkpoint: Callable[[], Checkpoint | None]  # the target's; one in memory is not kept beyond the start
     kernels: Kernels
     dtype: str
     dummy: bool
@@ -97,8 +98,10 @@ class SetupBackend:
             checkpoint = self._open(model, revision, quantization)
         elif revision is not None:
             raise key_error("speculative_config: 'revision' is that of a 'model'; give one, or drop it", "revision")
+        elif (own := self.checkpoint()) is None:
+            raise ModelError("a target in memory can be opened only while its engine starts; start a new engine")
         else:
-            checkpoint = self.checkpoint
+            checkpoint = own
             _require_known(quantization, *_BY_KERNELS, *filter(None, [checkpoint.stored_as, checkpoint.rounding]))
             _require_unquantised(checkpoint, quantization)
         kernels = _kernels_for(self.kernels, quantization)

@@ -61,7 +61,7 @@ class InnerHead:
         self._fc = head.linear("mtp.fc", 2 * width, width)
         self._decoder = head.decoder({"mtp.layers.0": full}, "mtp.norm")
         self.output, self._short_output = head.output(), head.output(first=self._shortlist)
-        head.finish("mtp.")
+        head.finish("mtp.layers.")  # a GGUF file may also have copies of the target's tables
 
     def _join(self, embeddings: Tensor, states: Tensor) -> Tensor:
         return self._fc(torch.cat([self._token_norm(embeddings), self._state_norm(states)], 1))
