@@ -1,6 +1,6 @@
 """Compiles, with no GPU, every kernel at real models' shapes. Prints a JSON line for each.
 
-usage: compile_kernels.py CAPABILITY MODEL:DTYPE..., without TRITON_INTERPRET and with benchmarks/ on the path
+usage: compile_kernels.py CAPABILITY DTYPE, without TRITON_INTERPRET and with benchmarks/ on the path
 """
 
 import dataclasses
@@ -87,31 +87,27 @@ def launch_everything(kernels, shape):
             calls["attend, 32 trees" if trees else "attend, 32 chains"]()
 
 
-def main(capability, cases):
+def main(capability, dtype):
     driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", capability, 32))
     triton.runtime.driver.set_active(driver)
     run = triton.JITFunction.run
 
     def compile_only(function, *args, **options):
         kernel = run(function, *args, **options | {"warmup": True})
-        ptx, report = (
-            kernel.asm["ptx"],
-            {"model": model, "dtype": dtype, "kernel": kernel.name, "shared": kernel.metadata.shared},
-        )
+        ptx, report = kernel.asm["ptx"], {"kernel": kernel.name, "shared": kernel.metadata.shared}
         report |= {"tensor_cores": bool(re.search(r"\b(mma|wgmma)\.", ptx)), "pipelined": "cp.async" in ptx}
         turn = ptx[ptx.find("cp.async.wait_group") : ptx.rfind("mma.")]  # from a loop's start to its last product
         report["in_registers"] = bool(turn) and not re.search(r"st\.shared|stmatrix|shfl|ld\.global", turn)
         print(json.dumps(report | {"path": kernel.metadata_group[f"{kernel.name}.cubin"]}))
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        for model, dtype in (case.split(":") for case in cases):
-            kernels = TritonKernels(torch.device("cpu"), getattr(torch, dtype))
-            kernels.processors = PROCESSORS
-            launch_everything(kernels, MODELS[model])
-            launch_quantised(kernels)
-            launch_experts(kernels)
-            launch_recurrent(kernels)
+        kernels = TritonKernels(torch.device("cpu"), getattr(torch, dtype))
+        kernels.processors = PROCESSORS
+        launch_everything(kernels, MODELS["Qwen3-8B"])
+        launch_quantised(kernels)
+        launch_experts(kernels)
+        launch_recurrent(kernels)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), sys.argv[2])

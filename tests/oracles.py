@@ -233,9 +233,15 @@ def gemma4_dspark(folder, target, taps):
     """DeepSeek's head for Gemma 4, without a Markov head. Its code is no package, so this is made of transformers'."""
     config = transformers.Gemma4TextConfig(
         **{key: SIZES[key] for key in SIZES if key != "rope_parameters"} | {"num_hidden_layers": 2},
-        layer_types=["full_attention"] * 2, global_head_dim=16, num_global_key_value_heads=1,
-        attention_k_eq_v=True, hidden_size_per_layer_input=0, final_logit_softcapping=2.0,
-        block_size=4, mask_token_id=63, target_layer_ids=[tap - 1 for tap in taps],
+        layer_types=["full_attention"] * 2,
+        global_head_dim=16,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        hidden_size_per_layer_input=0,
+        final_logit_softcapping=2.0,
+        block_size=4,
+        mask_token_id=63,
+        target_layer_ids=[tap - 1 for tap in taps],
         attn_implementation="eager",
     )
     head = transformers.Gemma4TextModel(config).eval()

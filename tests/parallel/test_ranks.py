@@ -54,10 +54,11 @@ def test_tp_on_the_command_line_gives_the_same_text(cli, text_model, new_ranks):
 
 
 def test_ctrl_c_in_a_pass_spares_the_engine_and_a_rank_that_dies_in_one_is_named(new_ranks, monkeypatch):
+    earlier = {one.laddr for one in psutil.Process().net_connections()}  # such as another test's download
     with LLM(tiny(), **SPLIT) as llm:
         [rank] = new_ranks()
         listening = [one for process in (rank, psutil.Process()) for one in process.net_connections()]
-        assert {one.laddr.ip for one in listening} <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        assert {one.laddr.ip for one in listening if one.laddr not in earlier} <= {"127.0.0.1", "::ffff:127.0.0.1"}
         kernels = llm.engine._core.runner.kernels
         attend, events = kernels.paged_attention, [lambda: signal.raise_signal(signal.SIGINT)]
         monkeypatch.setattr(kernels, "paged_attention", lambda *given: (events and events.pop()(), attend(*given)))
