@@ -75,7 +75,7 @@ def measure(engine: forerun.Engine, context: int, repeats: int, clock: Callable[
     data, reads = runner.kernels._allocate((size // 4,), torch.float32).fill_(1), list[float]()
     steps: dict[int, list[float]] = {0: [], 5: [], NODES: []}
     for _ in range(repeats):  # they take turns, so that a drifting machine slows all alike
-        reads += [seconds(call, clock) for call in (data.sum, data.amax)]
+        reads.append(min(seconds(call, clock) for call in (data.sum, data.amax)))
         start(engine, prompt, 1000)
         while not engine.step():
             pass
@@ -86,8 +86,9 @@ def measure(engine: forerun.Engine, context: int, repeats: int, clock: Callable[
     start(engine, list(range(PROMPT_TOKENS)), 1)
     reading, totals = seconds(engine.step, clock), engine.stats.speculation
 
-    floor, plain = min(reads), statistics.median(steps[0])
+    floor, plain = statistics.median(reads), statistics.median(steps[0])
     print(f"{size / 1e9:.2f} GB of weights at {size / floor / 1e9:.1f} GB/s on {torch.get_num_threads()} threads")
+    print(f"the quickest read was at {size / min(reads) / 1e9:.1f} GB/s")
     print(f"a plain step: {1e3 * plain:.1f} ms, {plain / floor:.2f} times the weights' bytes over the bandwidth")
     for nodes in (5, NODES):
         step = statistics.median(steps[nodes])
