@@ -21,6 +21,8 @@ from forerun.core.loader.checkpoint import Checkpoint
 _OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _CACHES = ("cache", "past_key_values")  # its name depends on the version
 _HANDLED = {"attention_mask", "position_ids", *_CACHES}
+# A wrapper's processor gives these even for text, which is 0. In other models, such as GPT-2, a 0 has an embedding.
+_MEDIA_MARKS = ("token_type_ids", "mm_token_type_ids")
 # These change no token. `generate` itself uses the tokenizer, for `stop_strings` and `token_healing`.
 _HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "labels", "synced_gpus", *_OUTPUTS}
 _HARMLESS |= {"tokenizer", "assistant_tokenizer"}
@@ -109,10 +111,14 @@ def _check(model: Any, config: Any, processors: Sequence[Any], rows: int, assist
         raise _refuse(f"{refused[name]} ({name})")
 
 
-def _prompts(input_ids: Tensor, model_kwargs: dict[str, Any]) -> list[dict[str, Any]]:
+def _prompts(model: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> list[dict[str, Any]]:
     given = {name: value for name, value in model_kwargs.items() if value is not None}
     embeds = given.pop("inputs_embeds", None)
-    for name in given.keys() - _HANDLED - _HARMLESS:
+    if given.pop("mm_encoder_outputs", None):  # what `generate` has made of any pixels; it is empty for text
+        raise _refuse("images or video")
+    wrapped = model.config.get_text_config() is not model.config
+    text_marks = {name for name in _MEDIA_MARKS if wrapped and name in given and not given[name].any()}
+    for name in given.keys() - _HANDLED - _HARMLESS - text_marks:
         raise _refuse(repr(name))
     for cache in (given[name] for name in _CACHES if name in given):
         if getattr(cache, "_is_user_defined", False) or cache.get_seq_length():
@@ -121,8 +127,8 @@ def _prompts(input_ids: Tensor, model_kwargs: dict[str, Any]) -> list[dict[str, 
     mask = given.get("attention_mask", torch.ones(rows.shape[:2])).to(rows.device).bool()
     if not mask[:, -1].all():
         raise RequestError("the batch is padded on the right; set the tokenizer's padding_side to 'left'")
-    positions = given.get("position_ids")
-    if positions is not None and not torch.equal(positions.expand_as(mask)[mask], (mask.cumsum(1) - 1)[mask]):
+    positions = given.get("position_ids")  # Qwen's wrappers have several axes, which for text are all alike
+    if positions is not None and ((positions != mask.cumsum(1) - 1) & mask).any():
         raise _refuse("'position_ids'")
     if embeds is not None:
         return [{"prompt_embeds": row[kept]} for row, kept in zip(rows, mask, strict=True)]
@@ -160,7 +166,7 @@ def custom_generate(
     streamer, assistant = model_kwargs.pop("streamer", None), model_kwargs.pop("assistant_model", None)
     config = generation_config
     _check(model, config, logits_processor, len(input_ids), assistant)
-    prompts = _prompts(input_ids, model_kwargs)
+    prompts = _prompts(model, input_ids, model_kwargs)
     most = config.max_length - input_ids.shape[1]
     settings = {"device": str(model.device), "warm_up": False, **(forerun_settings or {})}
     cached = _engines.setdefault(model, _CachedEngine())

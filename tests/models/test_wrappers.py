@@ -10,6 +10,7 @@ from gemmas import gemma
 from hybrids import hybrid
 from safetensors.torch import load_file, save_file
 
+import forerun
 from forerun import LLM, RequestError
 from support import PLAIN, PROMPT, assert_matches, build, byte_tokenizer, greedy, ids, run, save, tiny
 
@@ -110,3 +111,25 @@ def test_the_processors_template_and_the_wrappers_stop_tokens_are_found_and_imag
             llm.chat([{"role": "user", "content": [{"type": "text", "text": "hi"}, {"type": "image"}]}])
         with pytest.raises(RequestError, match=r"not images.*drop 'multi_modal_data'"):
             llm.generate({"prompt": "hi", "multi_modal_data": {"image": object()}})
+
+
+@pytest.mark.parametrize(("name", "marks"), [("qwen3.5", "mm_token_type_ids"), ("gemma3", "token_type_ids")])
+def test_custom_generate_takes_what_a_processor_gives_for_text_and_refuses_other_marks_and_positions(name, marks):
+    tokens = torch.tensor([[0, 0, *PROMPT[:4]], PROMPT[1:7]])
+    batch = {"input_ids": tokens, "attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6]), marks: tokens * 0}
+    plain = functools.partial(wrapped(name).generate, **batch, max_new_tokens=4, do_sample=False, pad_token_id=0)
+    ours = functools.partial(plain, custom_generate=forerun.custom_generate)
+    assert torch.equal(ours(), plain())
+    for key, value in {marks: tokens * 0 + 1, "position_ids": torch.arange(1, 7).expand(4, 2, -1)}.items():
+        with pytest.raises(forerun.ConfigError, match=f"cannot honour '{key}'"):
+            ours(**{key: value})
+
+
+def test_custom_generate_refuses_an_image_and_token_types_that_have_an_embedding():
+    tokens, ours = torch.tensor([PROMPT]), {"max_new_tokens": 1, "custom_generate": forerun.custom_generate}
+    image = {"pixel_values": torch.zeros(4, 1536), "image_grid_thw": torch.tensor([[1, 2, 2]])}
+    with pytest.raises(forerun.ConfigError, match="cannot honour images"):
+        wrapped("qwen3.5").generate(tokens, **image, **ours)
+    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=64, n_embd=8, n_layer=1, n_head=1)).eval()
+    with pytest.raises(forerun.ConfigError, match="cannot honour 'token_type_ids'"):
+        gpt2.generate(tokens, token_type_ids=tokens * 0, **ours)
