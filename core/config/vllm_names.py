@@ -37,9 +37,10 @@ SHORT = {
     "-tp": "tensor_parallel_size",
 }
 
-# These cannot change an answer. Each group is under the reason why it has no effect.
+# These change no answer here. Each group is under the reason why it has no effect.
 HARMLESS = {
     "no code from a checkpoint is ever run, so the permission is not used": "trust_remote_code code_revision=",
+    "no quantised format that forerun reads needs a permission": "allow_deprecated_quantization",
     "this is always on": """
         enable_request_id_headers enable_prompt_tokens_details enable_tokenizer_info_endpoint
         per_request_spec_decode_metrics= language_model_only""",
@@ -51,9 +52,10 @@ HARMLESS = {
         cache_aware_admission_window= cache_aware_admission_threshold= disable_hybrid_kv_cache_manager
         async_scheduling async_scheduling_depth= stream_interval= swa_bounded_replay performance_mode=
         renderer_num_workers= enable_cumem_allocator swap_space= num_scheduler_steps= max_num_partial_prefills=
-        max_long_partial_prefills= use_v2_block_manager kv_sharing_fast_prefill mamba_cache_dtype=
-        mamba_ssm_cache_dtype= mamba_block_size= enable_mamba_shared_prefix_checkpoint replayssm_buffer_len=
-        use_replayssm enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds=""",
+        max_long_partial_prefills= use_v2_block_manager kv_sharing_fast_prefill mamba_block_size=
+        enable_mamba_shared_prefix_checkpoint replayssm_buffer_len= use_replayssm""",
+    "recurrent state is always kept in float32, and a convolution's inputs as they were computed": """
+        mamba_cache_dtype= mamba_ssm_cache_dtype= enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds=""",
     "it chooses among vLLM's kernels and compilers, and forerun has its own": """
         optimization_level= compilation_config= kernel_config= attention_config= attention_backend= model_impl=
         cudagraph_capture_sizes=... max_cudagraph_capture_size= ir_op_priority= enable_flashinfer_autotune monokernel
@@ -78,7 +80,7 @@ HARMLESS = {
         enable_eplb eplb_config= expert_placement_strategy= pp_microbatch_min_tokens= enable_shm_tensor_arena
         ray_workers_use_nsight numa_bind numa_bind_nodes=... numa_bind_cpus=... api_server_count=
         headless_client_handshake_address= disable_frontend_multiprocessing""",
-    "it matters only for images, sound or video, and forerun's models read text": """
+    "it matters only for images, sound or video, and forerun loads only a model's text part": """
         allowed_local_media_path= allowed_media_domains=... limit_mm_per_prompt= enable_mm_embeds interleave_mm_strings
         media_io_kwargs= mm_processor_kwargs= mm_processor_cache_gb= mm_processor_cache_type= mm_hasher_algorithm=
         mm_shm_cache_max_object_size_mb= mm_shm_cache_buffer_name= mm_encoder_tp_mode= mm_encoder_attn_backend=
@@ -87,7 +89,7 @@ HARMLESS = {
         video_pruning_method= mm_tensor_ipc= mm_processor_device= mm_ipc_gpu_memory_gb= mm_device_do_normalize
         disable_chunked_mm_input encoder_cache_size= enable_mm_processor_stats trust_request_mm_kwargs""",
     "it matters only for a kind of model or a feature that forerun refuses": """
-        allow_deprecated_quantization kv_cache_dtype_skip_layers=... engram_config= max_loras=
+        kv_cache_dtype_skip_layers=... engram_config= max_loras=
         max_lora_rank= max_expert_lora_rank= fully_sharded_loras lora_split_k_reduction= max_cpu_loras= lora_dtype=
         lora_target_modules=... enable_lora_embedding_modules enable_tower_connector_lora specialize_active_lora
         enable_mixed_moe_lora_format enable_moe_shared_loras max_lora_cls_labels= offload_backend=
