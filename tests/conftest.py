@@ -2,6 +2,7 @@ import gc
 import importlib.util
 import logging
 import os
+import signal
 import sys
 from collections import Counter
 
@@ -17,6 +18,11 @@ if not torch.cuda.is_available():
         importlib.import_module("triton_interpreter").hasten()
 
 from support import build, byte_tokenizer, save
+
+
+def pytest_configure():
+    """A shell's background jobs ignore Ctrl-C, which some tests send."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_itemcollected(item):

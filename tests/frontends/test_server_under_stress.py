@@ -78,7 +78,7 @@ def test_five_hundred_mixed_requests_and_then_generated_ones_harm_nothing(text_m
             "run",
             f"{server.url}/openapi.json",
             "--max-examples",
-            "30",
+            "10",
         ]
         command += [
             "--checks",

@@ -37,6 +37,7 @@ def check_in_a_process(tmp_path, *tile_rows, prepare="", **environment):
         parameter.data = parameter.data.bfloat16().half().float()
     script = f"import sys\n{prepare}\nimport generate_and_report\ngenerate_and_report.main(*sys.argv[1:])"
     command = [sys.executable, "-c", script, save(tmp_path / "model", model), str(PROMPT), *map(str, tile_rows)]
+    environment["NUMBA_OPT"] = "1"  # it compiles sooner
     done = subprocess.run(command, env=os.environ | environment, cwd=TESTS / "kernels", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)

@@ -17,7 +17,7 @@ from forerun.core.registry.plugin_set import load_target
 from forerun.core.registry.registry import Registry
 from forerun.kernels.cpu import CpuKernels
 from mtp_heads import with_inner_head
-from oracles import specforge_eagle3, zlab_dflash
+from oracles import specforge_eagle3, speculators_dspark, zlab_dflash
 from support import PLAIN, PROMPT, Branching, build, drain, greedy, ids, plugin, read_trace, tiny
 
 LIMITS = {"max_num_seqs": 3, "max_num_batched_tokens": 16, "kv_cache_tokens": 96, "warm_up": False}
@@ -75,6 +75,9 @@ def drafting(name, folder):
     elif method == "dflash":
         zlab_dflash(folder, tiny("qwen3"), (1, 2), dflash_config={"target_layer_ids": [0, 1]}, num_target_layers=2)
         options = {"model": folder}
+    elif method == "dspark":
+        speculators_dspark(folder, tiny("qwen3"), (1, 2))
+        options = {"model": folder}
     elif method == "mtp":
         with_inner_head(folder, "qwen3")
         options = {"model": folder, "draft_vocab_size": 24}
@@ -106,7 +109,7 @@ def test_two_ranks_give_the_same_when_steps_overlap(targets, name, tmp_path, mon
 
 
 def numbers_in_layers(target):
-    runs = [run for block in target.model.causal_lm._blocks for _, run in block]
+    runs = [one.run for block in target.model.causal_lm._stack._blocks for one in block]
     parts = [part for run in runs for part in inspect.getclosurevars(run).nonlocals.values()]
     return sum(part.outputs * part.inputs for part in parts if hasattr(part, "outputs"))
 
