@@ -26,7 +26,6 @@ from forerun.kernels.interface import (
 )
 from forerun.kernels.noise import gumbel, uniform
 from forerun.kernels.quantised import Quantised, Weight
-from forerun.kernels.recurrent import Convolution, DeltaRule, StateLayer
 
 ACTIVATE: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -81,6 +80,10 @@ class ReferenceKernels(Kernels):
     expert_linear = staticmethod(reference_experts.expert_linear)
     clamped_swiglu = staticmethod(reference_experts.clamped_swiglu)
     combine_experts = staticmethod(reference_experts.combine_experts)
+    gated_delta = staticmethod(reference_recurrent.gated_delta)
+    short_convolution = staticmethod(reference_recurrent.short_convolution)
+    store_inputs = staticmethod(reference_recurrent.store_inputs)
+    copy_accepted_inputs = staticmethod(reference_recurrent.copy_accepted_inputs)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
@@ -177,28 +180,6 @@ class ReferenceKernels(Kernels):
                 scores = torch.cat([scores, scoring.sinks.float()[:, None, None].expand(-1, len(chosen), 1)], -1)
             weights = scores.softmax(-1)[..., : len(entries)]
             out[chosen] = torch.einsum("hte,ehd->thd", weights, values.nan_to_num(0, 0, 0)).to(out.dtype)
-
-    def gated_delta(
-        self, x: Tensor, gates: Tensor, rule: DeltaRule, layer: StateLayer, rows: AttentionMetadata, out: Tensor
-    ) -> None:
-        reference_recurrent.gated_delta(x, gates, rule, layer, rows, out)
-
-    def short_convolution(
-        self,
-        x: Tensor,
-        gates: Tensor,
-        convolution: Convolution,
-        layer: StateLayer,
-        rows: AttentionMetadata,
-        out: Tensor,
-    ) -> None:
-        reference_recurrent.short_convolution(x, gates, convolution, layer, rows, out)
-
-    def store_inputs(self, x: Tensor, layer: StateLayer, rows: AttentionMetadata) -> None:
-        reference_recurrent.store_inputs(x, layer, rows)
-
-    def copy_accepted_inputs(self, ring: Tensor, segments: Tensor, path: Tensor, lengths: Tensor) -> None:
-        reference_recurrent.copy_accepted_inputs(ring, segments, path, lengths)
 
     def filter_logits(self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         logits /= temperature[:, None]

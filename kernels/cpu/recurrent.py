@@ -11,16 +11,18 @@ from numba import float32
 from torch import Tensor
 
 from forerun.kernels.cpu.job import Job
+from forerun.kernels.cpu.layers import activate
 from forerun.kernels.cpu.machine import LANES
 from forerun.kernels.cpu.native import Pointer, address_of, as_float, at, flags, floats, ints, kernel, unpack
-from forerun.kernels.cpu.vector import Vector, exp, fma, full, if_less, lane_sum, load, store
-from forerun.kernels.interface import COLUMNS, AttentionMetadata, cdiv, strided
+from forerun.kernels.cpu.vector import Vector, fma, full, lane_sum, load, store
+from forerun.kernels.interface import ACTIVATIONS, COLUMNS, AttentionMetadata, cdiv, strided
 from forerun.kernels.recurrent import L2_EPS, Convolution, DeltaRule, StateLayer
 
 _CHANNELS = 1024  # in a task of a convolution
 _COPIED = 16384  # numbers of each accepted row that one task copies
 _FORGOTTEN = -50.0  # a decay with a lower logarithm is 0, which keeps out slow subnormals
 _UNUSED = -2  # in place of the parent of a node that is on no path of this pass
+_SILU = ACTIVATIONS.index("silu")
 _SHARED = 16  # arguments that `_shared` gives
 
 
@@ -54,7 +56,7 @@ def _put(pointer: Pointer, index: int, lanes: Vector) -> None:
 
 @kernel
 def _silu(x: Vector) -> Vector:
-    return x / (1.0 + exp(if_less(x, -80.0, 80.0, 0.0 - x)))
+    return activate(x, _SILU)
 
 
 @kernel

@@ -61,9 +61,8 @@ class Loader:
         shape = (parts[-1].stop, inputs)
         return self.shard.deal(lambda: self.source.reader.matrix(name, shape, vocabulary=name == OUTPUT), parts)
 
-    def norm(self, module: str, width: int, form: NormForm | None = None) -> Norm:
-        """Read a norm, which has the model's form unless it is given another."""
-        weight, form = self.vector(f"{module}.weight", self.everywhere(width)), form or self.norms
+    def norm(self, module: str, width: int) -> Norm:
+        weight, form = self.vector(f"{module}.weight", self.everywhere(width)), self.norms
         weight = weight.to(self.kernels.device, self.kernels.dtype if form == "w" else torch.float32, copy=True)
         return Norm(weight.contiguous() + 1 if form == "1+w" else weight.contiguous(), self.eps)
 

@@ -43,7 +43,7 @@ def _feed_forward(config: Any, name: str, index: int) -> Layer:
     return Experts(f"{name}.mlp", *sizes, renormalise=renormalise, shared_width=config.shared_expert_intermediate_size)
 
 
-def block(config: Any, name: str, index: int, kind: str) -> list[Residual]:
+def _block(config: Any, name: str, index: int, kind: str) -> list[Residual]:
     return [
         Residual(f"{name}.input_layernorm", _mixer(config, name, kind)),
         Residual(f"{name}.post_attention_layernorm", _feed_forward(config, name, index)),
@@ -54,6 +54,6 @@ def describe(config: Any) -> Architecture | None:
     if config.hidden_act != "silu" or set(config.layer_types) - {"linear_attention"} != {"full_attention"}:
         return None
     kinds = enumerate(config.layer_types[: config.num_hidden_layers])
-    blocks = [block(config, f"layers.{index}", index, kind) for index, kind in kinds]
+    blocks = [_block(config, f"layers.{index}", index, kind) for index, kind in kinds]
     tied = config.tie_word_embeddings
     return Architecture(config.vocab_size, config.hidden_size, config.rms_norm_eps, tied, blocks, norms="1+w")

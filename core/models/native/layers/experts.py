@@ -76,7 +76,7 @@ class Experts(Layer):
             return loader.shard.deal(lambda: loader.source.reader.tensor(f"{name}.{module}.weight", shape), parts)
 
         def vector(own: str) -> Tensor:
-            return loader.vector(f"{name}.{own}", everywhere).to(kernels.device, torch.float32, copy=True)
+            return loader.in_float32(loader.vector(f"{name}.{own}", everywhere))
 
         weights = [matrix(self.router, self.count), *([matrix("shared_expert_gate", 1)] if self.shared_width else [])]
         bias = torch.nn.functional.pad(vector(f"{self.router}.bias"), (0, len(weights) - 1)) if self.bias else None
