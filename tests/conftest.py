@@ -10,6 +10,7 @@ import pytest
 import torch
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    gc.disable()  # until the tests have been collected
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 if not torch.cuda.is_available():
@@ -33,6 +34,7 @@ def pytest_itemcollected(item):
 def pytest_collection_finish():
     """Imports make a million lasting objects, which every full collection would look through."""
     gc.freeze()
+    gc.enable()
     gc.set_threshold(20_000)
 
 

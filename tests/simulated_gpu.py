@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 from triton.runtime.interpreter import GridExecutor
 
 GPU, MEMORY = torch.device("cuda", 0), 4 << 30
@@ -28,7 +28,13 @@ READS = {"tolist", "item", "__bool__", "__int__", "__float__", "__index__", "non
 
 
 def tensors(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    found = []
+    for one in value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]:
+        if isinstance(one, Tensor):
+            found.append(one)
+        elif isinstance(one, (list, tuple, dict)) and one:
+            found += tensors(one)
+    return found
 
 
 def on_gpu(tensor):
