@@ -67,6 +67,14 @@ class CompletionOutput(CopiesOnRead):
 
 
 @dataclass(frozen=True)
+class ProposerCounts:
+    """What became of one proposer's drafts, whichever others drafted the same tokens."""
+
+    accepted: int = 0  # emitted tokens that it had drafted, even if the pass had no row for them
+    rejected: int = 0  # tokens of its drafts that were verified, and not emitted
+
+
+@dataclass(frozen=True)
 class SpeculationStats:
     """Counts over decode passes, with or without a draft. A completion's first token comes from its prompt's pass."""
 
@@ -80,6 +88,14 @@ class SpeculationStats:
     accepted_by: dict[str, int]  # by proposer; a token that several drafted counts for the most confident
     proposer_faults: int
     lossless: bool  # if False, the text is not the model's own
+    by_proposer: dict[str, ProposerCounts] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"by_proposer": {}} | state)  # a pickle from an earlier release lacks it
+
+    def of(self, proposer: str) -> ProposerCounts:
+        """One proposer's counts, which are 0 if it has not drafted."""
+        return self.by_proposer.get(proposer, ProposerCounts())
 
     @property
     def tokens_per_pass(self) -> float:

@@ -1,6 +1,7 @@
 """What a request asks of sampling."""
 
 import math
+import re
 from collections.abc import Mapping
 from enum import Enum
 from typing import Annotated, Any, Self
@@ -12,6 +13,7 @@ from forerun.core.api.structured import StructuredOutputsParams
 from forerun.core.errors import Whole
 
 _GREEDY_BELOW = 1e-5
+_LONGEST_PREDICTION = 2**21  # characters or token ids
 # A list is checked only up to its first bad item, so that a long one costs one error.
 _Texts = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(fail_fast=True)]
 _Ids = Annotated[tuple[Whole, ...], Field(fail_fast=True)]
@@ -20,7 +22,6 @@ _BIASES = TypeAdapter(Annotated[list[tuple[Whole, float]], Field(fail_fast=True)
 _UNSUPPORTED: Unsupported = {
     **dict.fromkeys(("flat_logprobs", "skip_clone", "skip_reading_prefix_cache"), ((False, True), "give a bool")),
     "best_of": ((1,), "set n, and choose by cumulative_logprob"),
-    "extra_args": (({},), "give a plugin its options in the speculative config"),
     "guided_decoding": ((), "use structured_outputs"),
     "logprob_token_ids": (([], ()), "raise logprobs, or set it to -1"),
     "prompt_logprob_start": ((0,), "leave it out, and skip those rows of prompt_logprobs"),
@@ -33,6 +34,21 @@ _UNSUPPORTED: Unsupported = {
     "use_beam_search": ((False,), "leave it out"),
     "watermarking": ((False,), "leave it out"),
 }
+
+
+def _predicted_text(prediction: Mapping[Any, Any]) -> str:
+    """Read OpenAI's form of a prediction."""
+    content = prediction.get("content")
+    if prediction.keys() != {"type", "content"} or prediction["type"] != "content":
+        raise ValueError('as a table, it must be {"type": "content", "content": ...}')
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list | tuple) and all(
+        isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+        for part in content
+    ):
+        return "".join(part["text"] for part in content)
+    raise ValueError('its content must be a string, or a list of {"type": "text", "text": ...}')
 
 
 class RequestOutputKind(Enum):
@@ -76,6 +92,8 @@ class SamplingParams(Keywords):
     stream_interval: Whole | None = Field(default=None, ge=1, description="Has no effect: each step gives a result.")
     output_kind: RequestOutputKind = Field(default=RequestOutputKind.CUMULATIVE, description="What a result holds.")
     speculation: bool = Field(default=True, description="Let the proposer draft for this request.")
+    prediction: str | _Ids | None = Field(default=None, description="Text that much of the reply should repeat.")
+    extra_args: dict[str, Any] | None = Field(default=None, description="This request's options for the proposers.")
 
     def __init__(self, /, **values: Any) -> None:
         self._fill(values, "sampling parameter", _UNSUPPORTED)
@@ -100,6 +118,20 @@ class SamplingParams(Keywords):
     @classmethod
     def _to_the_first_bad_item(cls, value: Any) -> Any:
         return dict(_BIASES.validate_python(value.items())) if isinstance(value, Mapping) else value
+
+    @field_validator("prediction", mode="before")
+    @classmethod
+    def _text_or_ids(cls, value: Any) -> Any:
+        value = _predicted_text(value) if isinstance(value, Mapping) else value
+        if not isinstance(value, str | list | tuple | None):
+            raise ValueError("it must be a string, OpenAI's table, or a list of token ids")
+        if len(value or ()) > _LONGEST_PREDICTION:
+            raise ValueError(f"it has over {_LONGEST_PREDICTION:,} characters or ids; shorten it")
+        if isinstance(value, list | tuple) and not all(type(token) is int for token in value):
+            raise ValueError("as a list, it must hold only token ids")
+        if isinstance(value, str) and (broken := re.search("[\ud800-\udfff]", value)):
+            raise ValueError(f"it is not valid Unicode at character {broken.start()}; send it as UTF-8")
+        return value or None
 
     @field_validator("seed")
     @classmethod

@@ -153,6 +153,10 @@ class InputProcessor:
     def _check_params(self, params: SamplingParams, embedded: bool) -> None:
         self.model.checked_ids(params.logit_bias, "logit_bias")
         self.model.checked_ids(params.stop_token_ids, "stop_token_ids")
+        if isinstance(params.prediction, tuple):
+            self.model.checked_ids(params.prediction, "prediction")
+        for key in params.extra_args or ():
+            raise RequestError(f"no running proposer reads {key!r:.60} from extra_args; drop it")
         if params.stop:
             self.model.require_tokenizer("`stop`")
         for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):

@@ -25,7 +25,7 @@ _ONLY_FOR_PROGRAMS = ("logits_processors", "output_kind", "stream_interval", "sp
 def _read_params(flags: dict[str, Any], as_json: bool) -> dict[str, Any]:
     """Return the sampling parameters that were given, checked before the model loads."""
     values = given(flags, SamplingParams)
-    for name in values.keys() & {"logit_bias", "structured_outputs"}:
+    for name in values.keys() & {"logit_bias", "structured_outputs", "extra_args"}:
         values[name] = parse_json(flags[name], f"--{name.replace('_', '-')}")
     if not as_json and values.keys() & {"logprobs", "prompt_logprobs"}:
         raise forerun.RequestError("logprobs are printed only as data; add --json")

@@ -16,6 +16,7 @@ from .core.api.outputs import CompletionOutput as CompletionOutput
 from .core.api.outputs import EngineStats as EngineStats
 from .core.api.outputs import FinishReason as FinishReason
 from .core.api.outputs import Logprob as Logprob
+from .core.api.outputs import ProposerCounts as ProposerCounts
 from .core.api.outputs import RequestOutput as RequestOutput
 from .core.api.outputs import RequestStateStats as RequestStateStats
 from .core.api.outputs import SpeculationStats as SpeculationStats
