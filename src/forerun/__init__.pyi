@@ -66,7 +66,7 @@ from .core.models.head_loader import HeadLoader as HeadLoader
 from .core.models.head_output import HeadOutput as HeadOutput
 from .core.scheduler.input_processor import Prompt as Prompt
 from .frontends.adapters.in_transformers import custom_generate as custom_generate
-from .frontends.adapters.in_vllm import VllmProposer as VllmProposer
+from .frontends.adapters.in_vllm.custom_class import VllmProposer as VllmProposer
 from .frontends.check.checking import check as check
 from .frontends.check.findings import CheckReport as CheckReport
 from .frontends.check.findings import Finding as Finding

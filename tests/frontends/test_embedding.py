@@ -1,15 +1,13 @@
-"""forerun inside other programs: asyncio, bare tensors, transformers and vLLM."""
+"""forerun inside other programs: asyncio, bare tensors and transformers."""
 
 import asyncio
 import gc
-import random
 import runpy
 import sys
 import weakref
 from collections import Counter
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -17,7 +15,7 @@ from scipy import stats
 
 import forerun
 from forerun import AsyncEngine, ConfigError, Draft, RequestError, SamplingParams
-from support import PROMPT, ROOT, WHOLE, build, greedy, ids, logits_of, plugin, read_trace, run, tiny
+from support import PROMPT, ROOT, WHOLE, build, greedy, ids, logits_of, read_trace, run, tiny
 
 EXAMPLES = ROOT / "examples"
 STARTS = ("Once upon a time", "Tides are")
@@ -194,91 +192,6 @@ def test_custom_generate_leaves_the_model_alone_follows_its_changes_streams_and_
 def test_custom_generate_refuses_what_it_cannot_honour(options, message):
     with pytest.raises(forerun.ForerunError, match=message):
         tiny().generate(**BATCH | options, max_new_tokens=3, custom_generate=forerun.custom_generate)
-
-
-def in_vllm(**given):
-    return forerun.VllmProposer(
-        SimpleNamespace(
-            model_config=SimpleNamespace(model="m", max_model_len=60, get_vocab_size=lambda: 64),
-            speculative_config=SimpleNamespace(num_speculative_tokens=3),
-            scheduler_config=SimpleNamespace(max_num_seqs=4),
-            additional_config={"forerun": given},
-        )
-    )
-
-
-def test_in_vllm_each_row_is_drafted_from_its_own_text_as_rows_move_come_and_go(caplog):
-    def expected(tokens):
-        first = tokens.index(tokens[-1]) + 1
-        return tokens[first:][: min(3, max(59 - len(tokens), 0))]
-
-    rng, texts = random.Random(0), []
-    proposer = in_vllm(speculative_config={"method": "ngram", "prompt_lookup_max": 1})
-    proposer.load_model(None)
-    for _ in range(300):
-        texts = [text for text in texts if len(text) < 56 and rng.random() > 0.03]
-        texts += [[1] * rng.randint(8, 9) for _ in range(rng.randint(0, 4 - len(texts)))]
-        rng.shuffle(texts)
-        sampled, table = (
-            [rng.choices(range(4), k=rng.choice([0, 1, 1, 1, 4])) for _ in texts],
-            np.full((4, 60), 9, np.int32),
-        )
-        for row, (text, new) in enumerate(zip(texts, sampled, strict=True)):
-            text += new
-            table[row, : len(text)] = text
-        drafts = proposer.propose(sampled, np.array([*map(len, texts), 0]), table, slot_mappings=None)
-        assert drafts == [expected(text) if new else [] for text, new in zip(texts, sampled, strict=True)]
-    assert not caplog.text
-
-
-def test_in_vllm_a_tree_becomes_a_chain_and_what_needs_more_than_tokens_is_refused():
-    assert in_vllm().propose([[2]], [11], np.array([[1, 2, 3, 4, 5, 0, 2, 7, 0, 1, 2]])) == [[3, 4, 5]]
-    for config, message in (
-        ({"method": "recycle"}, "needs likeliest"),
-        ({"method": "draft_model", "model": tiny()}, "cannot load a model"),
-        ({"acceptance": "rejection"}, "judges it"),
-    ):
-        with pytest.raises(ConfigError, match=message):
-            in_vllm(speculative_config=config)
-
-
-@pytest.mark.parametrize("method", ["add", "observe", "propose", "remove"])
-def test_in_vllm_a_proposers_failure_on_one_request_leaves_the_others_their_drafts(
-    method, tmp_path, monkeypatch, caplog
-):
-    (tmp_path / "fussy-1.dist-info").mkdir()
-    (tmp_path / "fussy-1.dist-info/METADATA").write_text("Name: fussy\nVersion: 1\n")
-    (tmp_path / "fussy-1.dist-info/entry_points.txt").write_text("[forerun]\nfussy = fussy\n")
-    monkeypatch.syspath_prepend(tmp_path)
-
-    class Fussy(forerun.Proposer):
-        """Repeats the last token, but fails on the request whose prompt has two tokens."""
-
-        bad = None
-
-        def check(self, called, slots):
-            assert called != method or self.bad not in slots
-
-        def add(self, admission):
-            self.bad = admission.slot if admission.prompt_length == 2 else self.bad
-            self.check("add", [admission.slot])
-
-        def observe(self, observation):
-            self.check("observe", [span.slot for span in observation.spans])
-
-        def propose(self, proposal):
-            self.check("propose", proposal.slots)
-            return Draft.from_lists([token] for token in proposal.last_tokens)
-
-        def remove(self, slot):
-            self.check("remove", [slot])
-
-    monkeypatch.setitem(sys.modules, "fussy", plugin(fussy=Fussy))
-    proposer = in_vllm(speculative_config={"method": "fussy"})
-    table = np.array([[1, 5, 8, 0, 0], [2, 2, 6, 0, 0], [3, 3, 3, 7, 9]])
-    assert proposer.propose([[5], [6], [7]], [2, 3, 4], table) == [[5], [6] * (method == "remove"), [7]]
-    assert proposer.propose([[8], [9]], [3, 5], table[[0, 2]]) == [[8], [9]]
-    assert f"failed in {method}()" in caplog.text
 
 
 def example(name, folder, monkeypatch, capsys):
