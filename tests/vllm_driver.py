@@ -47,7 +47,7 @@ class Spy(forerun.Proposer):
             seen = self.seen[slot]
             rest = next((text[len(seen) :] for text in self.options.texts if text[: len(seen)] == seen), [])
             right = rest[: rng.randint(0, limit)]
-            drafts.append((right + [token ^ 1 for token in rest[len(right) :][: rng.randint(0, 1)]])[:limit])
+            drafts.append((right + [abs(token - 1) for token in rest[len(right) :][: rng.randint(0, 1)]])[:limit])
             self.log("propose", slot, right=len(right))
         return forerun.Draft.from_lists(drafts)
 
