@@ -18,6 +18,7 @@ if not torch.cuda.is_available():
     if importlib.util.find_spec("triton"):
         importlib.import_module("triton_interpreter").hasten()
 
+from forerun.core.device import cgroups
 from support import build, byte_tokenizer, save
 
 
@@ -48,6 +49,8 @@ def on_the_cpu_and_with_no_other_settings_from_the_environment(monkeypatch, tmp_
         monkeypatch.delenv(variable)
     monkeypatch.setenv("FORERUN_DEVICE", "cpu")
     monkeypatch.setenv("FORERUN_CACHE_DIR", str(tmp_path / "forerun-cache"))
+    if "PYTEST_XDIST_WORKER" in os.environ:  # reading the container's limits is an eighth of a tiny engine's start
+        monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "absent")
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 Each builder returns `predict(tokens, draft)`: the logits [len(draft), V] at each step of a chain that follows `tokens`.
 """
 
+import functools
 import importlib
 import importlib.machinery
 import sys
@@ -83,13 +84,20 @@ def spread(logits, ids, size=VOCABULARY):
     return logits.new_full((len(logits), size), -torch.inf).index_copy(1, ids, logits)
 
 
-def features(target, tokens, taps, normed=False):
-    """[1, T, taps * width], by transformers' `hidden_states`, whose last is after the final norm."""
+@functools.lru_cache(512)  # the heads are compared on a few targets and texts, again and again
+@torch.no_grad()
+def _hidden_states(target, tokens):
     last = []
     hook = target.model.norm.register_forward_pre_hook(lambda _, args: last.append(args[0]))
     states = target(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     hook.remove()
-    return torch.cat([(states if normed else (*states[:-1], last[0]))[tap] for tap in taps], 2)
+    return states, last[0]
+
+
+def features(target, tokens, taps, normed=False):
+    """[1, T, taps * width], by transformers' `hidden_states`, whose last is after the final norm."""
+    states, last = _hidden_states(target, tuple(tokens))
+    return torch.cat([(states if normed else (*states[:-1], last))[tap] for tap in taps], 2)
 
 
 def specforge_eagle3(folder, target, taps, own_embedding=True, **overrides):

@@ -58,9 +58,14 @@ def compiled_tile():
 
 
 def main(model, prompt, *tile_rows):
+    sys.modules["triton"] = None  # the CPU must do without it
     if tile_rows:
         set_tile_rows(*tile_rows)
     ran = watch_jobs()
     outputs = [generate(model, json.loads(prompt), dtype) for dtype in ("float32", "bfloat16", "float16")]
     report = {"outputs": outputs, "ran": sorted(ran), "has_triton": importlib.util.find_spec("triton") is not None}
     print(json.dumps(report | (compiled_tile() if ran else {})))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -30,13 +30,13 @@ def tile_rows_for(features):
     return chosen["TILE_ROWS"], chosen["WIDE_TILE_ROWS"]
 
 
-def check_in_a_process(tmp_path, *tile_rows, prepare="", **environment):
-    """Check that the tuned kernels give transformers' answer. Returns what the process reports, and its warnings."""
+def check_in_a_process(tmp_path, *tile_rows, **environment):
+    """Check that the tuned kernels, without Triton, give transformers' answer. Returns the report and the warnings."""
     model = build()
     for parameter in model.parameters():  # the same weights in every dtype
         parameter.data = parameter.data.bfloat16().half().float()
-    script = f"import sys\n{prepare}\nimport generate_and_report\ngenerate_and_report.main(*sys.argv[1:])"
-    command = [sys.executable, "-c", script, save(tmp_path / "model", model), str(PROMPT), *map(str, tile_rows)]
+    command = [sys.executable, "-m", "generate_and_report", save(tmp_path / "model", model)]
+    command += map(str, [PROMPT, *tile_rows])
     environment["NUMBA_OPT"] = "1"  # it compiles sooner
     done = subprocess.run(command, env=os.environ | environment, cwd=TESTS / "kernels", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -44,11 +44,12 @@ def check_in_a_process(tmp_path, *tile_rows, prepare="", **environment):
     tokens, logits, _ = baseline(model, PROMPT, 16)
     assert report["outputs"] == [[tokens, pytest.approx(float(logits.log_softmax(1).amax(1).sum()), abs=2e-3)]] * 3
     assert {"torch.float32", "torch.bfloat16", "torch.float16", "paged_attention_task"} <= set(report["ran"])
+    assert not report["has_triton"]
     return report, done.stderr
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for the oldest x86-64")
-def test_a_processor_without_avx2_and_an_unwritable_cache_are_still_right(tmp_path):
+def test_a_processor_without_avx2_is_still_right_with_no_triton_and_an_unwritable_cache(tmp_path):
     (tmp_path / "file").touch()  # not even root can make a folder inside a file
     report, warnings = check_in_a_process(
         tmp_path,
@@ -93,11 +94,12 @@ def test_a_tile_keeps_its_sums_in_registers(processor, features, register, weigh
     assert [loop for loop in loops if loop["spills"] or loop["registers"] != [register]] == []
 
 
-def test_the_tiles_for_avx512_are_right_and_triton_is_not_needed(tmp_path):
+@pytest.mark.skipif(machine.HAS_AVX512, reason="every other test runs these tiles")
+def test_the_tiles_for_avx512_are_right(tmp_path):
     rows, cache = tile_rows_for(AVX512), str(tmp_path / "cache")
     assert rows != tile_rows_for(AVX2)
-    report, _ = check_in_a_process(tmp_path, *rows, prepare="sys.modules['triton'] = None", NUMBA_CACHE_DIR=cache)
-    assert (report["tile_shapes"], report["has_triton"]) == (sum(rows), False)
+    report, _ = check_in_a_process(tmp_path, *rows, NUMBA_CACHE_DIR=cache)
+    assert report["tile_shapes"] == sum(rows)
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ DTYPES = {89: "float16", 90: "bfloat16"}
 def test_every_kernel_compiles_at_real_shapes_within_shared_memory(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "benchmarks"), *sys.path])
-    environment["DISABLE_PTXAS_OPT"] = "1"  # nothing that is checked here depends on it
+    environment |= {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}  # no check depends on either
     command = [sys.executable, ROOT / "tests/compile_kernels.py", str(capability), DTYPES[capability]]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -1,6 +1,7 @@
 """EAGLE3 and DFlash against their authors' code. A wrong head still gives the right text, so these compare drafts."""
 
 import dataclasses
+import functools
 import math
 
 import pytest
@@ -201,17 +202,13 @@ def test_an_eagle_tree_holds_the_likeliest_paths_by_its_authors_logits(name, tmp
     assert depths == {1, 2, 3, 4}
 
 
-@pytest.mark.parametrize(
-    "settings", [{"max_num_batched_tokens": 2}, {"max_num_batched_tokens": 3}, {"kv_cache_tokens": 64}, {}], ids=str
-)
 @pytest.mark.parametrize(("name", "config"), [*((name, {}) for name in BOTH), (BOTH[0], {"tree_top_k": 2})])
-def test_drafts_are_the_same_in_chunks_in_a_batch_after_preemption_and_from_embeddings(
-    name, config, settings, tmp_path
-):
+def test_drafts_are_the_same_in_chunks_in_a_batch_after_preemption_and_from_embeddings(name, config, tmp_path):
     predict, model = make(name, tmp_path), target()
     params, config = steered(predict, PROMPT, 3), config | {"num_speculative_tokens": 5}
 
-    def whole(tokens):
+    @functools.cache
+    def whole(*tokens):
         """The draft of a fresh engine that is given all but the last token as one prompt."""
         last = greedy(30, logits_processors=[lambda _, logits: logits.index_fill(0, torch.tensor(tokens[-1]), 1000)])
         engine = Engine(model, speculative_config={"model": tmp_path, **config}, trace=tmp_path / "whole")
@@ -219,12 +216,12 @@ def test_drafts_are_the_same_in_chunks_in_a_batch_after_preemption_and_from_embe
         engine.step(), engine.step(), engine.close()
         return read_trace(tmp_path / "whole")[0]
 
-    prompts, expected = [ids(), {"prompt_embeds": model.model.embed_tokens.weight[PROMPT]}, ids(PROMPT[::-1] * 2)], {}
-    lines = traced(tmp_path, model, config, prompts, [params, params, greedy(12)], **settings)
-    assert {request for request, *_ in lines} == {0, 1, 2}
-    for _, tokens, line in lines:
-        fresh = expected[str(tokens)] = expected.get(str(tokens)) or whole(tokens)
-        assert all(line[key] == fresh[key][: len(line["draft"])] for key in ("draft", "parents"))
+    prompts = [ids(), {"prompt_embeds": model.model.embed_tokens.weight[PROMPT]}, ids(PROMPT[::-1] * 2)]
+    for settings in ({"max_num_batched_tokens": 2}, {"max_num_batched_tokens": 3}, {"kv_cache_tokens": 64}, {}):
+        lines = traced(tmp_path, model, config, prompts, [params, params, greedy(12)], **settings)
+        assert {request for request, *_ in lines} == {0, 1, 2}
+        for _, tokens, line in lines:
+            assert all(line[key] == whole(*tokens)[key][: len(line["draft"])] for key in ("draft", "parents")), settings
 
 
 @pytest.mark.parametrize("name", BOTH)
