@@ -19,7 +19,10 @@ if not torch.cuda.is_available():
         importlib.import_module("triton_interpreter").hasten()
 
 from forerun.core.device import cgroups
-from support import build, byte_tokenizer, save
+from support import TESTS, build, byte_tokenizer, save
+
+sys.path.append(_children := str(TESTS / "children"))  # ranks are given this process's path
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _children]))
 
 
 def pytest_configure():
@@ -30,6 +33,12 @@ def pytest_configure():
 def pytest_itemcollected(item):
     if "gpu" in item.fixturenames:
         item.extra_keyword_matches.add("takes_gpu")  # benchmarks/gpu.py chooses by it
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, or one worker might be left with one of them at the end."""
+    longest = ("test_gpu_compilation.py", "test_cpu_environments.py", "test_server_under_stress.py")
+    items.sort(key=lambda item: item.path.name not in longest)
 
 
 def pytest_collection_finish():

@@ -3,13 +3,16 @@
 Prints a JSON line for each innermost loop: its multiply-adds, and how many of its vector instructions touch the stack.
 """
 
+import importlib.util
 import json
 import re
 import sys
 
 from numba import types
 
-from forerun.kernels.cpu import tile
+# The package's own code is not run, as it imports torch, which takes as long as a tile does to compile.
+sys.modules["forerun.kernels.cpu"] = importlib.util.module_from_spec(importlib.util.find_spec("forerun.kernels.cpu"))
+tile = importlib.import_module("forerun.kernels.cpu.tile")
 
 WORD, FLOATS = types.int64, types.CPointer(types.float32)
 JOB = types.Tuple(

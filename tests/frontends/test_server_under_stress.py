@@ -33,7 +33,8 @@ def send_only(server, body):
     return connection
 
 
-def test_five_hundred_mixed_requests_and_then_generated_ones_harm_nothing(text_model, tmp_path):
+def test_five_hundred_mixed_requests_and_then_generated_ones_harm_nothing(text_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("USUAL_GC", "1")  # or garbage would wait, and look like a leak
     solo = LLM(text_model, speculative_config=PLAIN)
 
     def request(number):
