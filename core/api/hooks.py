@@ -14,11 +14,20 @@ Spellings = Mapping[tuple[str, str], Mapping[str, Any]]
 class Register(Protocol):
     """The function that each hook is given, to register its plugins with."""
 
-    def __call__(self, name: str, plugin: type, *, default: bool = False, spellings: Spellings | None = None) -> None:
+    def __call__(
+        self,
+        name: str,
+        plugin: type,
+        *,
+        default: bool = False,
+        spellings: Spellings | None = None,
+        standby: bool = False,
+    ) -> None:
         """Offer the class `plugin` under `name`.
 
         `default` makes it the choice when the user names none; one package's default proposers combine. `spellings`
         lists other ways to choose it: each (key, value) of a `speculative_config`, with the options that it implies.
+        A proposer on `standby` joins whichever others are chosen, for the requests that its `prepare_request` takes.
         """
 
 

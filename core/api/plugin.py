@@ -35,6 +35,12 @@ class Model(Protocol):
     def vocabulary(self) -> Mapping[int, str] | None:
         """Each token's text by id, or None if the model came without a tokenizer."""
 
+    def encode(self, text: str) -> list[int] | None:
+        """Tokenize a piece of a reply, adding no token and no space. Without a tokenizer, return None."""
+
+    def token_bytes(self, token: int) -> bytes | None:
+        """A token's bytes in the middle of a text, or None without a tokenizer."""
+
     def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
         """Map [T] ids to [T, hidden_size] input embeddings, or to the table's `raw` rows, which a few models scale.
 
@@ -129,14 +135,14 @@ class CheckSetup:
     folder: Path  # an empty folder for the plugin's own files
 
 
-class _NoOptions(BaseModel):
+class NoOptions(BaseModel):
     """The options of a plugin that declares none."""
 
 
 class Plugin:
     """The base of all plugins. An instance serves one engine, which calls it from one thread at a time."""
 
-    Options: ClassVar[type[BaseModel]] = _NoOptions
+    Options: ClassVar[type[BaseModel]] = NoOptions
     api_version: ClassVar[int] = 1  # the least PLUGIN_API_VERSION that it needs
 
     def __init__(self, setup: Setup) -> None:

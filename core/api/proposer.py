@@ -3,20 +3,20 @@
 import heapq
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Self, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pydantic
 import torch
-from pydantic import InstanceOf, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, InstanceOf, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from forerun.core.api.observer import Likeliest, Observation
 from forerun.core.api.params import SamplingParams
-from forerun.core.api.plugin import Checkable
+from forerun.core.api.plugin import Checkable, NoOptions
 from forerun.core.loader.checkpoint import CheckpointInfo
 from forerun.kernels.interface import KVShape
 
@@ -41,6 +41,7 @@ class Needs:
     trees: bool = False  # whether its drafts may branch
     probs: bool = False  # whether they may be sampled, and carry `Draft.probs`
     max_nodes: PositiveInt = 16  # the most nodes that it is asked for, when the budget sets itself
+    long_nodes: NonNegativeInt = 0  # likewise, for a nearly certain chain; it must then heed `Proposal.floors`
 
 
 def _padded(rows: Iterable[Iterable[Any]], convert: Callable[[Any], Any], dtype: type) -> tuple[Tensor, list[int]]:
@@ -76,6 +77,14 @@ class Draft:
 
 
 @dataclass(frozen=True)
+class Arrival:
+    """A request that has been checked, and is not yet queued."""
+
+    params: SamplingParams
+    options: Any  # an instance of the proposer's `RequestOptions`, from `params.extra_args`
+
+
+@dataclass(frozen=True)
 class Admission:
     """A completion that has been given a slot. After a preemption it is admitted, and observed, afresh."""
 
@@ -87,6 +96,8 @@ class Admission:
     max_length: int  # the most tokens that it will ever have, prompt included
     embedded: int  # leading positions that have no ids
     prompt_embeds: Tensor | None  # [embedded, hidden_size], only if needed
+    options: Any = None  # as in `Arrival`
+    prepared: Any = None  # what `prepare_request` returned, which the request's completions share
 
 
 def _best_first(
@@ -123,6 +134,15 @@ class Proposal:
     floors: tuple[float, ...]  # a hint: node i will not be verified if its whole path is less likely than this
     _branching: bool
     _sample: Callable[[Tensor, int, Sequence[int]], tuple[Tensor, Tensor]]
+    _forced: Callable[[int, Sequence[int]], tuple[int, ...]] = lambda row, path: ()
+
+    def forced(self, row: int, path: Sequence[int] = ()) -> tuple[int, ...]:
+        """If the structured output of request number `row` dictates what follows the drafted `path`, spell its start.
+
+        The first token holds only dictated text, and as much as any does. Up to 15 others that are allowed follow it,
+        so a lone one is certain. There are none where the model has a choice, or the request has no form.
+        """
+        return self._forced(row, path)
 
     def sample(self, logits: Tensor, depth: int, rows: Sequence[int] | None = None) -> tuple[Tensor, Tensor]:
         """Draw the tokens at `depth` (from 0) of sampled chains, at each request's temperature and with its seed.
@@ -159,6 +179,7 @@ class Sample:
 class Proposer(Checkable):
     """Guesses next tokens for a batch of requests. Its faults cost only its drafts."""
 
+    RequestOptions: ClassVar[type[BaseModel]] = NoOptions  # the keys that it reads from a request's `extra_args`
     needs: Needs = Needs()
     learns: bool = False  # its drafts depend on more than the request's text, such as on what was verified before
     advice: str | None = None  # the likely causes, to be logged once if next to none of its drafts is accepted
@@ -173,8 +194,20 @@ class Proposer(Checkable):
         """Whether to join the default proposers for this target, with default options, when the user names none."""
         return False
 
+    @classmethod
+    def params_to_check(cls, prompt: Sequence[int]) -> Mapping[str, Any]:
+        """The sampling parameters that `forerun check` adds to a request with this prompt, so that it drafts."""
+        return {}
+
     def warm_up(self, samples: Sequence[Sample]) -> None:
         """Called once before any request, if `Needs.warm_up` is set and the user has not skipped the warm-up."""
+
+    def prepare_request(self, arrival: Arrival) -> Any:
+        """Return anything for `Admission.prepared`, or None to leave the request alone. `RequestError` refuses it.
+
+        Slow work belongs here: this alone is called on the caller's thread, while steps go on, so change no state.
+        """
+        return True
 
     def add(self, admission: Admission) -> None:
         """Called when a completion is given a slot."""

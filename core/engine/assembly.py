@@ -21,7 +21,7 @@ from forerun.core.config.spelling import fold
 from forerun.core.device import hardware
 from forerun.core.device.graphs import CudaGraphRunner
 from forerun.core.device.stopwatch import Stopwatch
-from forerun.core.engine.cache_assembly import Tables, holdings_of
+from forerun.core.engine.cache_assembly import Tables, affordable_nodes, holdings_of
 from forerun.core.engine.capturing import capture_usual_steps
 from forerun.core.engine.core import EngineCore
 from forerun.core.engine.observing import Observers
@@ -45,7 +45,7 @@ from forerun.core.spec_decode.budget import STEP_NODES, Budget
 from forerun.core.spec_decode.costs import PRICINGS, share_of_experts
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler
-from forerun.core.spec_decode.proposer_runner import ProposerRunner
+from forerun.core.spec_decode.proposer_runner import ProposerRunner, prepare_request
 from forerun.core.spec_decode.speculator import Speculator
 from forerun.core.worker.logprobs import LogprobScorer
 from forerun.core.worker.memory import Demand, fit_slots
@@ -92,24 +92,29 @@ class _Builder:
         sampled = any(one.needs.probs for one in self.plugins.proposers)
         replays = acceptor.follows_picks or (acceptor.follows_unsampled and not sampled)
         seeded = 0 if replays else nodes if fixed else min(nodes, _SEEDED_NODES)
-        logit_rows = min(rows, slots + self._step_nodes(nodes, seeded) + SCORED_ROWS)
-        itemsize = self.target.kernels.dtype.itemsize
-        return Demand(rows, logit_rows, slots, nodes, sampled, model.hidden_size, model.vocab_size, itemsize), seeded
+        longest = nodes
+        if not fixed and (acceptor.follows_picks or not sampled):  # or every node would need a distribution
+            wanted = max((one.long_nodes for one in (*self.plugins.proposers, *self.plugins.standby)), default=0)
+            longest = affordable_nodes(self.target, nodes, min(wanted, rows - 1, model.max_context, STEP_NODES))
+        logit_rows = min(rows, slots + self._step_nodes(longest, seeded) + SCORED_ROWS)
+        sizes = model.hidden_size, model.vocab_size, self.target.kernels.dtype.itemsize
+        return Demand(rows, logit_rows, slots, nodes, sampled, *sizes, longest), seeded
 
     def _with_slots(self, slots: int) -> Self:
         return dataclasses.replace(self, settings=self.settings.model_copy(update={"max_num_seqs": slots}))
 
     def fitted(self) -> Self:
         """Return a builder with no more slots than there is memory for recurrent states."""
-        holdings = holdings_of(self.target, self.used, self._demand()[0].nodes, self.plugins.proposers)
+        holdings = holdings_of(self.target, self.used, self._demand()[0], self.plugins.proposers)
         device = self.target.kernels.device
         return self._with_slots(fit_slots(self.settings, device, holdings, lambda n: self._with_slots(n)._demand()[0]))
 
     def _speculator(
         self, demand: Demand, context: int, blocks: BlockTable, sampler: DraftSampler, counters: SpecDecodeCounters
     ) -> Speculator:
-        runners = []
-        for loaded in self.plugins.proposers if demand.nodes else ():
+        runners: list[ProposerRunner] = []
+        chosen = self.plugins.proposers if demand.nodes else ()
+        for loaded in (*chosen, *self.plugins.standby) if chosen else ():
             nodes = min(loaded.max_nodes, demand.nodes)
             reach = loaded.method.reach(loaded.needs.max_context, context)
             on_device = None
@@ -136,6 +141,9 @@ class _Builder:
                 name=loaded.name,
                 vocab_size=demand.vocab_size,
                 max_nodes=nodes,
+                long_nodes=min(loaded.long_nodes, demand.longest),
+                reaches=bool(loaded.needs.long_nodes),
+                standby=len(runners) >= len(chosen),
                 max_context=reach,
                 sampler=sampler,
                 on_device=on_device,
@@ -145,11 +153,11 @@ class _Builder:
                 warns_at_limit=reach < context and not loaded.method.max_model_len,  # the user has not asked for it
             )
             runners.append(runner)
-        device, widths = self.target.kernels.device, [one.max_nodes for one in runners]
+        device, widths = self.target.kernels.device, [one.max_nodes for one in runners if not one.standby]
         pricing = PRICINGS[device.type, self._graphs and self.target.model.capturable]
         pricing = dataclasses.replace(pricing, picked=share_of_experts(self.target.checkpoint.text_config))
-        budget = Budget(widths, pricing) if runners and not self.plugins.fixed_nodes else None
-        return Speculator(runners, budget, self.plugins.chains, Stopwatch(device))
+        budget = Budget(widths, pricing, demand.longest) if runners and not self.plugins.fixed_nodes else None
+        return Speculator(runners, budget, demand, not self.plugins.trees, Stopwatch(device))
 
     def _model_runner(self, demand: Demand, tables: Tables, probs: Tensor, only: ProposerRunner | None) -> ModelRunner:
         model, kernels = self.target.model, self.target.kernels
@@ -183,7 +191,7 @@ class _Builder:
         model, kernels = self.target.model, self.target.kernels
         proposers, acceptor = self.plugins.proposers, self.plugins.acceptor
         demand, seeded = self._demand()
-        holdings = holdings_of(self.target, self.used, demand.nodes, proposers)
+        holdings = holdings_of(self.target, self.used, demand, proposers)
         lookahead = max((one.needs.lookahead for one in proposers), default=0)
         tables = Tables(settings, self.target, holdings, demand, lookahead)
         blocks, tokens, context = tables.blocks, tables.size.tokens, tables.size.context
@@ -205,9 +213,16 @@ class _Builder:
         runner = self._model_runner(demand, tables, sampler.probs, speculator.only)
         cache = tables.manager(runner.kv, speculator.runners, caching)
         reach = max((runner.max_context for runner in speculator.runners), default=context)
-        policy = DraftPolicy(len(proposers), demand.nodes, lookahead, reach, seeded)
+        policy = DraftPolicy(demand.nodes, lookahead, reach, seeded)
         inputs = InputProcessor(
-            model, RuleCompiler(model), kernels, context, tokens, settings.max_logprobs, acceptor.lossless
+            model,
+            RuleCompiler(model),
+            kernels,
+            context,
+            tokens,
+            settings.max_logprobs,
+            acceptor.lossless,
+            partial(prepare_request, speculator.runners),
         )
         chosen = device.type != "cpu" or "max_num_batched_tokens" in settings.model_fields_set
         mixed = demand.rows if chosen else _MIXED_PROMPT_ROWS

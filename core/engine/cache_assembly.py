@@ -18,10 +18,20 @@ from forerun.core.worker.memory import Demand, size_cache
 from forerun.kernels.interface import BLOCK
 
 _KEPT_BYTES = 256 << 20  # on a CPU, cached prefixes take no fresh memory beyond this, unless the cache has been sized
+_STATE_GROWTH = 1.25  # a recurrent layer keeps the inputs of every node, in every slot
 _KEPT_WINDOWS = 2  # however large they are: the one at the end of a prompt, and the one at the end of its reply
 
 
-def holdings_of(target: Target, used: int, nodes: int, proposers: Sequence[LoadedProposer]) -> list[Holding]:
+def affordable_nodes(target: Target, nodes: int, wanted: int) -> int:
+    """Return the longest draft, from `nodes` to `wanted`, that adds little to each slot's recurrent state."""
+
+    def size(count: int) -> int:
+        return bytes_per_state(target.model.kv_layers, StateRoom(count), target.kernels)
+
+    return next((count for count in range(wanted, nodes, -1) if size(count) <= _STATE_GROWTH * size(nodes)), nodes)
+
+
+def holdings_of(target: Target, used: int, demand: Demand, proposers: Sequence[LoadedProposer]) -> list[Holding]:
     """Describe each device that the engine is on. Rank 0 has `used` bytes, and the proposers' caches."""
     model, kernels, split = target.model, target.kernels, target.split
     window = widest_window(model.kv_layers, model.max_context)
@@ -31,10 +41,10 @@ def holdings_of(target: Target, used: int, nodes: int, proposers: Sequence[Loade
         by_rank = [Holding(hardware.total_bytes(kernels.device), hardware.free_bytes(kernels.device), used)]
     for rank, holding in enumerate(by_rank):
         own = split.architecture.kv_layers(rank, len(by_rank)) if split else model.kv_layers
-        count_cache(holding, own, StateRoom(nodes), kernels, window)
-        holding.per_snapshot += bytes_per_state(own, StateRoom(nodes), kernels)
+        count_cache(holding, own, StateRoom(demand.longest), kernels, window)
+        holding.per_snapshot += bytes_per_state(own, StateRoom(demand.longest), kernels)
         for one in proposers:
-            layers, room = one.needs.kv_layers, DeviceDrafter.room(min(one.max_nodes, nodes), one.needs)
+            layers, room = one.needs.kv_layers, DeviceDrafter.room(min(one.max_nodes, demand.nodes), one.needs)
             if not rank or layers == model.kv_layers:  # one that may run the target has pages on every rank
                 count_cache(holding, own if rank else layers, room, kernels)
     return list({id(holding): holding for holding in by_rank}.values())
@@ -55,7 +65,7 @@ class Tables:
         self._sparing = not sized and device.type == "cpu"
         shape = (demand.requests, size.context + lookahead, device)
         self.blocks = BlockTable(pages_for(size.tokens), *shape, self._kept(whole * BLOCK))
-        self.room = StateRoom(demand.nodes, spare=size.snapshots)
+        self.room = StateRoom(demand.longest, spare=size.snapshots)
         self._kept_snapshots = self._kept(sum(one.per_snapshot for one in holdings), PER_COMPLETION)
         self._model, self._across_requests = model.causal_lm, settings.enable_prefix_caching
         self.windows = None

@@ -65,7 +65,8 @@ class _StandIns:
         self._forms = [_Form(tree, sampled) for tree in {False, self.trees} for sampled in {False, self.demand.sampled}]
 
     def _completion(self, temperature: float, logprobs: int | None = None) -> Completion:
-        inputs, params = self.core.input_processor, SamplingParams(temperature=temperature, max_tokens=1, seed=0)
+        inputs = self.core.input_processor
+        params = SamplingParams(temperature=temperature, max_tokens=1, seed=0, speculation=False)
         completion = inputs.make_request("", {"prompt_token_ids": [0]}, params).completions[0]
         completion.request.params.logprobs = logprobs  # whatever `max_logprobs` allows
         completion.slot, completion.tokens = self.demand.requests, [0] * min(inputs.max_model_len, _MOST_PROMPT_ROWS)

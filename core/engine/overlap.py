@@ -49,7 +49,7 @@ class Overlap:
             return
         if not step.batch.drafts:
             self._queue_pass(step)
-        elif drafter:
+        elif drafter and self.speculator.direct:
             self._queue_drafts(drafter, step)
 
     def _queue_drafts(self, drafter: AheadDrafter, step: PendingStep) -> None:

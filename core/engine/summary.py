@@ -40,6 +40,8 @@ def log_summary(settings: Settings, target: Target, plugins: PluginSet, core: En
             "lossless" if plugins.acceptor.lossless else "lossy",
             "on" if settings.share_history else "off",
         )
+        if plugins.standby:
+            logger.info("On standby for some requests: %s", ", ".join(one.method.label for one in plugins.standby))
     else:
         logger.info("Speculation: none")
     defaults = ", ".join(f"{name}={value}" for name, value in model.sampling_defaults.items())

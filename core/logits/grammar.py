@@ -29,6 +29,8 @@ _REPLAYED = 64  # tokens that a fresh matcher reads at a time; each mask renews 
 # Those limits miss the cubic work of an ambiguous grammar, so masks are also timed, in seconds of CPU.
 _SLOW_MASK = 0.05  # over ten times what llama.cpp's JSON grammar takes with 50,000 tokens
 _MOST_OVERRUN = 0.5
+_SPELLINGS = 16  # the most tokens that a proposer is offered for dictated text
+_SPECIAL = b"\xff"  # how llguidance begins a special token's bytes
 _TOO_COMPLEX = "it takes too much work to enforce"
 # What llguidance says, and what that means for the author of the form. The first match counts.
 _PROBLEMS = {
@@ -126,6 +128,7 @@ class GrammarState:
         self._matcher: LLMatcher | None = None
         self._committed: list[int] = []
         self._ahead: list[int] = []  # the further tokens that the matcher has read
+        self._known: dict[tuple[int, ...], Mask | str] = {}  # by path: masks that were found for a proposer
         self._place = grammar.unique and JsonPlace(grammar.unique[0])
 
     def _matcher_after(self, path: list[int]) -> LLMatcher:
@@ -168,6 +171,48 @@ class GrammarState:
                 raise ValueError("an array needs more distinct items than there are")
         return mask
 
+    def _mask_or_problem(self, path: list[int]) -> Mask | str:
+        if (known := self._known.get(tuple(path))) is not None:
+            return known
+        try:
+            return self._mask(path)
+        except (ValueError, LookupError, RecursionError) as error:  # a layout can make JSON unreadable
+            return f"the structured output cannot go on ({error}); simplify its form"
+
+    def _allowed_length(self, path: list[int]) -> int:
+        """Count the leading tokens that the form could go on from. It is far quicker than their masks, and laxer."""
+        for depth, token in enumerate(path):
+            known = self._known.get(tuple(path[:depth])) if self._known else None
+            if token in self.ends or isinstance(known, str) or (known is not None and not known[token]):
+                path = path[:depth]
+                break
+        shared = self._ahead if path[: len(self._ahead)] == self._ahead else []
+        rest = path[len(shared) :]
+        return len(shared) + (self._matcher_after(shared).validate_tokens(rest) if rest else 0)
+
+    def prune(self, draft: Tree) -> Tree:
+        """Drop the nodes that are forbidden, and the ends, after which there is nothing to verify."""
+        kept: set[int] = set()
+        for leaf in set(range(len(draft))).difference(draft.parents):
+            kept.update(draft.paths[leaf + 1][: self._allowed_length(draft.tokens_to(leaf + 1))])
+        return draft if len(kept) == len(draft) else draft.keep(sorted(kept))
+
+    def forced(self, drafted: Sequence[int]) -> tuple[int, ...]:
+        """As `Proposal.forced`."""
+        path, texts = list(drafted), self._grammar.texts
+        if not all(0 <= token < len(texts) for token in path) or self._allowed_length(path) < len(path):
+            return ()
+        if not (dictated := self._matcher_after(path).compute_ff_bytes()):
+            return ()
+        mask = self._known[tuple(path)] = self._mask_or_problem(path)
+        allowed = [] if isinstance(mask, str) else np.flatnonzero(mask).tolist()
+        fitting = [token for token in allowed if dictated.startswith(texts[token] or _SPECIAL)]
+        # Of two with the same bytes, the first is SentencePiece's fallback, which a model hardly ever writes.
+        best = max(reversed(fitting), key=lambda token: len(texts[token]), default=None)
+        if best is None or best in self.ends:
+            return ()
+        return (best, *(token for token in allowed[:_SPELLINGS] if token != best))[:_SPELLINGS]
+
     def masks(self, draft: Tree) -> list[Mask | str]:
         """Return for each row the tokens that may come next, or why the form cannot go on there."""
         masks: list[Mask | str] = ["the structured output cannot go on from a token that it does not allow"]
@@ -176,10 +221,7 @@ class GrammarState:
             path = draft.tokens_to(row)
             before = masks[draft.parents[row - 1] + 1] if row else None
             if before is None or (not isinstance(before, str) and before[path[-1]] and path[-1] not in self.ends):
-                try:
-                    masks[row] = self._mask(path)
-                except (ValueError, LookupError, RecursionError) as error:  # a layout can make JSON unreadable
-                    masks[row] = f"the structured output cannot go on ({error}); simplify its form"
+                masks[row] = self._mask_or_problem(path)
         return masks
 
     def advance(self, token: int) -> None:
@@ -187,6 +229,7 @@ class GrammarState:
             self._matcher_after([token])
         self._ahead = self._ahead[1:]
         self._committed.append(token)
+        self._known = {path[1:]: mask for path, mask in self._known.items() if path[:1] == (token,)}
         self._place = self._place and self._place.after(self._grammar.texts[token])
 
     def is_finished_by(self, token: int) -> bool:

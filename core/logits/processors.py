@@ -5,7 +5,7 @@ lasting state, so a rejected draft leaves no trace.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -94,6 +94,14 @@ class Processors:
     @property
     def active(self) -> bool:
         return self._lasting or len(self._output) < self._rules.params.min_tokens
+
+    def forced(self, path: Sequence[int]) -> tuple[int, ...]:
+        """As `Proposal.forced`."""
+        return self._form.forced(path) if self._form else ()
+
+    def prune(self, draft: Tree) -> Tree:
+        """Drop the nodes that the form forbids."""
+        return self._form.prune(draft) if self._form and draft else draft
 
     def ends_form(self, token: int) -> bool:
         """Whether the token is a form's end, which counts whatever min_tokens and ignore_eos say."""

@@ -94,6 +94,19 @@ class LoadedModel:
             return None
         return {index: text for text, index in self.tokenizer.wrapped.get_vocab().items()}
 
+    def encode(self, text: str) -> list[int] | None:
+        if (tokenizer := self.tokenizer) is None:
+            return None
+        ids = tokenizer.encode(text, False)
+        if ids and b"".join(map(tokenizer.bytes_of, ids[:64])).startswith(b" " + text.encode()[:16].rstrip(b" ")):
+            # SentencePiece has put a space first, which it does not do after a character that merges with nothing.
+            lead, led = tokenizer.encode("\x02", False), tokenizer.encode("\x02" + text, False)
+            ids = led[len(lead) :] if led[: len(lead)] == lead else ids
+        return [token for token in ids if token < self.vocab_size]
+
+    def token_bytes(self, token: int) -> bytes | None:
+        return self.tokenizer and self.tokenizer.bytes_of(token)
+
     def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
         rows = self.causal_lm.embed(in_range(self._kernels, ids, self.vocab_size), raw)
         return rows.view(*ids.shape, self.hidden_size)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 
 from forerun.core.api.acceptor import Acceptor
 from forerun.core.api.observer import Observer
@@ -19,7 +20,7 @@ from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.config.settings import Settings
 from forerun.core.config.user_files import cache_folder
 from forerun.core.device import hardware
-from forerun.core.errors import ConfigError, describe, key_error, logger, setting_error
+from forerun.core.errors import ConfigError, ForerunError, describe, key_error, logger, setting_error
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.hub import HubAccess
 from forerun.core.loader.identity import Identifier
@@ -71,6 +72,11 @@ class LoadedProposer:
         """The most nodes that the proposer is asked for."""
         return self.method.num_speculative_tokens or self.needs.max_nodes
 
+    @property
+    def long_nodes(self) -> int:
+        """The same, for a draft that is nearly certain."""
+        return self.method.num_speculative_tokens or max(self.needs.max_nodes, self.needs.long_nodes)
+
 
 @dataclass(frozen=True)
 class PluginSet:
@@ -82,6 +88,7 @@ class PluginSet:
     observers: dict[str, Observer] = dataclasses.field(default_factory=dict)
     fixed_nodes: int | None = None  # the size of every draft; None lets the budget set itself
     chains: bool = False  # trees are cut to their best path
+    standby: tuple[LoadedProposer, ...] = ()  # they need only tokens, and never make a step's drafts branch
 
     @property
     def trees(self) -> bool:
@@ -161,11 +168,26 @@ def _checked_needs(method: Method, name: str, proposer: Proposer, model: LoadedM
         raise ConfigError(f"{name}: `needs` must be a forerun.Needs, not {needs!r:.80}")
     if needs.kv_layers and not isinstance(proposer, TensorProposer):
         raise ConfigError(f"{name} needs KV layers, which only a forerun.TensorProposer can use")
+    if needs.long_nodes and (needs.probs or isinstance(proposer, TensorProposer)):
+        raise ConfigError(f"{name}: `long_nodes` is for drafts that are made on the host, and not sampled; drop it")
+    if not (isinstance(options := proposer.RequestOptions, type) and issubclass(options, BaseModel)):
+        raise ConfigError(f"{name}: `RequestOptions` must be a pydantic model, not {options!r:.80}")
+    for key in (key for key, field in options.model_fields.items() if field.is_required()):
+        raise ConfigError(f"{name}: a request may leave out {key!r} of `RequestOptions`; give it a default")
     check_taps(name, needs.taps, model)
     if (method.max_model_len or 0) > (most := min(model.max_context, needs.max_context or model.max_context)):
         problem = f"speculative_config: 'max_model_len' exceeds the {most} that the models allow; lower it"
         raise key_error(problem, "max_model_len")
     return needs
+
+
+def _check_light(one: LoadedProposer) -> None:
+    """Refuse a proposer on standby that would cost the requests that it leaves alone anything."""
+    heavy = [
+        need for need in ("taps", "logits", "likeliest", "warm_up", "lookahead", "probs") if getattr(one.needs, need)
+    ]
+    if heavy or isinstance(one.proposer, TensorProposer):
+        raise ConfigError(f"it needs {heavy[0] if heavy else 'the device'}, and one on standby is shown only tokens")
 
 
 def _check_fit(plugin_set: PluginSet) -> None:
@@ -210,14 +232,22 @@ def start_plugins(
         stack.callback(close_plugin, plugin)
         return str(choice.registration), plugin
 
-    acceptor_name, acceptor = start(selection.acceptor, nodes)
-    proposers = []
-    for method in selection.methods:
+    def load(method: Method) -> LoadedProposer:
         own_cleanup = cleanup.enter_context(ExitStack())
         name, proposer = start(method.choice, method.num_speculative_tokens, own_cleanup)
         with method.choice.blamed():
             needs = _checked_needs(method, name, proposer, target.model)
-        proposers.append(LoadedProposer(method, name, proposer, needs, own_cleanup))
+        return LoadedProposer(method, name, proposer, needs, own_cleanup)
+
+    acceptor_name, acceptor = start(selection.acceptor, nodes)
+    proposers, standby = [*map(load, selection.methods)], []
+    for one in selection.standby:
+        try:
+            loaded = load(Method(one.name, one.choose({}), selection.most_nodes, selection.max_model_len))
+            _check_light(loaded)
+            standby.append(loaded)
+        except ForerunError as error:
+            logger.warning("speculation goes without %s, as: %s", one, error)
     observers = {}
     for choice in observer_choices:
         name, observer = start(choice, nodes)
@@ -225,6 +255,6 @@ def start_plugins(
             check_taps(name, observer.taps, target.model)
         observers[name] = observer
     chains = selection.by_default and not acceptor.trees  # the user did not ask for trees, so cut them, not refuse
-    plugin_set = PluginSet(acceptor_name, acceptor, tuple(proposers), observers, nodes, chains)
+    plugin_set = PluginSet(acceptor_name, acceptor, tuple(proposers), observers, nodes, chains, tuple(standby))
     _check_fit(plugin_set)
     return plugin_set

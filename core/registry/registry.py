@@ -37,6 +37,7 @@ class Registration:
     package: str
     default: bool
     spellings: hooks.Spellings
+    standby: bool
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name!r}"
@@ -90,7 +91,9 @@ class Choice:
 
 
 def _register_as(kind: str, package: str, offered: list[Registration]) -> hooks.Register:
-    def register(name: str, plugin: type, *, default: bool = False, spellings: Any = None) -> None:
+    def register(
+        name: str, plugin: type, *, default: bool = False, spellings: Any = None, standby: bool = False
+    ) -> None:
         if not (isinstance(plugin, type) and issubclass(plugin, _BASES[kind])):
             raise TypeError(f"{kind} {name!r} must be a subclass of forerun.{_BASES[kind].__name__}")
         if not (isinstance(name, str) and re.fullmatch(r"[^\s,+#]+", name)):
@@ -98,9 +101,11 @@ def _register_as(kind: str, package: str, offered: list[Registration]) -> hooks.
         options, version = plugin.Options, plugin.api_version
         if not (isinstance(options, type) and issubclass(options, BaseModel) and isinstance(version, int)):
             raise TypeError(f"{kind} {name!r} needs a pydantic model as Options, and a whole number as api_version")
+        if standby and kind != "proposer":
+            raise TypeError(f"{kind} {name!r} cannot be on standby; only a proposer can")
         # A plugin that cannot run here must not take the default from those that can.
         default = default and version <= PLUGIN_API_VERSION
-        offered.append(Registration(kind, name, plugin, package, default, dict(spellings or {})))
+        offered.append(Registration(kind, name, plugin, package, default, dict(spellings or {}), standby))
 
     return register
 

@@ -56,6 +56,7 @@ class _CoreKeys(_MethodKeys):
 
     acceptance: str | None = None
     enable_adaptive_verification: bool = False  # num_speculative_tokens is then only the most that the budget takes
+    standby: bool = True
 
 
 _Keys = TypeVar("_Keys", bound=_MethodKeys)
@@ -86,6 +87,7 @@ class Selection:
     by_default: bool  # the user has chosen no method
     max_model_len: int | None = None  # as the user has set it for all methods
     most_nodes: int | None = None  # likewise `num_speculative_tokens`, whether or not the budget works under it
+    standby: tuple[Registration, ...] = ()  # the proposers that join the chosen ones, for some requests
 
 
 def _refuse(problem: str, *key: str | int) -> ConfigError:
@@ -240,7 +242,7 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
         config = fold_keys(config, SPECULATIVE)
         listed = isinstance(config.get("method"), list | tuple)
         core, options = _read({**config, "method": None} if listed else config, _CoreKeys)
-        shared = core.model_dump(exclude_unset=True, exclude={"method", "enable_adaptive_verification"})
+        shared = core.model_dump(exclude_unset=True, exclude={"method", "enable_adaptive_verification", "standby"})
         entries: list[_Entry] = []
         if listed:
             if not (entries := [_entry(registry, entry, index) for index, entry in enumerate(config["method"])]):
@@ -272,4 +274,6 @@ def select(registry: Registry, config: Mapping[str, Any]) -> Selection:
     by_default = config.get("method") is None and config.get("model") is None
     nodes = None if core.enable_adaptive_verification else core.num_speculative_tokens
     limits = {"max_model_len": core.max_model_len, "most_nodes": core.num_speculative_tokens}
-    return Selection(tuple(methods), choose(acceptor, {}), nodes, by_default, **limits)
+    others = (one for one in registry.registered["proposer"].values() if all(one is not own for own, _ in entries))
+    standby = tuple(one for one in others if one.standby and entries and core.standby)
+    return Selection(tuple(methods), choose(acceptor, {}), nodes, by_default, standby=standby, **limits)

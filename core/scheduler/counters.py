@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from forerun.core.api.outputs import SpeculationStats
+from forerun.core.api.outputs import ProposerCounts, SpeculationStats
 from forerun.core.errors import describe, logger
 
 
@@ -25,6 +25,7 @@ class SpecDecodeCounters:
         self._drafted: Counter[int] = Counter()
         self._accepted: Counter[int] = Counter()
         self._accepted_by: Counter[str] = Counter()
+        self._by_proposer: dict[str, ProposerCounts] = {}
 
     def add_pass(self, draft_depths: list[int], accepted_from: list[str], emitted: int) -> None:
         self.passes += 1
@@ -34,6 +35,10 @@ class SpecDecodeCounters:
             self._drafted.update(draft_depths)
             self._accepted.update(range(1, len(accepted_from) + 1))
             self._accepted_by.update(accepted_from)
+
+    def add_draft(self, proposer: str, accepted: int, rejected: int) -> None:
+        before = self._by_proposer.get(proposer, ProposerCounts())
+        self._by_proposer[proposer] = ProposerCounts(before.accepted + accepted, before.rejected + rejected)
 
     def snapshot(self, lossless: bool) -> SpeculationStats:
         depths = range(1, len(self._drafted) + 1)
@@ -48,6 +53,7 @@ class SpecDecodeCounters:
             accepted_by=dict(self._accepted_by),
             proposer_faults=self.proposer_faults,
             lossless=lossless,
+            by_proposer=self._by_proposer.copy(),
         )
 
 

@@ -59,6 +59,7 @@ class InputProcessor:
     kv_cache_tokens: int
     max_logprobs: int
     lossless: bool
+    prepare: Callable[[Request], None]  # shows a request to the proposers
 
     def make_request(
         self,
@@ -93,6 +94,7 @@ class InputProcessor:
             cache_salt=fields.get("cache_salt"),
         )
         processors = self.rules.compile(params, ids, request.stop_ids)
+        self.prepare(request)
         for choice in range(params.n):
             output = OutputText(self.model.tokenizer, ids, params)
             own_seed = completion_seed(params.seed, choice)
@@ -155,8 +157,6 @@ class InputProcessor:
         self.model.checked_ids(params.stop_token_ids, "stop_token_ids")
         if isinstance(params.prediction, tuple):
             self.model.checked_ids(params.prediction, "prediction")
-        for key in params.extra_args or ():
-            raise RequestError(f"no running proposer reads {key!r:.60} from extra_args; drop it")
         if params.stop:
             self.model.require_tokenizer("`stop`")
         for name, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):

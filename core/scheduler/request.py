@@ -1,7 +1,7 @@
 """A request and its completions, while they run."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -46,6 +46,8 @@ class Request:
     error_is_own: bool = False
     cache_salt: str | None = None
     group: object = field(default_factory=object)  # requests with the same one take their turns as if they were one
+    # By label, the proposers that draft for it, each with its options and what it has prepared.
+    proposers: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     cached_tokens: int | None = None  # of its prompt, when it first started
     passed: int = 0  # completions that have started ahead of it while it waited for pages
     prompt_read: int = 0  # the furthest that any completion has come
@@ -116,18 +118,21 @@ class Completion:
         progress = Progress(self.generated, len(self.text.pieces), self.cumulative_logprob, *ending)
         self.request.progress[self.choice] = progress
 
-    def admission(self, with_embeds: bool) -> Admission:
+    def admission(self, proposer: str, with_embeds: bool) -> Admission:
         """Describe the completion to a proposer, with copies of whatever the proposer could change."""
         request = self.request
+        options, prepared = request.proposers[proposer]
         return Admission(
             slot=self.slot,
             request_id=request.id,
             choice=self.choice,
-            params=request.params.model_copy(update={"logit_bias": request.params.logit_bias.copy()}),
+            params=request.params.clone(),
             prompt_length=request.prompt_length,
             max_length=request.prompt_length + request.max_tokens,
             embedded=request.embedded,
             prompt_embeds=request.prompt_embeds.clone() if with_embeds and request.prompt_embeds is not None else None,
+            options=options,
+            prepared=prepared,
         )
 
     def span(self, start: int, hidden: Tensor | None, last_round: Round | None) -> Span:

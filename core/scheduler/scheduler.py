@@ -30,8 +30,7 @@ class Chunk:
 class DraftPolicy:
     """The limits that the scheduler puts on drafts."""
 
-    proposers: int
-    nodes: int  # the most in a draft
+    nodes: int  # the most in a draft, unless a step's plan says otherwise
     lookahead: int
     max_context: int
     seeded_nodes: int  # if the acceptor's draws depend on where each draft ends, the size for a seeded request; or 0
@@ -72,7 +71,7 @@ class Scheduler(Roster):
         self.is_full &= not self._prompts
         self._rows += kept
         for chunk in optional if nodes != 0 else ():
-            self._widen(chunk, min(nodes or self.policy.nodes, self.policy.nodes))
+            self._widen(chunk, nodes or self.policy.nodes)
         for chunk in chunks:
             request = chunk.completion.request
             has_siblings = chunk.completion.generated == 1 and request.params.n > 1 and request.group in self.waiting
@@ -120,8 +119,7 @@ class Scheduler(Roster):
     def _wanted_draft(self, completion: Completion, nodes: int) -> int:
         """Return the size of the draft that the completion would get if it ran alone."""
         nodes = min(nodes, self.draft_end(completion) - len(completion.tokens), self.max_rows - 1)
-        followed = completion.request.params.speculation and completion.proposers_lost < self.policy.proposers
-        return max(nodes, 0) if followed else 0
+        return max(nodes, 0) if completion.proposers_lost < len(completion.request.proposers) else 0
 
     def _entries(self, completion: Completion, nodes: int) -> int:
         return len(completion.tokens) + (nodes + self.policy.lookahead if nodes else 0)

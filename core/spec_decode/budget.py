@@ -12,6 +12,7 @@ import numpy as np
 from forerun.core.spec_decode.costs import Array, DraftCost, PassCost, Pricing
 
 STEP_NODES = 256  # the most in one step, for which memory is set aside
+NEARLY_CERTAIN = 0.4  # the least chance of a whole path that goes beyond the planned size of a draft
 _TRIAL_SHARE = 0.005  # of the time, for trying drafts that the plan leaves out
 _TRIAL_NODES = 2
 _NARROW = 4  # a narrow trial drafts one in so many of the planned nodes
@@ -153,12 +154,12 @@ class ProposerStats:
 class Budget:
     """Sets each proposer's width before a step, and then the number of nodes that the step verifies."""
 
-    def __init__(self, most: Sequence[int], pricing: Pricing) -> None:
-        """`most` has each proposer's largest draft."""
+    def __init__(self, most: Sequence[int], pricing: Pricing, longest: int = 0) -> None:
+        """`most` has each proposer's largest planned draft. A nearly certain one may have `longest` nodes."""
         self.pricing = pricing
         self.stats = [ProposerStats(nodes, pricing) for nodes in most]
         self._passes = PassCost(pricing)
-        self._most = max(most)
+        self._most, self._longest = max(most), max(*most, longest)
         self._requests = self._age = 0  # the requests that the plan is for, and the steps so far
         self._plain_seconds = self._rate = 1.0  # the time of a step without drafts, and tokens per second
         self._added = [0.0]  # the seconds that 0, 1, 2 ... nodes add to such a step
@@ -176,12 +177,23 @@ class Budget:
             self._requests = requests
             self._plain_seconds = self._passes.curve(requests, 0)[0]
             self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
-            self._added = self._row_seconds(requests, requests * self._most)
-            prices = np.array(self._added) * self._rate
+            self._added = self._row_seconds(requests, requests * self._longest)
+            prices = np.array(self._added[: requests * self._most + 1]) * self._rate
             for one in self.stats:
                 one.plan(requests, prices, self._rate)
         allowance, self._unspent = self._unspent * _TRIAL_SHARE / len(self.stats), 0.0
         return [one.begin_step(allowance, doubt) for one, doubt in zip(self.stats, in_doubt, strict=True)]
+
+    def floors(self, proposer: int | None, width: int, limit: int) -> tuple[float, ...]:
+        """Return `Proposal.floors` for `limit` nodes, of which `width` are planned. One on standby has no record."""
+        if proposer is None:
+            cheapest = min((added / rows for rows, added in enumerate(self._added) if rows), default=0)
+            planned: tuple[float, ...] = (_LENIENCE * cheapest * self._rate,) * width
+        else:
+            planned = self.stats[proposer].floors
+        if limit <= width:
+            return planned
+        return (*planned[:width], *[max((NEARLY_CERTAIN, *planned[width - 1 : width + 1]))] * (limit - width))
 
     def forget(self, proposer: int, most: int) -> None:
         self.stats[proposer] = ProposerStats(most, self.pricing)
@@ -220,12 +232,23 @@ class Budget:
         self._replies = min(self._replies + 1, 16)
         self._reply += (min(tokens or _HORIZON, _HORIZON) - self._reply) / self._replies
 
-    def cut(self, reaches: Sequence[float], rows: int, drafting_seconds: float) -> tuple[int, float]:
-        """Return how many nodes to add to a pass of `rows`, and the seconds saved. `reaches` must be descending."""
+    def _outlook(
+        self, reaches: Sequence[float], rows: int, drafting_seconds: float
+    ) -> tuple[list[float], list[float], list[float]]:
+        """For 0, 1, 2 ... of the nodes: the seconds that they add, the step's tokens, and its tokens per second."""
         added = self._added if rows == self._requests else self._row_seconds(rows, len(reaches))
         tokens = list(accumulate(reaches[: len(added) - 1], initial=float(self._requests)))
         # A prompt's time is left out: beside it, any node would seem to cost next to nothing.
         speeds = [gain / (self._plain_seconds + drafting_seconds + added[n]) for n, gain in enumerate(tokens)]
+        return added, tokens, speeds
+
+    def best_speed(self, reaches: Sequence[float], rows: int, drafting_seconds: float) -> float:
+        """The tokens per second that `cut` could get from these nodes."""
+        return max(self._outlook(reaches, rows, drafting_seconds)[2])
+
+    def cut(self, reaches: Sequence[float], rows: int, drafting_seconds: float) -> tuple[int, float]:
+        """Return how many nodes to add to a pass of `rows`, and the seconds saved. `reaches` must be descending."""
+        added, tokens, speeds = self._outlook(reaches, rows, drafting_seconds)
         count = speeds.index(max(speeds))
         if self._probe_credit > 0 and rows == self._requests and any(one.drafts_to_spare for one in self.stats):
             likely = sum(reach > self.pricing.probe_chance for reach in reaches)
@@ -246,14 +269,26 @@ class Budget:
         self._probe_credit -= max(1 - speeds[size] / speeds[best], _LEAST_PROBE)
         return size
 
-    def record(self, rows: int, requests: int, tokens: int | None, seconds: float, drafting_seconds: float) -> None:
-        """Count a step. Its `tokens` are None if it held a prompt, and its `seconds` leave out drafting."""
+    def record(
+        self,
+        rows: int,
+        requests: int,
+        tokens: int | None,
+        seconds: float,
+        drafting_seconds: float,
+        planned: bool = True,
+    ) -> None:
+        """Count a step. Its `tokens` are None if it held a prompt, and its `seconds` leave out drafting.
+
+        Drafts that were not `planned` are far better than most, and would raise the price of rows for long after.
+        """
         self._age += 1
         self._passes.record(rows, requests, seconds, with_prompt=tokens is None)
         if tokens is not None and requests == self._requests:
             added = self._added[min(rows - requests, len(self._added) - 1)]
-            self._tokens += (tokens / requests - self._tokens) / 40
-            self._time += (1 + min((added + drafting_seconds) / self._plain_seconds, 10) - self._time) / 40
+            if planned:
+                self._tokens += (tokens / requests - self._tokens) / 40
+                self._time += (1 + min((added + drafting_seconds) / self._plain_seconds, 10) - self._time) / 40
             self._unspent += seconds
             gain = min(max(self._tokens / self._time - 1, 0.2), 1.5)  # where drafts gain little, so would a better size
             self._probe_credit = min(self._probe_credit + _PROBE_SHARE * gain, 1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun.core.api.randomness import Stream, substream
-from forerun.core.device.transfer import floats, integers
+from forerun.core.device.transfer import floats, integers, upload
 from forerun.core.scheduler.request import Completion
 from forerun.kernels.interface import Kernels, Noise
 
@@ -27,6 +27,11 @@ class DraftSampler:
     kernels: Kernels
     probs: Tensor  # [slots, nodes, V] in the order of the step's `DraftBatch`
     shares_noise: bool  # with the target's own draws
+
+    def make_certain(self, row: int, tokens: Sequence[int]) -> None:
+        """Give a chain that was not sampled its distributions, beside others that were."""
+        ids = upload(integers(tokens), self.kernels.device)
+        self.probs[row, : len(tokens)].zero_().scatter_(1, ids[:, None], 1.0)
 
     def sample(self, logits: Tensor, depth: int, keys: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
         """Return [B] tokens and their distributions. `keys` [3, B] are seeds, last positions and greedy flags."""

@@ -1,16 +1,20 @@
 """Every call to a proposer's host methods, from the engine or from another stack, goes through here."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
+from pydantic import ValidationError
 from torch import Tensor
 
 from forerun.core.api.observer import Observation, Span
-from forerun.core.api.proposer import Admission, Proposal, Proposer
+from forerun.core.api.params import SamplingParams
+from forerun.core.api.proposer import Admission, Arrival, Proposal, Proposer
 from forerun.core.api.untrusted import read_draft
 from forerun.core.attention.tree import NO_DRAFT, Tree
+from forerun.core.errors import RequestError, explain
 from forerun.core.scheduler.counters import Faults
 
 
@@ -41,8 +45,27 @@ class GuardedProposer(Generic[R]):
     def follows(self, request: R) -> bool:
         return request in self._followed
 
+    @property
+    def request_keys(self) -> list[str]:
+        """The keys that it reads from `extra_args`."""
+        return [one.alias or name for name, one in self.proposer.RequestOptions.model_fields.items()]
+
+    def _prepare(self, params: SamplingParams) -> tuple[Any, Any]:
+        """Return a request's options for the proposer, and what that has prepared, which is None if it stays out."""
+        model, given = self.proposer.RequestOptions, params.extra_args or {}
+        try:
+            options = model.model_validate({key: given[key] for key in self.request_keys if key in given})
+        except ValidationError as error:
+            raise RequestError(f"extra_args, for {self.name}: {explain(error, model, 'option')}") from None
+        return options, self.proposer.prepare_request(Arrival(params.clone(), options)) if params.speculation else None
+
     def add(self, request: R, admission: Admission) -> None:
         try:
+            if admission.prepared is None:  # another stack does not say when a request arrives
+                options, prepared = self._prepare(admission.params)
+                if prepared is None:
+                    return
+                admission = dataclasses.replace(admission, options=options, prepared=prepared)
             self.proposer.add(admission)
             self._followed.add(request)
         except Exception as error:
@@ -67,6 +90,7 @@ class GuardedProposer(Generic[R]):
             floors=(*floors, *[0.0] * (max(limits.values()) - len(floors))),
             _branching=branching and self.proposer.needs.trees,
             _sample=partial(self._sample, list(limits)),
+            _forced=partial(self._forced, list(limits)),
         )
         try:
             draft = self.proposer.propose(proposal)
@@ -94,6 +118,9 @@ class GuardedProposer(Generic[R]):
 
     def _sample(self, batch: Sequence[R], logits: Tensor, depth: int, rows: Sequence[int]) -> tuple[Tensor, Tensor]:
         raise ValueError("only forerun's own engine takes sampled drafts")
+
+    def _forced(self, batch: Sequence[R], row: int, path: Sequence[int]) -> tuple[int, ...]:
+        return ()
 
     def _fault(self, method: str, error: Exception, requests: Sequence[R]) -> None:
         self._faults.report(f"{self.name} failed in {method}(), which costs only its drafts", error)

@@ -133,6 +133,10 @@ class Candidates:
             proposers=tuple(names[max(node.votes, key=lambda vote: vote.odds).proposer] for node in nodes),
         )
 
+    def backed(self, chosen: Sequence[int], proposer: int) -> int:
+        """Count the chosen nodes that a proposer has drafted."""
+        return len({index for index in chosen for vote in self.nodes[index].votes if vote.proposer == proposer})
+
     def first_tokens(self, proposer: int) -> dict[int, float]:
         """Return the tokens that a proposer offers as the next one, with their chances."""
         nodes = (self.nodes[index] for index in self._next.values())

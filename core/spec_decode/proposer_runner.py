@@ -7,7 +7,6 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from forerun.core.api.observer import Round, Span
 from forerun.core.api.proposer import Proposer
@@ -15,11 +14,11 @@ from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.api.untrusted import REASONS
 from forerun.core.attention.draft_batch import DraftBatch
 from forerun.core.attention.tree import NO_DRAFT, Tree
-from forerun.core.device.transfer import integers, upload
-from forerun.core.errors import logger
+from forerun.core.device.transfer import upload
+from forerun.core.errors import RequestError, logger, unknown
 from forerun.core.scheduler.chunk_output import ChunkOutput, committed_states
 from forerun.core.scheduler.counters import SpecDecodeCounters
-from forerun.core.scheduler.request import Completion
+from forerun.core.scheduler.request import Completion, Request
 from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
@@ -56,6 +55,9 @@ class _Backlog:
 class ProposerRunner(GuardedProposer[Completion]):
     """Runs one proposer in the engine. Committed rows wait in a backlog until a draft is wanted."""
 
+    long_nodes: int  # the most in a draft that is nearly certain
+    reaches: bool  # it heeds the floors, so it may be given more room than its planned width
+    standby: bool  # it drafts for the requests that it has taken, whatever the budget thinks of it
     sampler: DraftSampler
     on_device: DeviceDrafter | None  # for a `TensorProposer`
     counters: SpecDecodeCounters
@@ -70,12 +72,31 @@ class ProposerRunner(GuardedProposer[Completion]):
     def __post_init__(self) -> None:
         self.advice = self.proposer.advice if self.advises else None  # None once it has been given
         self.has_taps = bool(self.proposer.needs.taps)
+        self.has_own_noise = self.proposer.needs.probs and not self.sampler.shares_noise
+
+    def prepare(self, request: Request) -> None:
+        """Ask whether the proposer will draft for a new request. Any thread may call this during a step."""
+        try:
+            options, prepared = self._prepare(request.params)
+        except RequestError:
+            raise
+        except Exception as error:
+            self._fault("prepare_request", error, [])
+            for counters in (self.counters, request.counters):
+                counters.proposer_faults += 1
+            return
+        if prepared is not None:
+            request.proposers[self.label] = options, prepared
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._followed)
 
     def _is_for(self, completion: Completion) -> bool:
         request = completion.request
         # Two tokens leave no room for a draft, so a head is no reason for each choice to read the prompt again.
         needless = self.has_taps and completion.choice > 0 and request.max_tokens <= 2
-        return request.params.speculation and not needless and completion not in self._dropped
+        return self.label in request.proposers and not needless and completion not in self._dropped
 
     def needs_states_of(self, completion: Completion) -> bool:
         return self.has_taps and len(completion.tokens) < self.max_context and self._is_for(completion)
@@ -115,7 +136,7 @@ class ProposerRunner(GuardedProposer[Completion]):
         if not request.asked:
             return None
         # To cut a token that was sampled with noise of its own by its probability would bias the output.
-        if self.proposer.needs.probs and not self.sampler.shares_noise:
+        if self.has_own_noise:
             request.floors = ()
         return self._draft_on_device(self.on_device, request) if self.on_device else self._draft_on_host(request)
 
@@ -169,6 +190,14 @@ class ProposerRunner(GuardedProposer[Completion]):
         """Whether the proposer has advice to give if it turns out useless, and has not yet had a fair trial."""
         return bool(self.advice) and self._drafts < _FAIR_TRIAL and self._hits < _FAIR_TRIAL * _NEAR_ZERO
 
+    def count_tokens(self, output: ChunkOutput, offer: Tree, verified: int) -> None:
+        """Count a committed pass for the proposer's `offer`, of which so many nodes were `verified`."""
+        completion = output.chunk.completion
+        if offer and output.round:
+            accepted = offer.foresees(completion.tokens[output.chunk.start + 1 :])
+            for counters in (self.counters, completion.request.counters):
+                counters.add_draft(self.label, accepted, verified - min(accepted, len(output.round.path), verified))
+
     def count_draft(self, hit: bool) -> None:
         self._drafts += 1
         self._hits += hit
@@ -209,7 +238,7 @@ class ProposerRunner(GuardedProposer[Completion]):
     def _admit(self, completion: Completion) -> _Backlog:
         cached = completion.cached.get(self.label, 0)
         backlog = _Backlog(cached if self.has_taps else 0)  # tokens alone can be shown from the start
-        admission = completion.admission(with_embeds=self.proposer.needs.prompt_embeds)
+        admission = completion.admission(self.label, with_embeds=self.proposer.needs.prompt_embeds)
         self.add(completion, admission)
         if self.follows(completion):
             self._backlogs[completion] = backlog
@@ -218,7 +247,7 @@ class ProposerRunner(GuardedProposer[Completion]):
         return backlog
 
     def give_up(self, request: Completion) -> None:
-        if request not in self._dropped:
+        if self.label in request.request.proposers and request not in self._dropped:
             self._dropped.add(request)
             request.proposers_lost += 1
         self.release(request)
@@ -275,12 +304,28 @@ class ProposerRunner(GuardedProposer[Completion]):
         trees = [tree for tree, _ in answers.values()]
         if sampled := any(probs is not None for _, probs in answers.values()):
             for row, (tree, probs) in enumerate(answers.values()):
-                q = functional.one_hot(integers(tree.tokens), self.vocab_size) if probs is None else probs
-                self.sampler.probs[row, : len(tree)] = q
+                if probs is None:
+                    self.sampler.make_certain(row, tree.tokens)
+                else:
+                    self.sampler.probs[row, : len(tree)] = probs
         return DraftBatch(list(answers), [len(tree) for tree in trees], None, sampled, trees)
+
+    def _forced(self, batch: Sequence[Completion], row: int, path: Sequence[int]) -> tuple[int, ...]:
+        return batch[row].processors.forced(path)
 
     def _sample(
         self, batch: Sequence[Completion], logits: Tensor, depth: int, rows: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
         tables = sampling_tables([batch[row] for row in rows])
         return self.sampler.sample(logits, depth, *(upload(table, self.sampler.kernels.device) for table in tables))
+
+
+def prepare_request(runners: Sequence[ProposerRunner], request: Request) -> None:
+    """Show each proposer a new request, which is refused if it has an option that none of them reads."""
+    for key in request.params.extra_args or ():
+        if not (known := {name for runner in runners for name in runner.request_keys}):
+            raise RequestError(f"extra_args has {key!r:.60}, which no running proposer reads; drop it")
+        if key not in known:
+            raise RequestError(f"extra_args: {unknown('option', key[:60], known)}")
+    for runner in runners:
+        runner.prepare(request)

@@ -15,10 +15,13 @@ from forerun.core.scheduler.chunk_output import ChunkOutput
 from forerun.core.scheduler.request import Completion
 from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.spec_decode.budget import STEP_NODES, Budget
+from forerun.core.spec_decode.choosing import MergedDrafts, Ranking
 from forerun.core.spec_decode.merging import Calibration, Candidates
 from forerun.core.spec_decode.proposer_runner import DraftRequest, ProposerRunner
+from forerun.core.worker.memory import FEW_REQUESTS, Demand
 
-_LONG_READING = 24  # rows for each request: more than any one pass commits
+_LONG_READING = 24  # rows for each request: more than a pass commits, but for a long draft
+_COVERED = 0.75  # of a dear proposer's nodes: if those on standby should get so many accepted, it is not asked
 
 
 def _leaves_reading_queued(runner: ProposerRunner, request: DraftRequest) -> bool:
@@ -32,19 +35,25 @@ class Speculator:
     """Drives all of an engine's proposers, of which there may be none."""
 
     def __init__(
-        self, runners: Sequence[ProposerRunner], budget: Budget | None, chains: bool, watch: Stopwatch
+        self, runners: Sequence[ProposerRunner], budget: Budget | None, demand: Demand, chains: bool, watch: Stopwatch
     ) -> None:
-        """Without a budget, every draft is as long as its limit allows. With `chains`, none branches."""
+        """Without a budget, every draft is as long as its limit allows. With `chains`, none branches.
+
+        The runners that are on standby come last, and the budget keeps no record of them.
+        """
         self.runners = runners
         self.likeliest = max((one.proposer.needs.likeliest for one in runners), default=0)  # to report in this step
         self._budget = budget
-        self._chains = chains
+        self._demand, self._never_branches = demand, chains
+        self._chosen = range(sum(not runner.standby for runner in runners))
+        self._standing: list[int] = []  # those on standby that follow a running request
         # One proposer's whole drafts need no look from the host, so they can stay on the device.
-        self._only = runners[0] if len(runners) == 1 and not (budget or chains) else None
-        self._widths = [runner.max_nodes for runner in runners]
+        self._only = runners[0] if len(self._chosen) == 1 and not budget else None
+        self._widths = [runner.max_nodes for runner in runners if not runner.standby]
         self._calibrations = {greedy: Calibration(len(runners)) for greedy in (False, True)}
         self._candidates: dict[Completion, Candidates] = {}
         self._offers: dict[int, dict[int, Tree]] = {}  # the step's drafts, by chunk and proposer
+        self._verified: Ranking = {}
         self._seconds = [0.0] * len(runners)  # that each proposer has lately taken for one request
         self._saved = 0.0  # seconds that the step's drafts are expected to save
         self._sampled = False  # the step's drafts were drawn with noise of their own
@@ -60,36 +69,60 @@ class Speculator:
         """The proposer whose drafts go straight to the pass, if there is such a one."""
         return self._only
 
+    @property
+    def direct(self) -> ProposerRunner | None:
+        """The same, unless this step merges its drafts with those of a proposer on standby."""
+        return None if self._standing else self._only
+
+    @property
+    def _chains(self) -> bool:
+        """Whether no draft may branch in this step. A batch that holds sampled drafts has only chains."""
+        return self._never_branches or bool(self._standing and any(runner.has_own_noise for runner in self.runners))
+
     def plan(self, running: Sequence[Completion]) -> int | None:
         """Return the nodes to make room for in each draft, or None for all that the policy allows."""
+        self._standing = [n for n in range(len(self._chosen), len(self.runners)) if self.runners[n].is_busy]
         if not self._budget:
             return None if self.runners else 0
         self._cold_runs = cold_runs()
         requests = max(sum(completion.generated > 0 for completion in running), 1)
-        self._widths = self._budget.plan(requests, [runner.in_doubt for runner in self.runners])
+        self._widths = self._budget.plan(requests, [runner.in_doubt for runner in self.runners if not runner.standby])
+        widths = list(zip(self.runners, self._widths, strict=False))
         # Finding the likeliest tokens costs time for each row, which a large batch should not pay for an idle proposer.
-        active = (runner for runner, width in zip(self.runners, self._widths, strict=True) if width or requests == 1)
+        active = (runner for runner, width in widths if width or requests == 1)
         self.likeliest = max((runner.proposer.needs.likeliest for runner in active), default=0)
-        return min(sum(self._widths), STEP_NODES // requests)
+        demand = self._demand
+        nodes = demand.nodes if self._standing else min(sum(self._widths), demand.nodes)
+        if requests <= FEW_REQUESTS and (self._standing or any(width and one.reaches for one, width in widths)):
+            nodes = max(nodes, min(demand.longest, demand.rows // requests - 1))
+        return min(nodes, STEP_NODES // requests)
 
     def propose(self, chunks: Sequence[Chunk]) -> DraftBatch | None:
-        if self._only:
+        if direct := self.direct:
             request = self._request_for(0, chunks)
-            self._only.catch_up(request.readers)
-            return self._only.propose(request)
+            direct.catch_up(request.readers)
+            return direct.propose(request)
         self._offers, self._readings, self._calls, self._merging = {}, [], {}, None
         self._saved = 0.0
-        requests = [self._request_for(number, chunks) for number in range(len(self.runners))]
+        requests = [self._request_for(number, chunks) for number in self._chosen]
         watch = self._watch
-        watch.start(queues=bool(self._budget) and any(map(_leaves_reading_queued, self.runners, requests)))
+        queues = any(map(_leaves_reading_queued, self.runners, requests))
+        watch.start(queues=bool(self._budget) and (queues or bool(self._standing)))
         sampled: DraftBatch | None = None
-        for number, (runner, request) in enumerate(zip(self.runners, requests, strict=True)):
+        for number in self._standing:
+            self._ask_standby(number, chunks)
+        waited = [watch.lap()] if self._standing else []
+        for number, (runner, request) in enumerate(zip(self.runners, requests, strict=False)):
             request.branching = not self._chains
+            if self._standing:
+                asked = request.asked.items()
+                request.asked = {n: one for n, one in asked if not self._covered(runner, n, chunks[n], one[1])}
             if (rows := runner.catch_up(request.readers)) > _LONG_READING * len(request.readers):
                 self._readings.append((number, rows, watch.lap()))
             trees, drafts = runner.propose_and_read(request)
-            for index, tree in trees.items():
-                self._offers.setdefault(index, {})[number] = tree
+            for index, tree in trees.items():  # to drop a sampled token for what it is would bias the output
+                pruned = tree if runner.has_own_noise else chunks[index].completion.processors.prune(tree)
+                self._offers.setdefault(index, {})[number] = pruned
             if drafts and drafts.sampled and not runner.sampler.shares_noise:
                 sampled = drafts
             lap = watch.lap()
@@ -98,20 +131,57 @@ class Speculator:
         self._sampled = bool(sampled)
         if not self._offers:
             return None
-        trees = self._choose(chunks, sum(watch.seconds(lap) for _, lap in self._calls.values()))
+        trees = self._choose(chunks, sum(map(watch.seconds, [*waited, *(lap for _, lap in self._calls.values())])))
         # Sampled drafts keep their places, which are those of their distributions.
-        kept = list(sampled.chunks) if sampled else [index for index, tree in trees.items() if tree]
+        kept = list(sampled.chunks) if sampled else []
+        for index in [index for index, tree in trees.items() if tree and index not in kept]:
+            if sampled:
+                self.runners[0].sampler.make_certain(len(kept), trees[index].tokens)
+            kept.append(index)
         chosen = [trees[index] for index in kept]
         drafts = DraftBatch(kept, [*map(len, chosen)], None, bool(sampled), chosen) if any(chosen) else None
         lap = watch.lap()
         self._merging = lap if cold_runs() == self._cold_runs else None
         return drafts
 
+    def _ask_standby(self, number: int, chunks: Sequence[Chunk]) -> None:
+        runner = self.runners[number]
+        asked = {
+            index: (chunk.completion, min(chunk.draft_limit, runner.long_nodes))
+            for index, chunk in enumerate(chunks)
+            if chunk.draft_limit and runner.follows(chunk.completion)
+        }
+        request = DraftRequest([completion for completion, _ in asked.values()], asked, branching=not self._chains)
+        if self._budget and not any(chunk.whole for chunk in chunks):
+            request.floors = self._budget.floors(None, runner.max_nodes, runner.long_nodes)
+        runner.catch_up(request.readers)
+        for index, tree in runner.propose_and_read(request)[0].items():
+            if pruned := chunks[index].completion.processors.prune(tree):
+                self._offers.setdefault(index, {})[number] = pruned
+
+    def _covered(self, runner: ProposerRunner, index: int, chunk: Chunk, nodes: int) -> bool:
+        """Whether those on standby have drafted about all that a dear proposer's `nodes` could add for a chunk."""
+        # A draft with noise of its own cannot be merged, and one that a seed must replay cannot depend on what has
+        # been learnt. So there it is one or the other, by their own confidence.
+        exclusive = runner.has_own_noise or chunk.whole
+        offers = self._offers.get(index, {})
+        standing = [(number, offers[number]) for number in self._standing if number in offers]
+        if not (standing and (exclusive or runner.on_device)):
+            return False
+        candidates = Candidates(Calibration(len(self.runners))) if exclusive else self._candidates_of(chunk.completion)
+        candidates.merge(standing)
+        covered = sum(candidates.nodes[node].reach for node in candidates.best_path()) >= _COVERED * nodes
+        if exclusive and not covered:
+            del self._offers[index]
+        return covered
+
     def _request_for(self, number: int, chunks: Sequence[Chunk]) -> DraftRequest:
         """Decide which completions a proposer reads in this step, and which it drafts for."""
         runner, width = self.runners[number], self._widths[number]
         budget = self._budget
         stats = budget.stats[number] if budget else None
+        replaying = any(chunk.whole for chunk in chunks)
+        limit = runner.long_nodes if stats and stats.width and runner.reaches and not replaying else width
         readers, asked = [], {}
         idle = []  # (unread rows, chunk) for each decoding completion that the plan leaves out
         for index, chunk in enumerate(chunks):
@@ -133,8 +203,8 @@ class Speculator:
                     continue
             readers.append(completion)
             if chunk.decoding:
-                asked[index] = (completion, min(chunk.draft_limit, runner.max_nodes if chunk.whole else width))
-        if not (budget and stats and width) or any(chunk.whole for chunk in chunks):
+                asked[index] = (completion, min(chunk.draft_limit, runner.max_nodes if chunk.whole else limit))
+        if not (budget and stats and width) or replaying:
             return DraftRequest(readers, asked)
         if idle and not asked:
             # Trials go round, to whichever has gone unread for longest; a streak stays with its request.
@@ -144,7 +214,7 @@ class Speculator:
                 chunk = chunks[index]
                 asked[index] = (chunk.completion, min(chunk.draft_limit, width))
                 return DraftRequest([*readers, chunk.completion], asked)
-        return DraftRequest(readers, asked, stats.floors, partial(self._reach, number))
+        return DraftRequest(readers, asked, budget.floors(number, width, limit), partial(self._reach, number))
 
     def _reach(self, number: int, completion: Completion, confidence: Sequence[float]) -> float:
         return self._candidates_of(completion).chain_reach(number, confidence)
@@ -156,51 +226,42 @@ class Speculator:
 
     def _choose(self, chunks: Sequence[Chunk], drafting_seconds: float) -> dict[int, Tree]:
         """Merge each request's offers, and keep the nodes of the whole batch that are worth their rows."""
-        chosen: dict[int, list[int]] = {}
-        optional: list[tuple[float, int, int]] = []
-        for index, offers in self._offers.items():
-            chunk = chunks[index]
-            candidates = self._candidates_of(chunk.completion)
-            candidates.merge(offers.items())
-            ranked = (candidates.best_path() if self._chains else candidates.ranked())[: chunk.draft_limit]
-            chosen[index] = ranked if chunk.whole or not self._budget else []
-            optional += ((candidates.nodes[node].reach, index, node) for node in ranked[len(chosen[index]) :])
+        merged = {index: self._candidates_of(chunks[index].completion) for index in self._offers}
+        for index, candidates in merged.items():
+            candidates.merge(self._offers[index].items())
+        drafts = MergedDrafts(chunks, merged, self._demand.nodes, self._chains)
         if self._budget:
-            optional.sort(key=lambda entry: -entry[0])
-            rows = sum(chunk.count for chunk in chunks) + sum(map(len, chosen.values()))
-            count, self._saved = self._budget.cut([entry[0] for entry in optional], rows, drafting_seconds)
-            for _, index, node in optional[:count]:
-                chosen[index].append(node)
+            self._verified, self._saved = drafts.worth_their_rows(self._budget, drafting_seconds)
+        else:
+            self._verified = drafts.whole()
         names = [runner.label for runner in self.runners]
-        return {
-            index: self._candidates[chunks[index].completion].tree(nodes, names) if nodes else NO_DRAFT
-            for index, nodes in chosen.items()
-        }
+        return {index: merged[index].tree(own, names) if own else NO_DRAFT for index, own in self._verified.items()}
 
     def _account(self, budget: Budget) -> None:
         """Tell the budget what each proposer cost and offered. A node is credited to the cheapest that had it."""
         for number, rows, lap in self._readings:
             budget.record_reading(number, rows, self._watch.seconds(lap))
-        if self._merging is None:
+        if self._merging is None or not self._calls:
             return
         spent = {number: (request, self._watch.seconds(lap)) for number, (request, lap) in self._calls.items()}
         merging_seconds = self._watch.seconds(self._merging) / len(spent)
         for number, (request, seconds) in spent.items():
             self._seconds[number] += (seconds / len(request.asked) - self._seconds[number]) / 16
         for number, (request, seconds) in spent.items():
-            stats = budget.stats[number]
+            stats, width = budget.stats[number], self._widths[number]
             sizes = []
             cheaper = {other for other in spent if self._seconds[other] < self._seconds[number] / 2}
             for index, (completion, limit) in request.asked.items():
                 sizes.append(len(self._offers[index][number]))
+                planned = min(limit, width) if self.runners[number].reaches else limit
                 credited = [
                     (vote.index, node.reach)
                     for node in self._candidates[completion].nodes
                     if not (cheaper and any(vote.proposer in cheaper for vote in node.votes))
                     for vote in node.votes
-                    if vote.proposer == number
+                    if vote.proposer == number and vote.index < planned
                 ]
-                stats.record_draft(limit, sizes[-1], credited)
+                stats.record_draft(planned, min(sizes[-1], planned), credited)
             stats.record_call(sizes, seconds + merging_seconds)
 
     def update(self, outputs: Sequence[ChunkOutput], drafts: DraftBatch | None) -> None:
@@ -208,20 +269,26 @@ class Speculator:
         if self._budget:
             drafting, seconds = self._watch.split()
             self._account(self._budget)
-        if self._only:
-            self._only.report_faults(drafts, dict(enumerate(output.chunk.completion for output in outputs)))
+        if direct := self.direct:
+            direct.report_faults(drafts, dict(enumerate(output.chunk.completion for output in outputs)))
         for index, output in enumerate(outputs):
-            if self._only and output.round and output.round.draft:
-                self._only.count_draft(hit=bool(output.round.path))
-            elif output.round and (candidates := self._candidates.get(output.chunk.completion)):
-                self._grade(candidates, self._offers.get(index, {}), output)
+            if direct and output.round and output.round.draft:
+                direct.count_draft(hit=bool(output.round.path))
+                direct.count_tokens(output, output.draft, len(output.draft))
+            elif not direct and output.round and (candidates := self._candidates.get(output.chunk.completion)):
+                offers = self._offers.get(index, {})
+                for number, offer in offers.items():
+                    self.runners[number].count_tokens(output, offer, candidates.backed(self._verified[index], number))
+                self._grade(candidates, offers, output)
         for runner in self.runners:
             runner.record(outputs)
         if self._budget and cold_runs() == self._cold_runs and not self._may_have_run_ahead(outputs):
             rows = sum(output.chunk.count + len(output.draft) for output in outputs)
             decoding = all(output.chunk.decoding for output in outputs)
             tokens = sum(len(output.tokens) for output in outputs) if decoding else None
-            self._budget.record(rows, len(outputs), tokens, seconds, drafting if self._offers else 0)
+            long = any(len(output.draft) > self._demand.nodes for output in outputs)
+            planned = not (long or any(number in own for own in self._offers.values() for number in self._standing))
+            self._budget.record(rows, len(outputs), tokens, seconds, drafting if self._offers else 0, planned)
 
     def _may_have_run_ahead(self, outputs: Sequence[ChunkOutput]) -> bool:
         """A pass that no proposer follows can be queued in the step before, and then seems to take next to no time."""
@@ -233,7 +300,7 @@ class Speculator:
         for number in (number for number, tree in offers.items() if tree):
             chances = candidates.first_tokens(number)
             self.runners[number].count_draft(hit := output.tokens[0] in chances)
-            if self._budget and (output.draft or not sampled):
+            if self._budget and number in self._chosen and (output.draft or not sampled):
                 saved = self._saved if len(offers) == len(self._offers) == 1 else 0
                 self._budget.stats[number].record_outcome(sum(chances.values()), hit, saved)
         # A sampled token is accepted more often than it matches by chance, so there only verified nodes are graded.

@@ -49,7 +49,9 @@ class InputBatch:
         if graph_limits and not self.static and _is_short_prompt(chunks):
             self.captured, padded = True, padded_rows(self.starts[-1], graph_limits.rows)
         self.segments, self.ids, self.embedded = lay_out(self._segments(), requests, padded)
-        self.width = limits.nodes if limits else max(1, *self.sizes)
+        self.width = max(1, *self.sizes)
+        if limits:
+            self.width = limits.nodes if self.width <= limits.nodes else limits.longest
         self.nodes = drafts.fitted(requests, self.width) if drafts else None
 
     def _segments(self) -> list[Segment]:

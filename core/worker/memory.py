@@ -15,6 +15,7 @@ from forerun.core.errors import ModelError, logger, setting_error
 from forerun.core.scheduler.state_snapshots import PER_COMPLETION
 from forerun.kernels.interface import BLOCK
 
+FEW_REQUESTS = 8  # a step with more has no long drafts, whose padding would take much memory
 _GPU_SHARE = 0.9  # of all its memory
 _CPU_SHARE = 0.5  # of the memory that is free once the models are loaded
 _CUDA_RESERVE = 768 << 20  # the graphs themselves, compiled kernels, cuBLAS's workspaces and split attention
@@ -37,10 +38,16 @@ class Demand:
     hidden_size: int
     vocab_size: int
     itemsize: int  # of an activation
+    long_nodes: int = 0  # the most in a nearly certain chain, in a step of up to `FEW_REQUESTS`
+
+    @property
+    def longest(self) -> int:
+        return max(self.nodes, self.long_nodes)
 
     @property
     def _padded_rows(self) -> int:
-        return self.requests * (self.nodes + 1) if self.nodes else 0
+        usual, long = self.requests * (self.nodes + 1), min(self.requests, FEW_REQUESTS) * (self.long_nodes + 1)
+        return max(usual, long) if self.nodes else 0
 
     @property
     def passing_bytes(self) -> int:
@@ -94,7 +101,7 @@ class _Split:
 
 def _window_range(settings: Settings, demand: Demand, slack: int, window: int) -> tuple[int, int]:
     """Return `_Split.least` and `most`. For the prefix cache, a slot has room for a second window."""
-    ahead = 2 * (demand.nodes + 1) + slack  # a draft, and one that is queued behind it
+    ahead = max(2 * (demand.nodes + 1), demand.longest + 1) + slack  # a draft and one queued behind it, or a long one
     windows = 2 * demand.requests + 1 if settings.enable_prefix_caching else demand.requests
     most = windows * WindowTable.most_held(window, ahead) + pages_for(demand.rows)
     return WindowTable.most_held(window, max(demand.rows, ahead)) * BLOCK, most * BLOCK

@@ -1,7 +1,9 @@
 """Runs a proposer in real engines, and records its drafts."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from forerun.core.api.acceptor import Acceptor, Verdict, Verification
 from forerun.core.api.observer import Observation, Observer
+from forerun.core.api.params import SamplingParams
 from forerun.core.api.proposer import TokenProposer
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.api.untrusted import read_draft
@@ -100,6 +103,7 @@ class ProposerHarness(Harness):
                 self._check_repetition(first, self._read(proposal, unwatched_propose(proposal)))
 
         self._watch("warm_up", "samples")
+        self._watch("prepare_request", "arrival")
         self._watch("add", "admission")
         self._watch("remove")
         self._watch("observe", "observation")
@@ -118,6 +122,10 @@ class ProposerHarness(Harness):
 
         return type("Recorder", (Observer,), {"observe": observe})
 
+    def _add_request(self, engine: Engine, name: str, prompt: Any, params: SamplingParams) -> None:
+        own = self.registration.plugin.params_to_check(prompt.get("prompt_token_ids", []))
+        Engine.add_request(engine, name, prompt, SamplingParams(**vars(params) | dict(own)))
+
     def run(
         self, circumstances: str, script: Script, acceptor: str = "greedy", nodes: int | None = NODES, **settings: Any
     ) -> Any:
@@ -126,10 +134,12 @@ class ProposerHarness(Harness):
         self.log.circumstances = ", ".join([circumstances, *shown])
         self.drafts, self.draws, self._limits = {}, [], {}
         method = {"method": self.name, **self.options}
-        config = {"method": [method], "num_speculative_tokens": nodes, "acceptance": acceptor}
-        model = tiny_model(VOCABULARY)
+        config = {"method": [method], "num_speculative_tokens": nodes, "acceptance": acceptor, "standby": False}
+        has_form = self.registration.plugin.params_to_check([]).get("structured_outputs")  # which needs an end token
+        model = tiny_model(VOCABULARY, VOCABULARY - 1) if has_form else tiny_model(VOCABULARY)
         settings |= {"speculative_config": config, "observers": {"check:recorder": {}}, "cache_dir": model.folder}
         with self._start_engine(model, {"check:recorder": self._recorder(), **_ACCEPTORS}, **settings) as engine:
+            vars(engine)["add_request"] = partial(self._add_request, weakref.proxy(engine))
             result = script(engine)
             if engine.stats.speculation.proposer_faults and not any(map(self.log.failed, ("exceptions", "drafts"))):
                 self.log.fail("drafts", "the engine refused a draft; run it with logging on, for the reason")

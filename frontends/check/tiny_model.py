@@ -53,10 +53,10 @@ def _save_tokenizer(folder: Path) -> None:
 
 
 @functools.cache
-def tiny_model(vocab_size: int) -> TinyModel:
+def tiny_model(vocab_size: int, eos: int | None = None) -> TinyModel:
     sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_attention_heads": 2, "num_key_value_heads": 1}
     layers = LAYERS if vocab_size == VOCABULARY else 1
-    ends = {"max_position_embeddings": CONTEXT, "bos_token_id": None, "eos_token_id": None}
+    ends = {"max_position_embeddings": CONTEXT, "bos_token_id": None, "eos_token_id": eos}
     config = LlamaConfig(vocab_size=vocab_size, num_hidden_layers=layers, initializer_range=0.1, **sizes, **ends)
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(0)

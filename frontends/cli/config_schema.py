@@ -81,6 +81,7 @@ def config_schema() -> _Schema:
             "description": "Let the budget size each draft, up to num_speculative_tokens.",
             "type": ["boolean", "null"],
         },
+        "standby": {"description": "Let the proposers on standby join the chosen ones.", "type": ["boolean", "null"]},
     }
     switches = {name: {"enum": [False, None]} for name in SWITCHES}
     options = _options(proposers + acceptors, definitions)

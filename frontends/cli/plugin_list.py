@@ -16,6 +16,7 @@ def _installed() -> list[dict[str, Any]]:
             "name": one.name,
             "package": one.package,
             "default": one.default,
+            "standby": one.standby,
             "description": (one.plugin.__doc__ or "").strip().partition("\n")[0],
             "options": {
                 name: {
@@ -46,7 +47,7 @@ def plugins(
         print(json.dumps(installed, default=str))
         return
     for one in installed:
-        default = ", on by default" if one["default"] else ""
+        default = ", on by default" if one["default"] else ", on standby" if one["standby"] else ""
         typer.secho(f"{one['kind']} {one['name']} (from {one['package']}{default})", bold=True)
         lines = [one["description"]]
         for name, option in one["options"].items():

@@ -38,7 +38,7 @@ def _candidates(drafters: Sequence[str]) -> tuple[list[dict[str, Any]], list[dic
     installed = list(Registry().registered["proposer"].values())
     defaults: list[Any] = [one.name for one in installed if one.default]
     ready = [one for one in installed if not any(f.is_required() for f in one.plugin.Options.model_fields.values())]
-    names = [one.name for one in ready if one.name != _STAND_IN]
+    names = [one.name for one in ready if one.name != _STAND_IN and not one.standby]
     lists = [defaults, *([name, *defaults] for name in names if name not in defaults)]
     loaded = [config for name in drafters for config in ({"model": name}, {"method": [{"model": name}, *defaults]})]
     return loaded, [*({"method": several} for several in lists if several[1:]), *({"method": name} for name in names)]

@@ -36,7 +36,7 @@ class Suffix(forerun.Proposer):
         """The options of the `suffix` proposer."""
 
         suffix_decoding_max_tree_depth: int = Field(
-            default=24, ge=1, le=1024, description="The longest match that counts, and the greatest depth of a draft."
+            default=24, ge=1, le=1024, description="The longest match that counts; if set, a draft's greatest depth."
         )
         suffix_decoding_max_cached_requests: int | None = Field(
             default=None, ge=0, description=f"Earlier replies to keep, within {_SHARED_TOKENS:,} tokens."
@@ -49,7 +49,7 @@ class Suffix(forerun.Proposer):
         )
         draft_sample_method: Literal["greedy"] = Field(default="greedy", description="Its drafts are never sampled.")
 
-    needs = forerun.Needs(trees=True, max_nodes=24)
+    needs = forerun.Needs(trees=True, max_nodes=24, long_nodes=64)
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
@@ -60,6 +60,8 @@ class Suffix(forerun.Proposer):
             )
         self._shared = Index(_SHARED_TOKENS) if setup.share_history and kept != 0 else None
         self._starts: deque[int] = deque(maxlen=min(kept or 0, _SHARED_TOKENS))  # of the replies that are kept
+        limited = "suffix_decoding_max_tree_depth" in self.options.model_fields_set
+        self._deepest = self.options.suffix_decoding_max_tree_depth if limited else self.needs.long_nodes
         self._texts: dict[int, _Text] = {}
 
     def add(self, admission: forerun.Admission) -> None:
@@ -92,7 +94,7 @@ class Suffix(forerun.Proposer):
 
     def _children(self, node: _Node) -> Iterator[tuple[int, float, _Node]]:
         occurrences, depth, reach = node
-        if not occurrences or depth >= self.options.suffix_decoding_max_tree_depth:
+        if not occurrences or depth >= self._deepest:
             return
         longest = max(length for _, _, length, _ in occurrences) + depth
         total = 1.0

@@ -28,6 +28,7 @@ from .core.api.plugin import CheckSetup as CheckSetup
 from .core.api.plugin import Model as Model
 from .core.api.plugin import Setup as Setup
 from .core.api.proposer import Admission as Admission
+from .core.api.proposer import Arrival as Arrival
 from .core.api.proposer import Draft as Draft
 from .core.api.proposer import Needs as Needs
 from .core.api.proposer import Proposal as Proposal
