@@ -48,7 +48,14 @@ def build(family="llama", seed=0, **overrides):
     return model
 
 
-tiny = functools.cache(build)
+_shared = set()
+
+
+@functools.cache
+def tiny(*args, **overrides):
+    """A model that tests share, and so must not change."""
+    _shared.add(model := build(*args, **overrides))
+    return model
 
 
 def byte_tokenizer(shift=0):
@@ -78,8 +85,15 @@ def greedy(max_tokens=20, **params):
 
 
 @torch.no_grad()
-def logits_of(model, tokens):
+def _logits(model, tokens):
     return model(torch.tensor([tokens]), use_cache=False).logits[0].float()
+
+
+_remembered_logits = functools.lru_cache(2048)(_logits)
+
+
+def logits_of(model, tokens):
+    return _remembered_logits(model, tuple(tokens)).clone() if model in _shared else _logits(model, tokens)
 
 
 def baseline(model, prompt, count, process=lambda tokens, logits: logits):
@@ -93,8 +107,10 @@ def baseline(model, prompt, count, process=lambda tokens, logits: logits):
 
 
 def assert_matches(result, model, prompt, count):
-    tokens, logits, _ = baseline(model, prompt, count)
-    assert result.outputs[0].token_ids == tokens
+    """Each token is transformers' best after those before it, which one pass can show."""
+    tokens = result.outputs[0].token_ids
+    logits = logits_of(model, [*prompt, *tokens[:-1]])[len(prompt) - 1 :]
+    assert len(tokens) == count and tokens == logits.argmax(1).tolist()
     for row, expected in zip(result.outputs[0].logprobs, logits.log_softmax(1), strict=True):
         assert {token: entry.logprob for token, entry in row.items()} == pytest.approx(
             {token: float(expected[token]) for token in row}, abs=2e-3
