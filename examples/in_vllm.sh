@@ -9,4 +9,4 @@ else
     config=(--speculative-config '{"method": "custom_class", "model": "forerun.VllmProposer", "num_speculative_tokens": 4}')
     config+=(--additional-config '{"forerun": {"speculative_config": '"$proposers}}")
 fi
-VLLM_NO_USAGE_STATS=1 exec python -m vllm.entrypoints.cli.main serve "$@" --host 127.0.0.1 "${config[@]}"
+VLLM_NO_USAGE_STATS=1 exec python -m vllm.entrypoints.cli.main serve "$1" --host 127.0.0.1 "${config[@]}" "${@:2}"
