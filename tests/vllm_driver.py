@@ -17,6 +17,9 @@ class Spy(forerun.Proposer):
         texts: list[list[int]]
         log: str
 
+    class RequestOptions(BaseModel):
+        spy_silent: bool = False
+
     def __init__(self, setup):
         super().__init__(setup)
         self.seen = {}
@@ -25,6 +28,9 @@ class Spy(forerun.Proposer):
     def log(self, call, slot, **details):
         with open(self.options.log, "a") as file:
             print(json.dumps({"call": call, "slot": slot} | details), file=file)
+
+    def prepare_request(self, arrival):
+        return None if arrival.options.spy_silent else True
 
     def add(self, admission):
         self.seen[admission.slot] = []

@@ -95,14 +95,7 @@ class LoadedModel:
         return {index: text for text, index in self.tokenizer.wrapped.get_vocab().items()}
 
     def encode(self, text: str) -> list[int] | None:
-        if (tokenizer := self.tokenizer) is None:
-            return None
-        ids = tokenizer.encode(text, False)
-        if ids and b"".join(map(tokenizer.bytes_of, ids[:64])).startswith(b" " + text.encode()[:16].rstrip(b" ")):
-            # SentencePiece has put a space first, which it does not do after a character that merges with nothing.
-            lead, led = tokenizer.encode("\x02", False), tokenizer.encode("\x02" + text, False)
-            ids = led[len(lead) :] if led[: len(lead)] == lead else ids
-        return [token for token in ids if token < self.vocab_size]
+        return self.tokenizer and encode_piece(self.tokenizer, text, self.vocab_size)
 
     def token_bytes(self, token: int) -> bytes | None:
         return self.tokenizer and self.tokenizer.bytes_of(token)
@@ -131,3 +124,13 @@ class LoadedModel:
         inputs = Inputs(in_range(self._kernels, ids, self.vocab_size), placed.rows)
         self.causal_lm.forward(inputs, placed.kv, rows, logits)
         return logits
+
+
+def encode_piece(tokenizer: Tokenizer, text: str, vocab_size: int) -> list[int]:
+    """Tokenize a piece of a reply, adding no token and no space."""
+    ids = tokenizer.encode(text, False)
+    if ids and b"".join(map(tokenizer.bytes_of, ids[:64])).startswith(b" " + text.encode()[:16].rstrip(b" ")):
+        # SentencePiece has put a space first, which it does not do after a character that merges with nothing.
+        lead, led = tokenizer.encode("\x02", False), tokenizer.encode("\x02" + text, False)
+        ids = led[len(lead) :] if led[: len(lead)] == lead else ids
+    return [token for token in ids if token < vocab_size]

@@ -10,9 +10,10 @@ import pytest
 
 import forerun
 from forerun import Admission, ConfigError, Draft, SamplingParams
+from forerun.core.loader.tokenizer import Tokenizer
 from forerun.frontends.adapters.in_vllm.custom_class import Rows
 from forerun.frontends.adapters.in_vllm.drafter import Drafter, Target, plan
-from support import ROOT, plugin, tiny
+from support import ROOT, byte_tokenizer, plugin, tiny
 
 
 def drafter(options=None):
@@ -62,6 +63,15 @@ def test_a_draft_stays_within_the_steps_limit_and_the_requests_length_and_ignore
     assert chain(shared, request) == [7]
     shared.extend(request, [7, 0, 5, 6])
     assert len(request.tokens) == 13 and chain(shared, request) == []
+
+
+@pytest.mark.parametrize("standby", [False, True])
+def test_a_requests_prediction_is_drafted_beside_the_chosen_proposers(standby):
+    tokenizer = byte_tokenizer()
+    shared = Drafter(plan(3, {"standby": standby}), Target("m", 257, 60, Tokenizer(tokenizer)), 4)
+    request = shared.add(Admission(0, "a", 0, SamplingParams(prediction="Hello there"), 1, 60, 0, None))
+    shared.extend(request, tokenizer.encode("?He"))
+    assert tokenizer.decode(chain(shared, request)) == "llo" * standby
 
 
 @pytest.mark.parametrize("share", [False, True])

@@ -2,14 +2,17 @@
 
 import importlib.util
 import json
+import math
 import os
 import random
+import string
 import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+import torch
 
 from support import TESTS, baseline, build, byte_tokenizer, save
 
@@ -141,12 +144,21 @@ def spying(folder, cases):
 
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory, model, cases):
-    """The result of the greedy requests and then a sampled one, and the stays of each kind."""
+    """The results of the greedy requests, a sampled one and the predicted ones, and the stays of the first two."""
     folder = tmp_path_factory.mktemp("vllm")
     batches = [[greedily(*case) for case in cases], [([200, 201], SAMPLED)]]
+    prompt, reply = cases[0]
+    for prediction in (reply, [-5, 999], 3.5):
+        batches.append([greedily(prompt, reply, extra_args={"prediction": prediction, "spy_silent": True, "other": 1})])
+    letters = byte_tokenizer().encode(string.ascii_letters)  # so that the reply is a text
+    barred = torch.full((257,), -torch.inf).index_fill(0, torch.tensor(letters), 0)
+    reply = baseline(model, prompt, len(reply), lambda _, logits: logits + barred)[0]
+    extra_args = {"prediction": byte_tokenizer().decode(reply), "spy_silent": True}
+    batches.append([greedily(prompt, reply, allowed_token_ids=letters, extra_args=extra_args)])
     result = in_vllm(folder, model, batches, WRONG_CONFIGS.values() if REGISTERS else (), **spying(folder, cases))
-    *greedy, sampled = stays(folder / "log")
-    return result, greedy, sampled
+    every = stays(folder / "log")
+    sampled = next(stay for stay in every if stay.tokens[:1] == [200])
+    return result, every[: every.index(sampled)], sampled
 
 
 def test_replies_equal_transformers_through_chunked_prompts_and_preemption(watched, cases):
@@ -179,6 +191,15 @@ def test_a_request_keeps_vllms_id_and_its_lengths_when_it_is_resumed(watched, ca
 def test_the_proposer_is_shown_the_requests_sampling_parameters(watched):
     assert SAMPLED.items() <= watched[2].admission["params"].items()
     assert {stay.admission["params"]["temperature"] for stay in watched[1]} == {0}
+
+
+@since_035
+def test_a_prediction_in_ids_or_text_is_drafted_and_a_wrong_one_harms_nothing(watched, cases):
+    batches = watched[0]["batches"]
+    assert [batch["replies"] for batch in batches[2:5]] == [[cases[0][1]]] * 3
+    totals = [batch["counts"]["vllm:spec_decode_num_drafts"] for batch in batches]
+    # The spy is silent, and each pass takes a whole draft and one more token.
+    assert totals[2] - totals[1] == totals[5] - totals[4] == math.ceil((len(cases[0][1]) - 1) / (NODES + 1))
 
 
 @since_034

@@ -11,9 +11,11 @@ from forerun.core.api.plugin import without_a_model
 from forerun.core.api.proposer import Admission
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.attention.tree import Tree
-from forerun.core.errors import ConfigError
+from forerun.core.errors import ConfigError, ForerunError, logger
+from forerun.core.loader.tokenizer import Tokenizer
+from forerun.core.models.loaded import encode_piece
 from forerun.core.registry.plugin_set import close_plugin
-from forerun.core.registry.registry import Registry
+from forerun.core.registry.registry import Registration, Registry
 from forerun.core.registry.selection import Method, select
 from forerun.core.spec_decode.guarded_proposer import GuardedProposer
 from forerun.core.spec_decode.merging import Calibration, Candidates, Node
@@ -28,6 +30,13 @@ class Target:
     name: str
     vocab_size: int
     max_context: int
+    tokenizer: Tokenizer | None = None
+
+    def encode(self, text: str) -> list[int] | None:
+        return self.tokenizer and encode_piece(self.tokenizer, text, self.vocab_size)
+
+    def token_bytes(self, token: int) -> bytes | None:
+        return self.tokenizer and self.tokenizer.bytes_of(token)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Plan:
     """The proposers that the user has chosen."""
 
     methods: tuple[Method, ...]
+    standby: tuple[Registration, ...]  # they join for the requests that they take
+    max_model_len: int | None  # theirs
     nodes: int  # the longest draft
     share_history: bool
 
@@ -56,7 +67,7 @@ def plan(nodes: int, speculator_options: Mapping[str, Any] | None = None, additi
     selection = select(registry, {"method": "suffix", "num_speculative_tokens": nodes} | config)
     if selection.num_speculative_tokens != nodes or selection.acceptor != select(registry, {}).acceptor:
         raise ConfigError("vLLM sets the draft's length and judges it; give those keys in its own speculative config")
-    return Plan(selection.methods, nodes, bool(share))
+    return Plan(selection.methods, selection.standby, selection.max_model_len, nodes, bool(share))
 
 
 @dataclass(eq=False)
@@ -76,6 +87,11 @@ class Drafter:
         self.plan, self.target, self.slots = plan, target, slots
         self.requests: dict[int, Request] = {}  # by slot
         self._proposers = [self._start(method) for method in plan.methods]
+        for one in plan.standby:
+            try:
+                self._proposers.append(self._start(Method(one.name, one.choose({}), plan.nodes, plan.max_model_len)))
+            except ForerunError as error:
+                logger.warning("speculation goes without %s, as: %s", one, error)
         self._calibration = Calibration(len(self._proposers))
 
     def _start(self, method: Method) -> GuardedProposer[Request]:

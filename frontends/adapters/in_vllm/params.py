@@ -14,12 +14,24 @@ _SHARED = """temperature top_k top_p min_p repetition_penalty frequency_penalty 
 class ParamsReader:
     """Reads each request's parameters. vLLM has already accepted the request, so nothing can be refused here."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
         self._faults = Faults()
 
     def read(self, theirs: Any) -> SamplingParams:
+        if theirs is None:
+            return SamplingParams()
         try:
-            return SamplingParams(**{name: getattr(theirs, name) for name in _SHARED.split() if theirs})
+            return self._checked({name: getattr(theirs, name) for name in _SHARED.split()}, theirs.extra_args)
         except RequestError as error:
             self._faults.report("a request's proposers are shown default parameters in place of its own", error)
             return SamplingParams()
+
+    def _checked(self, shared: dict[str, Any], extra_args: Any) -> SamplingParams:
+        """vLLM has no field for a prediction, so it comes among the `extra_args`."""
+        others = dict(extra_args or {})
+        prediction = others.pop("prediction", None)
+        params = SamplingParams(**shared, prediction=prediction, extra_args=others or None)
+        if isinstance(params.prediction, tuple) and not all(0 <= one < self._vocab_size for one in params.prediction):
+            raise RequestError(f"prediction has an id outside the vocabulary; ids run from 0 to {self._vocab_size - 1}")
+        return params

@@ -7,12 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.distributed import get_tp_group
+from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from forerun.core.api.proposer import Admission
+from forerun.core.errors import describe, logger
+from forerun.core.loader.tokenizer import Tokenizer
 from forerun.frontends.adapters.in_vllm.drafter import Drafter, Request, Target, plan
 from forerun.frontends.adapters.in_vllm.params import ParamsReader
+
+
+def _tokenizer(model_config: Any) -> Tokenizer | None:
+    try:
+        wrapped = cached_tokenizer_from_config(model_config)
+        return None if wrapped is None else Tokenizer(wrapped)
+    except Exception as error:  # some of vLLM's tokenizers are not transformers'
+        logger.warning("proposers go without a tokenizer, so a prediction must be in ids: %s", describe(error))
+        return None
 
 
 class ForerunSpeculator(BaseSpeculator):
@@ -21,9 +33,9 @@ class ForerunSpeculator(BaseSpeculator):
     def __init__(self, vllm_config: Any, device: torch.device, req_states: Any) -> None:
         model, spec = vllm_config.model_config, vllm_config.speculative_config
         chosen = plan(spec.num_speculative_tokens, spec.speculator_options, vllm_config.additional_config)
-        target = Target(model.model, model.get_vocab_size(), model.max_model_len)
+        target = Target(model.model, model.get_vocab_size(), model.max_model_len, _tokenizer(model))
         self._drafter = Drafter(chosen, target, req_states.max_num_reqs)
-        self._params = ParamsReader()
+        self._params = ParamsReader(target.vocab_size)
         self._states, self._ranks = req_states, get_tp_group()
         self._slots: dict[str, int] = {}  # by request id
         self._step = torch.arange(-chosen.nodes - 1, 0, device=device)  # the most that a step adds, from a text's end
