@@ -95,10 +95,10 @@ class LoadedModel:
         return {index: text for text, index in self.tokenizer.wrapped.get_vocab().items()}
 
     def encode(self, text: str) -> list[int] | None:
-        return self.tokenizer and encode_piece(self.tokenizer, text, self.vocab_size)
+        return None if self.tokenizer is None else encode_piece(self.tokenizer, text, self.vocab_size)
 
     def token_bytes(self, token: int) -> bytes | None:
-        return self.tokenizer and self.tokenizer.bytes_of(token)
+        return None if self.tokenizer is None else self.tokenizer.bytes_of(token)
 
     def embed(self, ids: Tensor, raw: bool = False) -> Tensor:
         rows = self.causal_lm.embed(in_range(self._kernels, ids, self.vocab_size), raw)

@@ -13,6 +13,7 @@ from forerun import Admission, ConfigError, Draft, SamplingParams
 from forerun.core.loader.tokenizer import Tokenizer
 from forerun.frontends.adapters.in_vllm.custom_class import Rows
 from forerun.frontends.adapters.in_vllm.drafter import Drafter, Target, plan
+from forerun.frontends.adapters.in_vllm.params import ParamsReader
 from support import ROOT, byte_tokenizer, plugin, tiny
 
 
@@ -72,6 +73,15 @@ def test_a_requests_prediction_is_drafted_beside_the_chosen_proposers(standby):
     request = shared.add(Admission(0, "a", 0, SamplingParams(prediction="Hello there"), 1, 60, 0, None))
     shared.extend(request, tokenizer.encode("?He"))
     assert tokenizer.decode(chain(shared, request)) == "llo" * standby
+
+
+def test_a_prediction_is_taken_from_extra_args_and_a_wrong_one_is_logged_once(caplog):
+    read = ParamsReader(64).read  # our parameters have vLLM's names
+    params = read(SamplingParams(seed=3, extra_args={"prediction": [1, 63], "other": 1}))
+    assert params == SamplingParams(seed=3, prediction=[1, 63], extra_args={"other": 1})
+    for wrong in ([64], [-1], 3.5):
+        assert read(SamplingParams(extra_args={"prediction": wrong})) == read(None) == SamplingParams()
+    assert len(caplog.records) == 1 and "outside the vocabulary" in caplog.text
 
 
 @pytest.mark.parametrize("share", [False, True])

@@ -33,10 +33,10 @@ class Target:
     tokenizer: Tokenizer | None = None
 
     def encode(self, text: str) -> list[int] | None:
-        return self.tokenizer and encode_piece(self.tokenizer, text, self.vocab_size)
+        return None if self.tokenizer is None else encode_piece(self.tokenizer, text, self.vocab_size)
 
     def token_bytes(self, token: int) -> bytes | None:
-        return self.tokenizer and self.tokenizer.bytes_of(token)
+        return None if self.tokenizer is None else self.tokenizer.bytes_of(token)
 
 
 @dataclass(frozen=True)
