@@ -107,7 +107,8 @@ class Speculator:
         requests = [self._request_for(number, chunks) for number in self._chosen]
         watch = self._watch
         queues = any(map(_leaves_reading_queued, self.runners, requests))
-        watch.start(queues=bool(self._budget) and (queues or bool(self._standing)))
+        may_only_read = bool(self._standing) and any(runner.on_device for runner in self.runners)
+        watch.start(queues=bool(self._budget) and (queues or may_only_read))
         sampled: DraftBatch | None = None
         for number in self._standing:
             self._ask_standby(number, chunks)

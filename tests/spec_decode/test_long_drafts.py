@@ -8,7 +8,7 @@ from hybrids import hybrid
 
 import forerun
 from forerun import Engine
-from support import PLAIN, drain, forcing, greedy, ids, plugin, run, tiny
+from support import PLAIN, PROMPT, baseline, drain, forcing, greedy, ids, plugin, run, tiny
 
 LONG = {"max_position_embeddings": 1024}
 TEXT = random.Random(0).choices(range(64), k=300)
@@ -81,6 +81,14 @@ def test_long_drafts_beside_other_requests_change_no_bit(start, regions, kind):
     engine.add_request("other", prompts["other"], params)
     assert {name: result.outputs for name, result in drain(engine).items()} == plain
     assert longest(steps) > 24
+
+
+def test_a_long_draft_runs_on_a_gpu(start, gpu):
+    model = tiny("qwen3", num_key_value_heads=1, num_hidden_layers=1)
+    answer = baseline(model, PROMPT, 45)[0]
+    engine, steps = start(model, device="cuda", dtype="float32", max_num_seqs=1, kv_cache_tokens=128)
+    engine.add_request("a", ids(), greedy(45, prediction=answer))
+    assert drain(engine)["a"].outputs[0].token_ids == answer and longest(steps) > 32
 
 
 def test_long_drafts_add_little_to_a_slots_recurrent_state():
