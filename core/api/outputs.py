@@ -64,6 +64,9 @@ class CompletionOutput(CopiesOnRead):
     stop_reason: str | int | None  # the stop string or stop token that ended it
     # For each of `token_ids`, the proposer that supplied it, or None for the model's own. Equality ignores it.
     drafted_by: list[str | None] = field(compare=False)
+    # From `LLM.chat`: the text as an assistant's message, with its `content`, `reasoning` and `tool_calls` apart.
+    message: dict[str, Any] | None = field(default=None, compare=False)
+    reasoning_tokens: int = 0  # of `token_ids`, from `LLM.chat`
 
 
 @dataclass(frozen=True)

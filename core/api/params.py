@@ -28,7 +28,7 @@ _UNSUPPORTED: Unsupported = {
     "prompt_logprob_token_ids": ((), "raise prompt_logprobs, or set it to -1"),
     "repetition_detection": ((), "abort the request when its text repeats"),
     "routed_experts_prompt_start": ((0,), "leave it out"),
-    "thinking_token_budget": ((-1,), "end the thinking with a logits processor"),
+    "thinking_token_budget": ((-1,), "pass it to LLM.chat itself"),
     "trace_decode_token_ids": (([], ()), "put those tokens in the prompt, and ask for prompt_logprobs"),
     "truncate_prompt_tokens": ((), "make it a key of the prompt"),
     "use_beam_search": ((False,), "leave it out"),

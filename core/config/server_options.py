@@ -23,7 +23,14 @@ from forerun.core.config.spelling import Size
 _BODY_BYTES, _EMBEDS_BODY_BYTES = 4 << 20, 128 << 20
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z\d+.-]*://[^/*\s]+")
 # `vllm.LLM` takes these too, so an engine accepts them, and has no use for them.
-ENGINE_KEYWORDS = ("served_model_name", "enable_prompt_embeds", "log_level", "shutdown_timeout", "max_queue")
+ENGINE_KEYWORDS = (
+    "served_model_name",
+    "enable_prompt_embeds",
+    "log_level",
+    "shutdown_timeout",
+    "max_queue",
+    "anthropic_disabled_thinking_effort",
+)
 
 
 def _listed(value: Any) -> Any:
@@ -76,6 +83,9 @@ class ServerOptions(BaseModel):
     )
     default_chat_template_kwargs: dict[str, Any] = Field(
         default_factory=dict, description="Variables for the chat template, beneath those of a request."
+    )
+    anthropic_disabled_thinking_effort: Literal["auto", "none", "low"] = Field(
+        default="auto", description="The reasoning_effort of a request to /v1/messages that asks for no thinking."
     )
     return_tokens_as_token_ids: bool = Field(default=False, description="Write tokens in logprobs as token_id:N.")
     enable_force_include_usage: bool = Field(default=False, description="Put token counts in every chunk of a stream.")

@@ -32,6 +32,17 @@ SYNONYMS: dict[str, dict[str, Any]] = {
         "gpt_oss_mxfp4": "mxfp4",
     },
     "generation_config": {"vllm": "none"},
+    "tool_call_parser": {
+        **dict.fromkeys(("", "none"), "auto"),
+        **dict.fromkeys(("qwen", "qwen25", "granite4"), "hermes"),
+        **dict.fromkeys(("qwen3_xml", "step3p5"), "qwen3_coder"),
+        **dict.fromkeys(("llama3", "llama4_json"), "llama3_json"),
+    },
+    "reasoning_parser": {
+        **dict.fromkeys(("", "hf"), "auto"),
+        **dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "glm47", "mimo", "nemotron_v3", "step3p5"), "qwen3"),
+    },
+    "tool_strict_level": dict.fromkeys(("", "none"), "auto"),
     "hf_token": {"true": True, "false": False},
     "max_model_len": {"auto": None, "-1": None},
     "max_logprobs": {"-1": 2**31},
@@ -56,6 +67,19 @@ class Settings(BaseSettings):
     skip_tokenizer_init: bool = Field(default=False, description="Load no tokenizer, and work on token ids alone.")
     chat_template: str | None = Field(
         default=None, description="A Jinja chat template to use in place of the model's: a file, or the text itself."
+    )
+    tool_call_parser: Literal[
+        "auto", "hf", "hermes", "qwen3_coder", "llama3_json", "mistral", "gemma4", "openai", "lfm2"
+    ] = Field(default="auto", description="The format of the model's tool calls; auto finds it in the chat template.")
+    reasoning_parser: Literal["auto", "none", "qwen3", "gemma4", "mistral", "openai_gptoss"] = Field(
+        default="auto", description="The format of its reasoning. With none, that stays in the reply's text."
+    )
+    tool_strict_level: Literal["auto", "function", "parameter"] = Field(
+        default="auto",
+        description="function makes every tool call well-formed, and parameter takes every tool as strict.",
+    )
+    exclude_tools_when_tool_choice_none: bool = Field(
+        default=False, description="Leave the tools out of a prompt that forbids calls."
     )
     generation_config: str = Field(
         default="auto",

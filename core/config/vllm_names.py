@@ -43,7 +43,7 @@ HARMLESS = {
     "no quantised format that forerun reads needs a permission": "allow_deprecated_quantization",
     "this is always on": """
         enable_request_id_headers enable_prompt_tokens_details enable_tokenizer_info_endpoint
-        per_request_spec_decode_metrics= language_model_only""",
+        per_request_spec_decode_metrics= language_model_only enable_auto_tool_choice enable_reasoning""",
     "it tunes vLLM's scheduler or cache, and forerun's have no such choice": """
         enable_chunked_prefill block_size= prefix_caching_hash_algo= prefix_cache_retention_interval=
         prefix_match_unit= enable_extensible_kv_cache max_num_scheduled_tokens= max_num_active_seqs=
@@ -96,8 +96,7 @@ HARMLESS = {
         cpu_offload_params=... offload_num_in_group= offload_prefetch_step= offload_params=... kv_offloading_backend=
         max_num_inflight_kv_loads= max_async_kv_loads_per_step= sleep_mode_backend= sleep_mode_offload_cudagraph
         sleep_preserve_parameter_names=... enable_nccl_comm_suspend fault_tolerance_config= collect_detailed_traces=...
-        exclude_tools_when_tool_choice_none tool_strict_level= cohere_is_reasoning_model cohere_format=
-        anthropic_disabled_thinking_effort= enable_flash_late_interaction endpoint_plugin_stop_timeout=""",
+        cohere_is_reasoning_model cohere_format= enable_flash_late_interaction endpoint_plugin_stop_timeout=""",
     "the log never holds users' text": """
         enable_log_requests disable_log_requests enable_log_outputs enable_log_deltas max_log_len=""",
     "it chooses among vLLM's diagnostics, and forerun's log and metrics are fixed": """
@@ -126,9 +125,10 @@ REFUSED = {
     "weights and the KV cache stay on the model's device": """
         cpu_offload_gb=0 offload_group_size=0 kv_offloading_size=0 enable_sleep_mode checkpoint_prepare_on_startup""",
     "the cache is sized with kv_cache_tokens or kv_cache_memory_bytes": "num_gpu_blocks_override=",
-    "tool calls are not parsed": "enable_auto_tool_choice tool_call_parser= tool_parser_plugin= tool_server=",
-    "reasoning is not parsed, and stays in the reply's text": """
-        reasoning_parser= reasoning_parser_plugin= reasoning_config= reasoning_effort_map= enable_reasoning""",
+    "the client runs every tool": "tool_server=",
+    "a reply's format is chosen with tool_call_parser and reasoning_parser": """
+        tool_parser_plugin= reasoning_parser_plugin= reasoning_config=""",
+    "reasoning_effort goes to the chat template as it is": "reasoning_effort_map=",
     "LoRA adapters must be merged into the model's weights first": "enable_lora lora_modules=... default_mm_loras=",
     "forerun only generates text, a token after another": """
         runner=auto|generate convert=auto task=auto|generate pooler_config= diffusion_config= mm_encoder_only""",

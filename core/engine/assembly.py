@@ -16,6 +16,7 @@ from forerun.core.api.proposer import Sample
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.attention.buffers import InputBuffers
 from forerun.core.attention.kv_cache import BlockTable, PagedKV
+from forerun.core.chat.dialect import dialects
 from forerun.core.config.settings import Settings
 from forerun.core.config.spelling import fold
 from forerun.core.device import hardware
@@ -231,6 +232,7 @@ class _Builder:
             drafter.target_kv = runner.kv
         return EngineCore(
             input_processor=inputs,
+            dialect=dialects(model, settings),
             scheduler=scheduler,
             speculator=speculator,
             runner=runner,

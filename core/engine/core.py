@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from forerun.core.chat.dialect import Dialect
 from forerun.core.engine.observing import Observers
 from forerun.core.engine.overlap import Overlap
 from forerun.core.engine.replacing import HeadReplacer
@@ -24,6 +25,7 @@ class EngineCore:
     """An engine's parts, and the step that runs them. It knows nothing of request ids or of threads."""
 
     input_processor: InputProcessor
+    dialect: Callable[[str | None], Dialect]  # under the given chat template, or the model's own
     scheduler: Scheduler
     speculator: Speculator
     runner: ModelRunner

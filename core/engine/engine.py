@@ -13,6 +13,8 @@ import torch
 from forerun.core.api.outputs import EngineStats, FinishReason, RequestOutput
 from forerun.core.api.params import RequestOutputKind, SamplingParams
 from forerun.core.api.randomness import completion_seed
+from forerun.core.chat.tools import Tools
+from forerun.core.chat.turn import Turn
 from forerun.core.config.settings import Settings, load_settings
 from forerun.core.device import hardware
 from forerun.core.engine.assembly import assemble
@@ -84,16 +86,22 @@ class Engine:
         params: SamplingParams | None,
         seed: int | None,
         on_device: OnDevice | None = None,
+        turn: Turn | None = None,
     ) -> Request:
         """Tokenize, check and compile, while steps go on. Nothing is queued."""
         inputs, on_device = self._core.input_processor, on_device or self._locked
+
+        def make(params: SamplingParams) -> Request:
+            held = turn.constrained(params) if turn and isinstance(params, SamplingParams) else params
+            return inputs.make_request(request_id, prompt, held, seed, on_device)
+
         if params is None:
             params = self.get_default_sampling_params()
             if "max_tokens" in params.model_fields_set:  # the model's default yields to the context
                 with suppress(ContextLengthError):
-                    return inputs.make_request(request_id, prompt, params, seed, on_device)
+                    return make(params)
                 params.max_tokens = None
-        return inputs.make_request(request_id, prompt, params, seed, on_device)
+        return make(params)
 
     def _locked(self, call: Callable[[], torch.Tensor]) -> torch.Tensor:
         with self._lock:
@@ -180,9 +188,13 @@ class Engine:
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], /, **template_options: Any) -> Prompt:
         """The prompt that the model's chat template makes of a conversation."""
-        tokenizer = self._core.input_processor.model.require_tokenizer("a chat")
-        text = tokenizer.render_chat(messages, template_options)
-        return {"prompt": text, "prompt_token_ids": tokenizer.encode(text, False, self.max_model_len)}
+        turn = self._turn(messages, Tools(), template_options)
+        return {"prompt": turn.text, "prompt_token_ids": turn.token_ids(context=self.max_model_len)}
+
+    def _turn(self, messages: Any, tools: Tools, options: Mapping[str, Any], budget: int | None = None) -> Turn:
+        options = dict(options)
+        source = options.pop("chat_template", None)
+        return Turn(self._core.dialect(None if source is None else str(source)), messages, tools, options, budget)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own sampling defaults, which a request gets if it brings no parameters."""

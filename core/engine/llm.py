@@ -2,7 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,9 @@ from tqdm import tqdm
 
 from forerun.core.api.outputs import RequestOutput
 from forerun.core.api.params import RequestOutputKind, SamplingParams
+from forerun.core.chat.formats import effort_options
+from forerun.core.chat.tools import read_tools
+from forerun.core.chat.turn import Turn
 from forerun.core.engine.engine import Engine
 from forerun.core.errors import RequestError
 from forerun.core.scheduler.input_processor import Prompt
@@ -17,6 +21,23 @@ from forerun.core.scheduler.request import Request
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Conversation = Sequence[Mapping[str, Any]]
+
+
+def _one_for_each(given: _Params, count: int) -> Sequence[SamplingParams | None]:
+    params = given if isinstance(given, Sequence) else [given] * count
+    if len(params) != count:
+        raise RequestError(f"got {count} prompts and {len(params)} SamplingParams; pass one, or one for each")
+    return params
+
+
+def _with_messages(result: RequestOutput, turn: Turn) -> RequestOutput:
+    outputs = []
+    for output in result.outputs:
+        (reader := turn.reader(result.prompt_token_ids or [])).add(output)
+        outputs.append(
+            replace(output, message=reader.message.as_openai(), reasoning_tokens=reader.message.reasoning_tokens)
+        )
+    return replace(result, outputs=outputs)
 
 
 class LLM:
@@ -37,16 +58,22 @@ class LLM:
         A request that fails while running comes back with its `error` set, beside the others' results.
         """
         batch = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
-        params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(batch)
-        if len(params) != len(batch):
-            raise RequestError(f"got {len(batch)} prompts and {len(params)} SamplingParams; pass one, or one for each")
+        return self._run(batch, _one_for_each(sampling_params, len(batch)), use_tqdm)
+
+    def _run(
+        self,
+        batch: Sequence[Prompt],
+        params: Sequence[SamplingParams | None],
+        use_tqdm: bool,
+        turns: Sequence[Turn] = (),
+    ) -> list[RequestOutput]:
         with self._lock, tqdm(total=len(batch), unit="request", disable=not use_tqdm) as progress:
             if self.engine.has_unfinished_requests():
                 raise RequestError("the engine holds other requests, whose results would be lost; finish or abort them")
             ids = list(itertools.islice(self._ids, len(batch)))
             results: dict[str, RequestOutput] = {}
             try:
-                for request in self._prepare(ids, batch, params):
+                for request in self._prepare(ids, batch, params, turns):
                     self.engine._enqueue(request)
                 while self.engine.has_unfinished_requests():
                     results |= {result.request_id: result for result in self.engine.step() if result.finished}
@@ -57,12 +84,16 @@ class LLM:
             return [results[request_id] for request_id in ids]
 
     def _prepare(
-        self, ids: Sequence[str], prompts: Sequence[Prompt], params: Sequence[SamplingParams | None]
+        self,
+        ids: Sequence[str],
+        prompts: Sequence[Prompt],
+        params: Sequence[SamplingParams | None],
+        turns: Sequence[Turn],
     ) -> list[Request]:
         requests: list[Request] = []
-        for one in zip(ids, prompts, params, strict=True):
+        for index, one in enumerate(zip(ids, prompts, params, strict=True)):
             try:
-                request = self.engine._prepare(*one, self.engine._next_seed())
+                request = self.engine._prepare(*one, self.engine._next_seed(), turn=turns[index] if turns else None)
             except RequestError as error:
                 raise type(error)(f"prompt {len(requests)}: {error}" if len(ids) > 1 else str(error)) from None
             request.params.output_kind = RequestOutputKind.FINAL_ONLY
@@ -79,16 +110,27 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
+        thinking_token_budget: int | None = None,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation or a list of them, through the model's chat template."""
+        """`generate` for one conversation or a list of them, through the model's chat template.
+
+        Each completion's `message` has its reasoning and tool calls, and can be added to the conversation as it is.
+        """
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         opening = not continue_final_message if add_generation_prompt is None else add_generation_prompt
         options = {"add_generation_prompt": opening, "continue_final_message": continue_final_message}
         template = {} if chat_template is None else {"chat_template": chat_template}
-        given = {**options, **template, **(chat_template_kwargs or {})}
-        prompts = [self.engine.chat_prompt(one, **given) for one in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        given = {**options, **template, **effort_options(reasoning_effort), **(chat_template_kwargs or {})}
+        offered = read_tools(tools, tool_choice, parallel_tool_calls)
+        turns = [self.engine._turn(one, offered, given, thinking_token_budget) for one in conversations]
+        prompts = [turn.prompt(context=self.engine.max_model_len) for turn in turns]
+        results = self._run(prompts, _one_for_each(sampling_params, len(turns)), use_tqdm, turns)
+        return list(map(_with_messages, results, turns))
 
     def replace_head(self, model: Any, *, revision: str | None = None, method: str | None = None) -> None:
         """As `Engine.replace_head`. Another thread may call it during `generate`."""

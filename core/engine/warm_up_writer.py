@@ -10,7 +10,6 @@ from forerun.core.api.observer import Likeliest
 from forerun.core.api.params import SamplingParams
 from forerun.core.api.proposer import MOST_LIKELIEST, Sample
 from forerun.core.engine.core import EngineCore
-from forerun.core.scheduler.input_processor import InputProcessor
 from forerun.core.scheduler.request import Completion, Request
 from forerun.core.warm_up.prompts import PROMPTS
 
@@ -19,11 +18,12 @@ _MOST_TOKENS = 32_768  # more would slow every later start
 _QUIET_SECONDS = 2  # before the bar appears
 
 
-def _requests(input_processor: InputProcessor, length: int) -> Iterator[Request]:
+def _requests(core: EngineCore, length: int) -> Iterator[Request]:
+    input_processor = core.input_processor
     tokenizer = input_processor.model.require_tokenizer("the warm-up")
     for seed, text in enumerate(itertools.cycle(PROMPTS)):
         if tokenizer.wrapped.chat_template:
-            ids = tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": text}], {}), False)
+            ids = core.dialect(None).token_ids([{"role": "user", "content": text}])
         else:
             ids = tokenizer.encode(text + "\n", True)
         ids = ids[-max(length // 3, 1) :]  # some templates begin with a page of instructions
@@ -33,7 +33,7 @@ def _requests(input_processor: InputProcessor, length: int) -> Iterator[Request]
 
 def write_samples(core: EngineCore, length: int) -> list[Sample]:
     """Write samples of up to `length` tokens, each token with the model's likeliest alternatives."""
-    fresh = _requests(core.input_processor, length)
+    fresh = _requests(core, length)
     written: dict[Completion, list[Likeliest]] = {}
     wanted = min(core.runner.model.vocab_size, _MOST_TOKENS)  # a small vocabulary has little to learn
     start = time.monotonic()

@@ -5,36 +5,22 @@ An added token is text like any other unless the tokenizer marks it as special.
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
-from forerun.core.errors import ContextLengthError, RequestError, describe
+from forerun.core.errors import ContextLengthError, RequestError
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 ONLY_TEXT = "only text is supported, not images, sound or video, even if the model has a tower for them"
 _CUT_TOKENS = 64  # the most tokens that cutting a text inside a word could add
-_PROBE = "20461"  # a message that a template has no reason to change, or to hold itself
 _WORD = re.compile("\N{LOWER ONE EIGHTH BLOCK}?[A-Za-z0-9]+|<0x61>")
 _FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's spelling of a byte
 # A byte-level vocabulary spells a visible byte as its Latin-1 character, and the others as the characters from 256 on.
 _INVISIBLE = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 256))
 
 
-def _as_text(content: Any) -> Any:
-    """Return a message's content, joined into one string if it is a list of parts."""
-    if not isinstance(content, list | tuple):
-        return "" if content is None else content
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-        raise RequestError(f"{ONLY_TEXT}; give a message's content as a string, or as parts with a 'text'")
-    return "\n".join(part["text"] for part in content)
-
-
-def _as_parts(text: Any) -> list[dict[str, Any]]:
-    return [{"type": "text", "text": text}]
-
-
-def _check_unicode(text: str) -> None:
+def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -60,16 +46,32 @@ class Tokenizer:
         # The first call turns off any stored truncation and padding, which would fail while another thread encodes.
         wrapped.encode("", verbose=False)
 
-    def encode(self, text: str, special_tokens: bool, context: int | None = None) -> list[int]:
-        """Tokenize `text`. One far too long for `context` is refused on a prefix, as the whole could take seconds."""
+    def _check_length(self, text: str, special_tokens: bool, context: int | None) -> None:
+        """A text far too long for `context` is refused on a prefix, as the whole could take seconds."""
         size = 8 * context if context else len(text)
         while context and size < len(text):
             if len(self.encode(text[:size], special_tokens)) > context + _CUT_TOKENS:
                 problem = f"the prompt is too long for the context (max_model_len is {context}); shorten it"
                 raise ContextLengthError(problem)
             size *= 2
-        _check_unicode(text)
+
+    def encode(self, text: str, special_tokens: bool, context: int | None = None) -> list[int]:
+        self._check_length(text, special_tokens, context)
+        check_unicode(text)
         return self.wrapped.encode(text, add_special_tokens=special_tokens, verbose=False)
+
+    def encode_pieces(self, pieces: Sequence[str], special_tokens: bool, context: int | None = None) -> list[int]:
+        """Tokenize one text so that no token spans two of its pieces."""
+        first, *others = pieces
+        if others:
+            self._check_length("".join(pieces), special_tokens, context)
+        ids = self.encode(first, special_tokens, None if others else context)
+        # After a line break, SentencePiece puts no space before a piece.
+        line_break = self.encode("\n", False) if others else []
+        for piece in others:
+            spelt = self.encode("\n" + piece, False)
+            ids += spelt[len(line_break) :] if spelt[: len(line_break)] == line_break else self.encode(piece, False)
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.wrapped.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -109,33 +111,7 @@ class Tokenizer:
         """Each word's tokens at the start of the text, after a space and after a line break, which may all differ."""
         texts = ["\n", *(lead + word.lstrip() for word in words for lead in ("", " ", "\n"))]
         for text in texts:
-            _check_unicode(text)
+            check_unicode(text)
         line_break, *spelt = self.wrapped(texts, add_special_tokens=False, verbose=False)["input_ids"]
         after_break = [ids[len(line_break) :] for ids in spelt[2::3] if ids[: len(line_break)] == line_break]
         return {tuple(ids) for ids in (*spelt[0::3], *spelt[1::3], *after_break) if ids}
-
-    def _needs_parts(self, options: Mapping[str, Any]) -> bool:
-        """A processor's template may show a message's content only if that is a list of parts."""
-
-        def shows(content: Any) -> bool:
-            try:
-                message = {"role": "user", "content": content}
-                return _PROBE in self.wrapped.apply_chat_template([message], tokenize=False, **options)
-            except Exception:
-                return False
-
-        return not shows(_PROBE) and shows(_as_parts(_PROBE))
-
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
-        if not self.wrapped.chat_template and "chat_template" not in options:
-            raise RequestError("this model has no chat template; pass plain text (generate, or --raw on the CLI)")
-        well_formed = isinstance(messages, list | tuple) and all(isinstance(message, Mapping) for message in messages)
-        if not (well_formed and messages and all({"role", "content"} <= message.keys() for message in messages)):
-            raise RequestError("a conversation is a non-empty list of messages, each with a 'role' and a 'content'")
-        plain = [{**message, "content": _as_text(message["content"])} for message in messages]
-        if self._needs_parts(options):
-            plain = [message | {"content": _as_parts(message["content"])} for message in plain]
-        try:
-            return self.wrapped.apply_chat_template(plain, tokenize=False, **{"add_generation_prompt": True, **options})
-        except Exception as error:  # a template is a program, and refuses in its own ways
-            raise RequestError(f"the chat template refused these messages ({describe(error)})") from error

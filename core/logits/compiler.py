@@ -1,5 +1,6 @@
 """Prepares the part of a request's rules that its completions share, and keeps it for requests that ask the same."""
 
+import json
 import threading
 from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import Future
@@ -14,10 +15,12 @@ from forerun.core.api.structured import StructuredOutputsParams
 from forerun.core.errors import RequestError
 from forerun.core.logits.phrases import PhraseState
 from forerun.core.logits.processors import Processors, Rules
+from forerun.core.logits.reasoning import AfterReasoning, ReplyForm, ThinkingBudget
 from forerun.core.models.loaded import LoadedModel
 
 if TYPE_CHECKING:
-    from forerun.core.logits.grammar import Grammars, GrammarState
+    from forerun.core.logits.grammar import Grammar, Grammars
+    from forerun.core.logits.reasoning import FormState
 
 _Value = TypeVar("_Value")
 _KEPT = 16  # of each kind of rule
@@ -48,6 +51,19 @@ class _Recent:
         if isinstance(result := future.result(), RequestError):
             raise RequestError(str(result))
         return result
+
+
+def _compiled(grammars: "Grammars", form: StructuredOutputsParams, bad_words: tuple[str, ...]) -> "Grammar":
+    """Compile a form. If it is that of several tools, a refusal names the one at fault."""
+    try:
+        return grammars.compile(form, bad_words)
+    except RequestError:
+        for name, schema in form._schemas if isinstance(form, ReplyForm) else ():
+            try:
+                grammars.compile(StructuredOutputsParams(grammar=f"start: %json {json.dumps(schema)}"))
+            except RequestError as error:
+                raise RequestError(f"the tool {name!r} is strict or must be called, and {error}") from None
+        raise
 
 
 class RuleCompiler:
@@ -87,24 +103,28 @@ class RuleCompiler:
         self._model.checked_ids(set().union(*spellings), "bad_words")
         return PhraseState(spellings)
 
-    def _grammars(self) -> "Grammars":
+    def _grammars(self, markers: frozenset[int]) -> "Grammars":
         from forerun.core.logits.grammar import Grammars  # few engines need it
 
         model = self._model
-        return Grammars(model.require_tokenizer("structured output"), model.vocab_size, model.eos_ids)
+        return Grammars(model.require_tokenizer("structured output"), model.vocab_size, model.eos_ids, markers)
 
-    def _form(self, params: SamplingParams, form: StructuredOutputsParams) -> Callable[[], "GrammarState"]:
+    def _form(self, params: SamplingParams, form: StructuredOutputsParams) -> Callable[[], "FormState"]:
         from forerun.core.logits.grammar import GrammarState
 
-        grammars = self._vocabulary.get(None, self._grammars)
+        markers = form._markers if isinstance(form, ReplyForm) else frozenset()
+        grammars = self._vocabulary.get(markers, partial(self._grammars, markers))
         words = params.bad_words
-        grammar = self._forms.get((repr(form), words), partial(grammars.compile, form, words))
+        grammar = self._forms.get((repr(vars(form)), markers, words), partial(_compiled, grammars, form, words))
         ends = self._model.eos_ids | grammars.special.intersection(params.stop_token_ids)
         # A rule that bans a long token must leave its shorter spellings open.
         bans = (
             words
             or params.allowed_token_ids
-            or params.logits_processors
+            or any(not isinstance(rule, ThinkingBudget) for rule in params.logits_processors)
             or min(params.logit_bias.values(), default=0) < 0
         )
-        return partial(GrammarState, grammar, ends, None if bans else grammars.speller)
+        answer = partial(GrammarState, grammar, ends, None if bans else grammars.speller)
+        if not isinstance(form, ReplyForm) or (reasoning := form._reasoning) is None:
+            return answer
+        return lambda: AfterReasoning(form, reasoning, answer(), self._model.vocab_size)

@@ -74,10 +74,13 @@ class _Vocabulary:
 class Grammars:
     """Compiles forms of output for one model's tokens. Making an instance reads the whole vocabulary."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, ends: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, ends: Collection[int], markers: Collection[int] = ()
+    ) -> None:
+        """`markers` count as special tokens, which no text matches."""
         if not ends:
             raise RequestError("structured output ends with the end-of-sequence token, which this model lacks; drop it")
-        self.special = frozenset(token for token in (*tokenizer.special, *ends) if token < vocab_size)
+        self.special = frozenset(token for token in (*tokenizer.special, *ends, *markers) if token < vocab_size)
         tokens = [tokenizer.bytes_of(token) for token in range(vocab_size)]
         self.texts = [b"" if token in self.special else one for token, one in enumerate(tokens)]
         self.speller = Speller(self.texts)

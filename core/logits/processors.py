@@ -21,7 +21,7 @@ from forerun.core.logits.penalties import Penalties
 from forerun.core.logits.phrases import PhraseState
 
 if TYPE_CHECKING:
-    from forerun.core.logits.grammar import GrammarState
+    from forerun.core.logits.reasoning import FormState
 
 _Function = Callable[[list[int], list[int], Tensor], Tensor]  # (prompt, output, logits)
 
@@ -73,7 +73,7 @@ class Rules:
     bias: tuple[Tensor, Tensor] | None  # ids and amounts
     forbidden: Tensor | None  # [V] bool
     banned: PhraseState[int] | None
-    form: Callable[[], "GrammarState"] | None
+    form: Callable[[], "FormState"] | None
 
 
 class Processors:
@@ -157,7 +157,7 @@ class Processors:
             if excluded := [*waiting, *(state.completing if state else ())]:
                 logits[row].index_fill_(0, torch.from_numpy(np.array(excluded)).to(logits.device), -torch.inf)
 
-    def _keep_to_form(self, form: "GrammarState", logits: Tensor, draft: Tree, failures: dict[int, str]) -> None:
+    def _keep_to_form(self, form: "FormState", logits: Tensor, draft: Tree, failures: dict[int, str]) -> None:
         """Mask what the form does not allow. If that leaves nothing, a whole form ends and min_tokens gives way."""
         for row, mask in enumerate(form.masks(draft)):
             if isinstance(mask, str):

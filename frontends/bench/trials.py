@@ -37,16 +37,18 @@ class Trial:
 
 def make_tasks(questions: Sequence[Question], model: Any, raw: bool, max_tokens: int) -> list[Task]:
     """Tokenize the questions. The first task is an extra one, for the untimed warm-up."""
+    from forerun.core.chat.dialect import Dialect  # it imports torch, which `--help` must not wait for
+
     if (tokenizer := model.tokenizer) is None:
         raise ConfigError(f"{model.name!r} has no tokenizer for the prompts; name one with --tokenizer")
-    chat = bool(tokenizer.wrapped.chat_template) and not raw
+    chat = Dialect(tokenizer) if tokenizer.wrapped.chat_template and not raw else None
     tasks = []
     for seed, question in enumerate([_WARM_UP, *questions]):
         try:
             if not chat and (len(question.messages) > 1 or not isinstance(question.messages[0]["content"], str)):
                 raise RequestError("a conversation needs a chat template; give plain text, or choose a chat model")
-            text = tokenizer.render_chat(question.messages, {}) if chat else question.messages[0]["content"]
-            ids = tokenizer.encode(text, special_tokens=not chat)
+            text = question.messages[0]["content"]
+            ids = chat.token_ids(question.messages) if chat else tokenizer.encode(text, special_tokens=True)
             if seed and len(ids) + max_tokens > model.max_context:
                 problem = f"its {len(ids)} tokens and {max_tokens} more exceed the context of {model.max_context}"
                 raise RequestError(f"{problem}; lower --max-tokens, or leave it out")

@@ -1,0 +1,1 @@
+"""From a completion's tokens to reasoning, text and calls."""
