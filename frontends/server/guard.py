@@ -27,15 +27,19 @@ class Guard:
         headers = Headers(scope=scope)
         if self.options.api_key and route_of(scope) not in _OPEN:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            sent = key.encode("latin-1").strip()
-            right = sum(secrets.compare_digest(sent, os.fsencode(one)) for one in self.options.api_key)
-            if scheme.lower() != "bearer" or not right:
-                message = "the API key is missing or wrong; send it as a bearer token"
-                return await error_response(Refusal(401, message, code="invalid_api_key"))(scope, receive, send)
+            sent = [
+                one.encode("latin-1").strip()
+                for one in (key * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
+            ]
+            if not sum(
+                secrets.compare_digest(one, os.fsencode(right)) for one in sent for right in self.options.api_key
+            ):
+                message = "the API key is missing or wrong; send it as a bearer token, or as x-api-key"
+                return await error_response(Refusal(401, message, code="invalid_api_key"), scope)(scope, receive, send)
         limit = self.options.body_limit
         too_large = Refusal(413, f"the request is larger than {limit} bytes; send less")
         if (declared := headers.get("content-length", "")).isdecimal() and int(declared) > limit:
-            return await error_response(too_large)(scope, receive, send)
+            return await error_response(too_large, scope)(scope, receive, send)
         size = 0
         arriving = True
 
@@ -76,4 +80,4 @@ class Rescue:
             log_failure(scope, error)
             if not begun:  # otherwise the connection is cut, which tells the client
                 message = f"the server has failed; its log has the cause, under {scope['state']['request_id']}"
-                await error_response(Refusal(500, message))(scope, receive, send)
+                await error_response(Refusal(500, message), scope)(scope, receive, send)

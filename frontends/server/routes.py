@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, get_type_hints
 
 from fastapi import FastAPI, Request
@@ -14,7 +15,14 @@ from starlette.responses import Response
 from forerun.frontends.server import wire
 from forerun.frontends.server.bodies import ChatBody, CompletionBody, DetokenizeBody, HeadBody, TokenizeBody
 from forerun.frontends.server.bodies.defaults import with_defaults
-from forerun.frontends.server.bodies.parsing import NOT_JSON, parse
+from forerun.frontends.server.bodies.messages import MessagesBody
+from forerun.frontends.server.bodies.parsing import NOT_JSON, parse, translate
+from forerun.frontends.server.bodies.responses import ResponsesBody
+from forerun.frontends.server.bodies.translated import Translated
+from forerun.frontends.server.replies.chat import ChatReply
+from forerun.frontends.server.replies.completions import CompletionReply
+from forerun.frontends.server.replies.messages import MessagesReply
+from forerun.frontends.server.replies.responses import ResponsesReply
 from forerun.frontends.server.service import Arrival, Service
 
 # Large bodies take turns to be parsed and prepared, so that small ones always find a free thread.
@@ -61,7 +69,7 @@ def add_api_routes(app: FastAPI, service: Service) -> None:
     app.state.service, app.state.large = service, asyncio.Semaphore(_LARGE_AT_ONCE)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return wire.error_response(error)
+        return wire.error_response(error, request.scope)
 
     for kind in wire.EXPECTED:
         app.add_exception_handler(kind, refuse)
@@ -80,11 +88,35 @@ def add_api_routes(app: FastAPI, service: Service) -> None:
 
     @post("/v1/chat/completions")
     async def chat_completions(body: ChatBody, request: Request) -> Response:
-        return service.answer(body, _arrival(body, request))
+        return service.answer(body, ChatReply, _arrival(body, request))
+
+    async def as_chat(body: Translated, request: Request) -> ChatBody:
+        service.require_model(body.model)
+        async with request.state.turn:
+            return with_defaults(await asyncio.to_thread(translate, body, service.options), service.options)
+
+    @post("/v1/responses")
+    async def responses(body: ResponsesBody, request: Request) -> Response:
+        chat = await as_chat(body, request)
+        return service.answer(chat, partial(ResponsesReply, body), _arrival(chat, request))
+
+    @post("/v1/responses/input_tokens")
+    async def input_tokens(body: ResponsesBody, request: Request) -> Response:
+        chat, kind = await as_chat(body, request), {"object": "response.input_tokens"}
+        return await service.tokenizing.respond(lambda: kind | service.tokenizing.count(chat))
+
+    @post(wire.ANTHROPIC_ROUTE)
+    async def messages(body: MessagesBody, request: Request) -> Response:
+        chat = await as_chat(body, request)
+        return service.answer(chat, partial(MessagesReply, body), _arrival(chat, request))
+
+    @post(f"{wire.ANTHROPIC_ROUTE}/count_tokens")
+    async def count_tokens(body: MessagesBody, request: Request) -> Response:
+        return await service.tokenizing.respond(service.tokenizing.count, await as_chat(body, request))
 
     @post("/v1/completions")
     async def completions(body: CompletionBody, request: Request) -> Response:
-        return service.answer(body, _arrival(body, request))
+        return service.answer(body, CompletionReply, _arrival(body, request))
 
     @post("/v1/replace_head", shown=service.options.heads_dir is not None)
     async def replace_head(body: HeadBody, request: Request) -> Response:

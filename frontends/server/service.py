@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from forerun.core.api.outputs import RequestOutput
 from forerun.core.api.params import SamplingParams
+from forerun.core.chat.turn import Turn
 from forerun.core.engine.async_engine import AsyncEngine
 from forerun.core.errors import ConfigError, ForerunError, RequestError
 from forerun.core.scheduler.request import Request
@@ -22,8 +23,7 @@ from forerun.frontends.server.bodies import ChatBody, CompletionBody, HeadBody
 from forerun.frontends.server.embeds import read_embeds
 from forerun.frontends.server.metrics import Metrics
 from forerun.frontends.server.options import ServerOptions
-from forerun.frontends.server.replies import ChatReply, CompletionReply, Reply
-from forerun.frontends.server.reply_size import ReplySize
+from forerun.frontends.server.replies.base import Reply
 from forerun.frontends.server.tokenizing import Tokenizing
 from forerun.frontends.server.vocabulary import Vocabulary
 
@@ -38,10 +38,6 @@ class Arrival:
     shown_name: str
     time: float
     turn: AbstractAsyncContextManager[Any]  # held while its prompts are prepared
-
-
-def _events(reply: Reply, number: int) -> bytes:
-    return wire.events(reply.chunks(number))
 
 
 def _whole(reply: Reply) -> bytes:
@@ -82,7 +78,7 @@ class Service:
         self.name = self.names[0]
         self.metrics = Metrics(self.name)
         self._vocabulary = Vocabulary(engine.tokenizer)
-        self.tokenizing = Tokenizing(engine._model, engine.max_model_len)
+        self.tokenizing = Tokenizing(engine._model, engine.max_model_len, engine._engine._core.dialect)
         self._defaults = engine._model.sampling_defaults
         self._numbers = itertools.count()
         self._open = 0  # completions that are running or waiting
@@ -105,12 +101,8 @@ class Service:
         finally:
             self._open -= choices
 
-    async def _prompts(self, body: ChatBody | CompletionBody) -> AsyncGenerator[dict[str, Any]]:
+    async def _prompts(self, body: CompletionBody) -> AsyncGenerator[dict[str, Any]]:
         """Yield the prompts one at a time, embeddings first."""
-        if isinstance(body, ChatBody):
-            text = await asyncio.to_thread(self.tokenizing.render, body)
-            yield {"prompt": text, "add_special_tokens": body.add_special_tokens}
-            return
         if body.embeds() and not self.options.enable_prompt_embeds:
             message = "'prompt_embeds' is off; start the server with --enable-prompt-embeds"
             raise wire.Refusal(400, message, param="prompt_embeds")
@@ -126,34 +118,46 @@ class Service:
         for prompt in body.prompts():
             yield prompt
 
+    async def _chat_prompt(self, body: ChatBody, turn: Turn) -> AsyncGenerator[dict[str, Any]]:
+        context = None if body.truncate_prompt_tokens else self.engine.max_model_len
+        if context is None:
+            self.tokenizing.check_length(turn.text)
+        yield await asyncio.to_thread(turn.prompt, body.add_special_tokens, context)
+
     async def _prepare(
-        self, body: ChatBody | CompletionBody, params: SamplingParams, name: str, size: ReplySize
+        self, body: ChatBody | CompletionBody, params: SamplingParams, name: str, reply: Reply
     ) -> list[Request]:
         """Check every prompt before any runs, and one by one, so that other requests get their turns."""
-        requests = []
-        async with aclosing(self._prompts(body)) as prompts:
+        requests, turn = [], None
+        if isinstance(body, ChatBody):
+            turn = await asyncio.to_thread(self.tokenizing.turn, body, body.thinking_token_budget)
+            params, each = await asyncio.to_thread(turn.constrained, params), self._chat_prompt(body, turn)
+        else:
+            each = self._prompts(body)
+        async with aclosing(each) as prompts:
             async for prompt in prompts:
                 if body.truncate_prompt_tokens:
                     self.tokenizing.check_length(prompt.get("prompt", ""))
                 unique = f"{name}-{next(self._numbers)}"  # a client may give two requests one name
                 requests.append(request := await self.engine._prepare(prompt | body.prompt_options(), params, unique))
                 request.group = requests[0].group
-                size.add(request)
-        size.shorten(requests)
-        if body.token_limit() is None and (most := self._defaults.get("max_tokens")):
-            for request in requests:  # the model's default yields to the context, as nobody asked for so many
+                reply.size.add(request)
+        reply.size.shorten(requests)
+        if most := body.soft_limit(self._defaults):
+            for request in requests:
                 request.max_tokens = min(request.max_tokens, max(most, body.min_tokens))
+        await asyncio.to_thread(reply.begin, requests, turn)
         return requests
 
-    async def _run(self, body: ChatBody | CompletionBody, arrival: Arrival) -> AsyncGenerator[bytes]:
+    async def _run(self, body: ChatBody | CompletionBody, reply: Reply, arrival: Arrival) -> AsyncGenerator[bytes]:
         """Yield a stream's events in batches as they come, or else the whole reply."""
         count = body.prompt_count()
         with self.metrics.counting_failures(), self._queued(count * body.n):
             params = await asyncio.to_thread(body.params, self._defaults)
-            kind = ChatReply if isinstance(body, ChatBody) else CompletionReply
-            reply = kind(body, params, arrival.shown_name, self.name, self._vocabulary)
             async with arrival.turn:
-                requests = await self._prepare(body, params, arrival.name, reply.size)
+                requests = await self._prepare(body, params, arrival.name, reply)
+            if body.stream and (opening := reply.opening()):
+                yield opening
             streams = [self.engine._run(request) for request in requests]
             with self.metrics.following(count, body.n, arrival.time) as meters:
                 async with aclosing(_merged(streams)) as results:
@@ -163,7 +167,7 @@ class Service:
                             raise wire.Refusal(400 if result.error_is_own else 500, result.error)
                         reply.add(number, result)
                         if body.stream:
-                            yield await _written(reply.unsent_bytes(number), _events, reply, number)
+                            yield await _written(reply.unsent_bytes(number), reply.events, number)
             if not body.stream:
                 yield await _written(sum(map(reply.unsent_bytes, range(count))), _whole, reply)
 
@@ -178,7 +182,9 @@ class Service:
         except ForerunError as error:
             raise wire.Refusal(400, str(error), "head") from None
 
-    def answer(self, body: ChatBody | CompletionBody, arrival: Arrival) -> Response:
+    def answer(self, body: ChatBody | CompletionBody, kind: Callable[..., Reply], arrival: Arrival) -> Response:
+        """`kind` makes the reply, from the arguments of a `Reply`."""
         self.require_model(body.model)
-        written = self._run(body, arrival)
-        return wire.streamed(written) if body.stream else wire.whole(written)
+        reply = kind(body, arrival.shown_name, self.name, self._vocabulary)
+        written = self._run(body, reply, arrival)
+        return wire.streamed(written, reply) if body.stream else wire.whole(written)

@@ -7,10 +7,12 @@ from typing import Any
 
 from starlette.responses import Response
 
+from forerun.core.chat.dialect import Dialect
+from forerun.core.chat.turn import Turn
 from forerun.core.errors import ContextLengthError
 from forerun.core.models.loaded import LoadedModel
 from forerun.frontends.server.bodies import DetokenizeBody, TokenizeBody
-from forerun.frontends.server.bodies.messages import Conversation
+from forerun.frontends.server.bodies.conversation import Conversation
 from forerun.frontends.server.wire import Refusal, json_response
 
 _LEAST_LIMIT = 131_072  # tokens; evaluation harnesses tokenize whole documents, and cut them up themselves
@@ -24,7 +26,8 @@ _SHOWN_IF_SET = ("add_bos_token", "add_eos_token", "add_prefix_space", "clean_up
 class Tokenizing:
     """Turns text and conversations into tokens and back. `respond` runs a method off the event loop."""
 
-    def __init__(self, model: LoadedModel, max_model_len: int) -> None:
+    def __init__(self, model: LoadedModel, max_model_len: int, dialect: Callable[[None], Dialect]) -> None:
+        self._dialect = dialect
         self._tokenizer, self._max_model_len = model.require_tokenizer("a server"), max_model_len
         self._most_tokens = max(_LEAST_LIMIT, 2 * max_model_len)
         self._size = max(len(self._tokenizer.wrapped), model.vocab_size)
@@ -33,8 +36,16 @@ class Tokenizing:
     async def respond(self, method: Callable[..., Any], *arguments: Any) -> Response:
         return await asyncio.wrap_future(self._threads.submit(lambda: json_response(method(*arguments))))
 
-    def render(self, body: Conversation) -> str:
-        return self._tokenizer.render_chat(body.conversation(), body.template_options())
+    def turn(self, body: Conversation, thinking_token_budget: int | None = None) -> Turn:
+        options = body.template_options()
+        return Turn(self._dialect(None), body.conversation(), body.offered(), options, thinking_token_budget)
+
+    def _ids(self, body: Conversation, special_tokens: bool) -> list[int]:
+        self.check_length((turn := self.turn(body)).text)
+        return turn.token_ids(special_tokens)
+
+    def count(self, body: Conversation) -> dict[str, Any]:
+        return {"input_tokens": len(self._ids(body, False))}
 
     def check_length(self, text: str) -> None:
         """Bound a text that is tokenized whole, however small the context. Each token takes hundreds of bytes."""
@@ -42,9 +53,9 @@ class Tokenizing:
             raise ContextLengthError(f"the text has {size} bytes, and at most {most} are tokenized at once; shorten it")
 
     def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
-        self.check_length(text := self.render(body) if body.prompt is None else body.prompt)
+        self.check_length(body.prompt or "")
         special = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-        ids = self._tokenizer.encode(text, special)
+        ids = self._ids(body, special) if body.prompt is None else self._tokenizer.encode(body.prompt, special)
         pieces = self._tokenizer.wrapped.convert_ids_to_tokens(ids) if body.return_token_strs else None
         return {"count": len(ids), "max_model_len": self._max_model_len, "tokens": ids, "token_strs": pieces}
 

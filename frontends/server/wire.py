@@ -4,16 +4,19 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Protocol
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from forerun.core.errors import EngineDeadError, RequestError
+from forerun.core.errors import ContextLengthError, EngineDeadError, RequestError
+from forerun.frontends.server.logs import route_of
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _MESSAGE_CHARACTERS = 2000
+_PING_SECONDS = 10
+ANTHROPIC_ROUTE = "/v1/messages"
 EXPECTED = (HTTPException, RequestError, EngineDeadError)  # the errors that are answered in OpenAI's shape
 
 
@@ -31,9 +34,15 @@ def status_of(error: Exception) -> int:
     return 400 if isinstance(error, RequestError) else 503 if isinstance(error, EngineDeadError) else 500
 
 
-def _error(error: Exception) -> dict[str, Any]:
+def error_body(error: Exception, route: str = "") -> dict[str, Any]:
+    """Return an error in OpenAI's shape or, for their routes, in Anthropic's."""
     kind = _TYPES.get(status := status_of(error), "invalid_request_error" if status < 500 else "server_error")
     message = error.detail if isinstance(error, HTTPException) else str(error)
+    if route.startswith(ANTHROPIC_ROUTE):
+        kind = "api_error" if status >= 500 else "request_too_large" if status == 413 else kind
+        # Claude Code shortens its conversation when it reads these words.
+        lead = "prompt is too long: " if isinstance(error, ContextLengthError) else ""
+        return {"type": "error", "error": {"type": kind, "message": lead + message[:_MESSAGE_CHARACTERS]}}
     details = {key: getattr(error, key, None) for key in ("param", "code")}
     return {"error": {"message": message[:_MESSAGE_CHARACTERS], "type": kind, **details}}
 
@@ -51,8 +60,13 @@ def json_response(content: Any) -> Response:
     return Response(encode(content), media_type="application/json")
 
 
-def error_response(error: Exception) -> Response:
-    return Response(encode(_error(error)), status_of(error), getattr(error, "headers", None), "application/json")
+def error_response(error: Exception, scope: Scope) -> Response:
+    return Response(
+        encode(error_body(error, route_of(scope))),
+        status_of(error),
+        getattr(error, "headers", None),
+        "application/json",
+    )
 
 
 class Answer(Response):
@@ -82,26 +96,51 @@ def events(chunks: list[Any]) -> bytes:
     return b"".join(b"data: " + encode(chunk) + b"\n\n" for chunk in chunks)
 
 
-def streamed(batches: AsyncGenerator[bytes]) -> Answer:
+def named_events(chunks: list[dict[str, Any]]) -> bytes:
+    return b"".join(b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), encode(chunk)) for chunk in chunks)
+
+
+class Stream(Protocol):
+    """What an API sends beside its results."""
+
+    ending: bytes
+
+    def ping(self) -> bytes: ...
+
+    def failure(self, error: Exception) -> bytes: ...
+
+
+def streamed(batches: AsyncGenerator[bytes], stream: Stream) -> Answer:
     """Send server-sent events. The status waits for the first batch, so that a refused request gets its 4xx."""
 
     async def work(scope: Scope, receive: Receive, send: Send) -> None:
-        begun = False
+        async def write(data: bytes) -> None:
+            if data:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(_PING_SECONDS)
+                await write(stream.ping())
+
+        pings: asyncio.Task[None] | None = None
         ending = b""
         try:
             async with aclosing(batches):
                 async for batch in batches:
-                    if not begun:
+                    if not pings:
                         headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
                         await send({"type": "http.response.start", "status": 200, "headers": headers})
-                        begun = True
-                    if batch:
-                        await send({"type": "http.response.body", "body": batch, "more_body": True})
+                        pings = asyncio.ensure_future(keep_alive())
+                    await write(batch)
         except EXPECTED as error:
-            if not begun:
+            if not pings:
                 raise
-            ending = events([_error(error)])
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+            ending = stream.failure(error)
+        finally:
+            if pings:
+                pings.cancel()
+        await send({"type": "http.response.body", "body": ending + stream.ending})
 
     return Answer(work)
 

@@ -39,8 +39,10 @@ class App(Server):
         """The status, and the reply or a stream's chunks. The route follows from the body."""
         route = route or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
         status, text = self.fetch(route, json.dumps(body, separators=(",", ":")))
-        streamed = text.startswith("data: ")
-        return status, [json.loads(event[6:]) for event in text.split("\n\n")[:-2]] if streamed else json.loads(text)
+        streamed = text.startswith(("data: ", "event: "))
+        events = [line[6:] for line in text.split("\n") if line.startswith("data: {")]
+        assert text.endswith("data: [DONE]\n\n") == text.startswith("data: ")
+        return status, list(map(json.loads, events)) if streamed else json.loads(text)
 
     def reply(self, body, route=None):
         status, reply = self.post(body, route)

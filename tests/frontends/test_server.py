@@ -206,7 +206,7 @@ def nested(depth):
     ("change", "status", "message"),
     [
         ({"model": "other"}, 404, "ask for 'm'"),
-        ({"tools": [{"type": "function"}]}, 400, "'tools' is not supported"),
+        ({"tools": [{"type": "function"}]}, 400, "tool 0 has the name None"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "'image_url' is not supported"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "nicode"),
         ({"temprature": 1}, 400, "did you mean 'temperature'"),

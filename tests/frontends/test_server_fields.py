@@ -61,11 +61,11 @@ def test_the_page_of_fields_is_true_and_has_all_of_vllms(app):
         vllms = f"{VLLM_BOTH} {own}".split()
         assert set(vllms) - kind.model_fields.keys() <= {*accepted, *refused}
         neutral = {name: json.loads(values[-1]) for name, values in refused.items() if values}
-        extras = dict.fromkeys(accepted, "x") | {"metadata": {"a": 1}} | neutral
+        extras = dict.fromkeys(accepted, "x") | {"metadata": {"a": 1}, "parallel_tool_calls": True} | neutral
         assert said(app, body | extras) == said(app, dict.fromkeys(vllms) | body) == said(app, body)
     for name, values in refused.items():
         assert REQUEST.unsupported[name].neutral == tuple(map(json.loads, values)) or name == "repeat_last_n"
-        error = app.error(CHAT | {"repeat_penalty": 1.1, name: [7]})
+        error = app.error(TEXT | {"repeat_penalty": 1.1, name: [7]})
         assert error["param"] == name and f"{name!r} is not supported, as " in error["message"]
 
 
@@ -90,15 +90,15 @@ def examples(kind):
 
 def asks_for_more_than_text(body):
     wanted = {key for key, value in body.items() if value is not None}
-    if wanted & {"audio", "functions", "moderation", "suffix", "tools", "web_search_options"}:
+    if wanted & {"audio", "functions", "moderation", "suffix", "web_search_options"}:
         return True
-    called = [body.get(key) for key in ("tool_choice", "function_call")]
-    marks = r'"(tool|function|image_url|input_audio|file|audio)"(?!: null)|"function_call": \{|"tool_calls"'
+    called = [body.get(key) for key in ("tool_choice", "function_call")]  # with no tool to call
+    marks = r'"(custom|image_url|input_audio|file|audio)"(?!: null)|"function_call": \{|"role": "function"'
     return any(one not in (None, "none", "auto") for one in called) or bool(re.search(marks, json.dumps(body)))
 
 
 @pytest.mark.parametrize("module", [chat_create_params, completion_create_params], ids=["chat", "completion"])
-def test_all_that_the_official_clients_types_allow_gets_a_reply_unless_it_needs_tools_or_media(app, module):
+def test_all_that_the_official_clients_types_allow_gets_a_reply_unless_it_needs_media_or_older_forms(app, module):
     bodies = {json.dumps(one) for one in examples(module.CompletionCreateParamsStreaming)}
     replies = 0
     for body in map(json.loads, sorted(bodies)):
@@ -107,7 +107,7 @@ def test_all_that_the_official_clients_types_allow_gets_a_reply_unless_it_needs_
         body = {**body, "max_tokens": body.get("max_tokens") or 1, "stream": len(body) % 2 == 0}
         status, reply = app.post(body | ({"logprobs": True} if "top_logprobs" in body else {}))
         assert status == (400 if asks_for_more_than_text(body) else 200), (body, reply)
-        assert status == 200 or "not supported" in reply["error"]["message"], reply
+        assert status == 200 or re.search("not supported|tool", reply["error"]["message"]), reply
         replies += status == 200
     assert replies > 30
 

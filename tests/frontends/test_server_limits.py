@@ -12,7 +12,8 @@ import jinja2
 import pytest
 import torch
 
-from forerun.frontends.server import reply_size, wire
+from forerun.frontends.server import wire
+from forerun.frontends.server.replies import size as reply_size
 from support import build, byte_tokenizer, save
 
 HI = [{"role": "user", "content": "hi"}]

@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from pydantic import Field, StrictBool, model_validator
 
+from forerun.frontends.server.bodies.conversation import Conversation, Messages
 from forerun.frontends.server.bodies.foreign import REQUEST
-from forerun.frontends.server.bodies.messages import Conversation, Messages
 from forerun.frontends.server.bodies.table import Count, FieldError, Items, Table
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from forerun.core.errors import setting_error
+from forerun.frontends.server.bodies.conversation import _NOT_FOR_TEMPLATES, Conversation
 from forerun.frontends.server.bodies.generation import Body, _StreamOptions
-from forerun.frontends.server.bodies.messages import _NOT_FOR_TEMPLATES, Conversation
 from forerun.frontends.server.options import ServerOptions
 
 

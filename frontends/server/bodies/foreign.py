@@ -5,11 +5,11 @@ from typing import Any
 
 from forerun.frontends.server.bodies.table import Foreign, Unsupported
 
-NO_TOOLS = "there is no tool calling"
+ONLY_CHAT_TOOLS = "calls are made only for a chat's 'tools'"
+_NOT_A_CHAT = "only a chat's reasoning is told apart from its answer"
 ONLY_TEXT = "only text is read and written"
 _NO_SAMPLER = "that sampler is not implemented"
 _NO_BEAMS = "there is no beam search"
-_NO_THINKING = "thinking is not told apart from the answer"
 _NO_TRANSFER = "caches are not moved between servers"
 _WHOLE_TEXT = "a penalty counts every token"
 _ONE_FORM = "a grammar holds from the first token"
@@ -34,27 +34,26 @@ def _never_called(table: Mapping[str, Any]) -> bool:
 
 
 _OPENAI_UNSUPPORTED = {
-    **dict.fromkeys(("tools", "functions"), Unsupported(NO_TOOLS, ([],), _never_called)),
-    **dict.fromkeys(("tool_choice", "function_call"), Unsupported(NO_TOOLS, ("none", "auto"))),
+    **dict.fromkeys(("tools", "functions"), Unsupported(ONLY_CHAT_TOOLS, ([],), _never_called)),
+    **dict.fromkeys(("tool_choice", "function_call"), Unsupported(ONLY_CHAT_TOOLS, ("none", "auto"))),
     "audio": Unsupported(ONLY_TEXT),
     "best_of": Unsupported("completions are not ranked", (1,), lambda table: table["best_of"] == table.get("n")),
     "modalities": Unsupported(ONLY_TEXT, (["text"], [])),
     "moderation": Unsupported("there is no moderation model"),
     "suffix": Unsupported("text is only ever continued", ("",)),
-    "web_search_options": Unsupported(NO_TOOLS),
+    "web_search_options": Unsupported("the server runs no tools of its own"),
 }
 _VLLM_UNSUPPORTED = {
     **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), Unsupported(_NO_TRANSFER, ({},))),
     "chat_template": Unsupported("a template is a program, and only the operator's is run"),
-    "include_reasoning": Unsupported(_NO_THINKING, (True,)),
+    "include_reasoning": Unsupported(_NOT_A_CHAT, (True,)),
     "length_penalty": Unsupported(_NO_BEAMS, (1,)),
     "logprob_token_ids": Unsupported("only the most likely tokens are scored", ([],)),
     "priority": Unsupported("requests are not ranked", (0,)),
     "repetition_detection": Unsupported("repetition never ends a reply", ({},)),
     "return_weight_versions": Unsupported("the weights never change", (False,)),
-    "thinking_token_budget": Unsupported(_NO_THINKING, (-1,)),
+    "thinking_token_budget": Unsupported(_NOT_A_CHAT, (-1,)),
     "use_beam_search": Unsupported(_NO_BEAMS, (False,)),
-    "vllm_xargs": Unsupported("no plugin reads a request's own options", ({},)),
     "watermarking": Unsupported("text is never watermarked", (False,)),
 }
 _LLAMA_UNSUPPORTED = {
@@ -71,7 +70,7 @@ _LLAMA_UNSUPPORTED = {
     "n_probs": Unsupported("probabilities come only as 'logprobs'", (0,)),
     "penalize_nl": Unsupported(_WHOLE_TEXT, (True,), _no_penalty),
     "post_sampling_probs": Unsupported("the operator chooses what logprobs measure", (False,)),
-    "reasoning_format": Unsupported(_NO_THINKING, ("none", "auto")),
+    "reasoning_format": Unsupported(_NOT_A_CHAT, ("none", "auto")),
     "repeat_last_n": Unsupported(_WHOLE_TEXT, (-1,), _no_penalty),
     "response_fields": Unsupported("a reply always has all its fields", ([],)),
     "return_tokens": Unsupported("ids come only with 'return_token_ids'", (False,)),
@@ -81,7 +80,7 @@ _LLAMA_UNSUPPORTED = {
 
 _HARMLESS = (
     # Labels, and hints about billing, storage, caching or style.
-    *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier"),
     *("chat_id", "service_tier", "session_id", "store", "verbosity"),
     # Hints about how another server does its work, or reports its progress.
     *("backend_sampling", "cache_prompt", "guided_decoding_backend", "id_slot", "n_cache_reuse", "n_discard", "n_keep"),

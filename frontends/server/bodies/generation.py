@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import Discriminator, Field, StrictBool, StrictInt, Tag, WrapValidator, field_validator, model_validator
 
 from forerun.core.api.params import RequestOutputKind, SamplingParams
+from forerun.frontends.server.bodies.conversation import Conversation
 from forerun.frontends.server.bodies.foreign import FORMS, REQUEST
-from forerun.frontends.server.bodies.messages import Conversation
 from forerun.frontends.server.bodies.table import (
     AS_LIST,
     AS_ONE,
@@ -41,9 +41,9 @@ def _prompt_shape(value: Any) -> str:
 _BATCH = Field(max_length=_MOST_CHOICES)
 _Number: TypeAlias = Annotated[float, Field(strict=True)]
 _Bias: TypeAlias = Annotated[_Number, Field(ge=-100, le=100), WrapValidator(_false_bans)]
-_Phrase: TypeAlias = Annotated[str, Field(max_length=256)]
-_CountOrAll: TypeAlias = Annotated[StrictInt, Field(ge=-1)]
-_Stops: TypeAlias = Annotated[_Phrase, AS_ONE] | Annotated[Items[_Phrase], Field(max_length=16), AS_LIST]
+Phrase: TypeAlias = Annotated[str, Field(max_length=256)]
+CountOrAll: TypeAlias = Annotated[StrictInt, Field(ge=-1)]
+_Stops: TypeAlias = Annotated[Phrase, AS_ONE] | Annotated[Items[Phrase], Field(max_length=16), AS_LIST]
 _Embeds: TypeAlias = Annotated[str, AS_ONE] | Annotated[Items[str], _BATCH, AS_LIST]
 _Prompts: TypeAlias = (
     Annotated[str, Tag("<text>")]
@@ -71,7 +71,7 @@ class _Schema(Table):
     body: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
-class _ResponseFormat(Table):
+class ResponseFormat(Table):
     """The form of the reply: free text, any JSON object, or JSON that matches a schema."""
 
     foreign = Foreign(harmless=frozenset({"strict"}))
@@ -100,24 +100,20 @@ class _ResponseFormat(Table):
         return None if self.type == "text" else {"json_object": True}
 
 
-class Body(Table):
-    """The fields that chat and completion requests share."""
-
-    foreign = REQUEST
+class Sampling(Table):
+    """The fields that every route that generates takes."""
 
     model: str | None = None
-    n: Annotated[StrictInt, Field(ge=1, le=_MOST_CHOICES)] = 1
-    max_tokens: _CountOrAll | None = Field(default=None, description="-1 is all that fits the context.")
     temperature: Annotated[_Number, Field(ge=0)] = 1.0
     top_p: Annotated[_Number, Field(ge=0, le=1)] = 1.0
-    top_k: _CountOrAll = 0
+    top_k: CountOrAll = 0
     min_p: Annotated[_Number, Field(ge=0, le=1)] = 0.0
     frequency_penalty: Annotated[_Number, Field(ge=-2, le=2)] = 0.0
     presence_penalty: Annotated[_Number, Field(ge=-2, le=2)] = 0.0
     repetition_penalty: Annotated[_Number, Field(gt=0)] = 1.0
     logit_bias: dict[int, _Bias] = {}
     allowed_token_ids: Annotated[Items[Count], Field(max_length=_MOST_ALLOWED)] | None = None
-    bad_words: Annotated[Items[Annotated[_Phrase, Field(min_length=1)]], Field(max_length=256)] = []
+    bad_words: Annotated[Items[Annotated[Phrase, Field(min_length=1)]], Field(max_length=256)] = []
     seed: StrictInt | None = None
     min_tokens: Count = 0
     stop: Annotated[_Stops, BY_SHAPE] = []
@@ -126,40 +122,16 @@ class Body(Table):
     include_stop_str_in_output: StrictBool = False
     skip_special_tokens: StrictBool = True
     spaces_between_special_tokens: StrictBool = True
-    detokenize: StrictBool = True
-    prompt_logprobs: _CountOrAll | None = None
     speculation: StrictBool = True
     structured_outputs: Annotated[dict[Label, Any], Field(max_length=_MOST_FORM_KEYS)] | None = None
-    response_format: _ResponseFormat | None = None
-    truncate_prompt_tokens: _CountOrAll | None = None
-    truncation_side: Literal["left", "right"] = "left"
     stream: StrictBool = False
-    stream_options: _StreamOptions | None = None
-    stream_interval: Annotated[StrictInt, Field(ge=1)] = 1
-    echo: StrictBool = False
-    return_token_ids: StrictBool = False
-    return_tokens_as_token_ids: StrictBool = False
+    prediction: str | dict[str, Any] | None = None
+    vllm_xargs: dict[Label, Any] = {}
     cache_salt: str | None = None
     request_id: Annotated[str, Field(max_length=128)] | None = None  # every chunk of a stream repeats it
     # These two label a request for its sender, and ask for nothing.
     user: str | None = None
     metadata: dict[str, Any] | None = None
-
-    @classmethod
-    def _respelt(cls, table: dict[str, Any]) -> dict[str, Any]:
-        """Gather the other spellings of `structured_outputs`, and let a limit win over llama.cpp's "no limit"."""
-        table = table.copy()
-        for key, form in FORMS.items():
-            if (value := table.pop(key, None)) not in (None, ""):
-                if table.get("structured_outputs"):
-                    raise FieldError(key, f"{key!r} is a second form for the output; give only one")
-                table["structured_outputs"] = {form: value}
-        if table.get("n_predict") == -2:  # "until the context is full", which is what -1 means here
-            table["n_predict"] = -1
-        for key, other in (("n_predict", "max_tokens"), ("max_tokens", "n_predict")):
-            if table.get(key) == -1 and table.get(other) is not None:
-                del table[key]
-        return table
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -177,6 +149,41 @@ class Body(Table):
         """The engine hashes the salt for each prompt between two steps, so a long one would hold up the others."""
         return hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
 
+
+class Body(Sampling):
+    """The fields that chat and completion requests share."""
+
+    foreign = REQUEST
+
+    n: Annotated[StrictInt, Field(ge=1, le=_MOST_CHOICES)] = 1
+    max_tokens: CountOrAll | None = Field(default=None, description="-1 is all that fits the context.")
+    detokenize: StrictBool = True
+    prompt_logprobs: CountOrAll | None = None
+    response_format: ResponseFormat | None = None
+    truncate_prompt_tokens: CountOrAll | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    stream_options: _StreamOptions | None = None
+    stream_interval: Annotated[StrictInt, Field(ge=1)] = 1
+    echo: StrictBool = False
+    return_token_ids: StrictBool = False
+    return_tokens_as_token_ids: StrictBool = False
+
+    @classmethod
+    def _respelt(cls, table: dict[str, Any]) -> dict[str, Any]:
+        """Gather the other spellings of `structured_outputs`, and let a limit win over llama.cpp's "no limit"."""
+        table = table.copy()
+        for key, form in FORMS.items():
+            if (value := table.pop(key, None)) not in (None, ""):
+                if table.get("structured_outputs"):
+                    raise FieldError(key, f"{key!r} is a second form for the output; give only one")
+                table["structured_outputs"] = {form: value}
+        if table.get("n_predict") == -2:  # "until the context is full", which is what -1 means here
+            table["n_predict"] = -1
+        for key, other in (("n_predict", "max_tokens"), ("max_tokens", "n_predict")):
+            if table.get(key) == -1 and table.get(other) is not None:
+                del table[key]
+        return table
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.stream and self.prompt_logprobs is not None:
@@ -189,11 +196,16 @@ class Body(Table):
         """The most tokens that the request itself asks for: -1 for no limit, or None if it does not say."""
         return self.max_tokens
 
+    def soft_limit(self, defaults: Mapping[str, Any]) -> int | None:
+        """The most tokens to write if the context has room for them."""
+        return defaults.get("max_tokens") if self.token_limit() is None else None
+
     def _params(self, defaults: Mapping[str, Any], most: int | None, **own: Any) -> SamplingParams:
         named = self.model_fields_set & Body.model_fields.keys() & SamplingParams.model_fields.keys()
         values = {**defaults, **{name: getattr(self, name) for name in named}}
         if "stop" in named:  # an empty one could never be told from no text
             values["stop"] = [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+        values |= {"extra_args": self.vllm_xargs} if self.vllm_xargs else {}
         form = self.structured_outputs or (self.response_format and self.response_format.structured_outputs())
         own |= {"max_tokens": most, "structured_outputs": form, "output_kind": RequestOutputKind.DELTA}
         return SamplingParams(**values | own)
@@ -207,11 +219,15 @@ class Body(Table):
 class ChatBody(Body, Conversation):
     """A request to /v1/chat/completions."""
 
-    max_completion_tokens: _CountOrAll | None = None
+    max_completion_tokens: CountOrAll | None = None
     logprobs: StrictBool = False
-    top_logprobs: _CountOrAll = 0
+    top_logprobs: CountOrAll = 0
     add_special_tokens: StrictBool = False
     return_prompt_text: StrictBool = False
+    include_reasoning: StrictBool = True
+    reasoning_format: Literal["auto", "none", "deepseek"] = "auto"
+    thinking_token_budget: CountOrAll | None = None
+    _most_tokens: int | None = None  # a limit that yields to the context, as on the other routes
 
     @model_validator(mode="after")
     def _chat(self) -> Self:
@@ -224,6 +240,9 @@ class ChatBody(Body, Conversation):
 
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def soft_limit(self, defaults: Mapping[str, Any]) -> int | None:
+        return self._most_tokens or super().soft_limit(defaults)
 
     def prompt_count(self) -> int:
         return 1
@@ -243,8 +262,8 @@ class CompletionBody(Body):
 
     prompt: Annotated[_Prompts, Discriminator(_prompt_shape)] | None = None
     prompt_embeds: Annotated[_Embeds, BY_SHAPE] | None = None
-    max_tokens: _CountOrAll = Field(default=16, description="-1 is all that fits the context.")
-    logprobs: _CountOrAll | None = None
+    max_tokens: CountOrAll = Field(default=16, description="-1 is all that fits the context.")
+    logprobs: CountOrAll | None = None
     add_special_tokens: StrictBool = True
 
     @model_validator(mode="after")

@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from forerun.frontends.server.bodies.generation import ChatBody
+from forerun.frontends.server.bodies.translated import Translated
+from forerun.frontends.server.options import ServerOptions
 from forerun.frontends.server.wire import Refusal
 
 _Body = TypeVar("_Body", bound=BaseModel)
@@ -46,5 +49,12 @@ def _refusal(error: ValidationError) -> Refusal:
 def parse(kind: type[_Body], data: bytes) -> _Body:
     try:
         return kind.model_validate(_load(data))
+    except ValidationError as error:
+        raise _refusal(error) from None
+
+
+def translate(body: Translated, options: ServerOptions) -> ChatBody:
+    try:
+        return body.as_chat(options)
     except ValidationError as error:
         raise _refusal(error) from None

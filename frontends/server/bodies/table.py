@@ -1,5 +1,6 @@
 """What every JSON object in a request has in common. Each check stops at the first of many faults."""
 
+import difflib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
@@ -8,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag
 
 from forerun.core.errors import unknown
 
+_ALIKE = 0.88
+_MOST_KEYS = 512
 _Item = TypeVar("_Item")
 Items: TypeAlias = Annotated[list[_Item], Field(fail_fast=True)]  # or each bad item would cost an error of its own
 Count: TypeAlias = Annotated[StrictInt, Field(ge=0)]
@@ -42,6 +45,11 @@ class Foreign:
     synonyms: Mapping[str, str] = field(default_factory=dict)
     harmless: frozenset[str] = frozenset()  # no value of these could change the answer
     unsupported: Mapping[str, Unsupported] = field(default_factory=dict)
+    is_open: bool = False  # whether any other key is taken for a label, unless it looks like a field misspelt
+
+
+def _is_new(key: str, known: set[str]) -> bool:
+    return not difflib.get_close_matches(key[:80], known, 1, _ALIKE)
 
 
 class Table(BaseModel):
@@ -58,6 +66,8 @@ class Table(BaseModel):
             return table
         known = {declared.alias or name for name, declared in cls.model_fields.items()}
         own: dict[str, Any] = {}
+        if cls.foreign.is_open and len(table) > _MOST_KEYS:
+            raise ValueError(f"an object may have at most {_MOST_KEYS} keys")
         for key, value in (table := cls._respelt(table)).items():
             name = key if key in known else cls.foreign.synonyms.get(key, key)
             if value is None:
@@ -69,7 +79,7 @@ class Table(BaseModel):
             elif rule := cls.foreign.unsupported.get(key):
                 if value not in rule.neutral and not rule.idle(table):
                     raise FieldError(key, f"{key!r} is not supported, as {rule.reason}; leave it out")
-            elif key not in cls.foreign.harmless:
+            elif key not in cls.foreign.harmless and not (cls.foreign.is_open and _is_new(key, known)):
                 raise FieldError(key[:80], unknown("field", key[:80], known))
         return own
 

@@ -1,0 +1,1 @@
+"""Writes results in each API's form, whole or as a stream."""
