@@ -18,8 +18,8 @@ from forerun.core.registry.plugin_set import load_target
 FILES = Path(__file__).parent / "rewrites"
 EDITS = {  # for each file, its language and what is to change
     "stock.py.txt": ("python", "Rename the method `restock` to `add_units`."),
-    "queue.js.txt": ("javascript", "Change MAX_RETRIES from 3 to 5."),
     "ring.c.txt": ("c", "Rename the function `ring_peek` to `ring_front`."),
+    "queue.js.txt": ("javascript", "Change MAX_RETRIES from 3 to 5."),
 }
 
 
@@ -67,7 +67,7 @@ def main() -> None:
     ways = ["plain", "default", "prediction"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--files", nargs="+", choices=EDITS, default=list(EDITS))
+    parser.add_argument("--files", nargs="+", choices=EDITS, default=list(EDITS)[:2], help="Each takes minutes.")
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways, help="Ratios are to the first.")
     parser.add_argument("--max-tokens", type=int, default=1200)
     parser.add_argument("--no-warm-up", action="store_true")

@@ -135,12 +135,15 @@ class Speculator:
         trees = self._choose(chunks, sum(map(watch.seconds, [*waited, *(lap for _, lap in self._calls.values())])))
         # Sampled drafts keep their places, which are those of their distributions.
         kept = list(sampled.chunks) if sampled else []
-        for index in [index for index, tree in trees.items() if tree and index not in kept]:
-            if sampled:
-                self.runners[0].sampler.make_certain(len(kept), trees[index].tokens)
-            kept.append(index)
+        others = [index for index, tree in trees.items() if tree and index not in kept]
+        # A draft from standby is judged by the same rule, and so with the same noise, whatever is drafted beside it.
+        first = self.runners[0]
+        with_probs = bool(sampled) or (first.has_own_noise and any(0 not in self._offers[index] for index in others))
+        for row, index in enumerate(others if with_probs else (), len(kept)):
+            first.sampler.make_certain(row, trees[index].tokens)
+        kept += others
         chosen = [trees[index] for index in kept]
-        drafts = DraftBatch(kept, [*map(len, chosen)], None, bool(sampled), chosen) if any(chosen) else None
+        drafts = DraftBatch(kept, [*map(len, chosen)], None, with_probs, chosen) if any(chosen) else None
         lap = watch.lap()
         self._merging = lap if cold_runs() == self._cold_runs else None
         return drafts

@@ -5,10 +5,11 @@ import time
 
 import pytest
 from hybrids import hybrid
+from tiny_drafters import drafting
 
 import forerun
 from forerun import Engine
-from support import PLAIN, PROMPT, baseline, drain, forcing, greedy, ids, plugin, run, tiny
+from support import PLAIN, PROMPT, Branching, baseline, drain, forcing, greedy, ids, plugin, run, tiny
 
 LONG = {"max_position_embeddings": 1024}
 TEXT = random.Random(0).choices(range(64), k=300)
@@ -28,7 +29,9 @@ def start(monkeypatch):
 
     def started(model, **settings):
         steps.clear()
-        return Engine(model, observers={"passes": {}}, plugins=[plugin(passes=Passes)], **settings), steps
+        return Engine(
+            model, observers={"passes": {}}, plugins=[plugin(passes=Passes, branching=Branching)], **settings
+        ), steps
 
     return started
 
@@ -80,6 +83,18 @@ def test_long_drafts_beside_other_requests_change_no_bit(start, regions, kind):
     engine.add_request("long", prompts["long"], params.model_copy(update={"prediction": prediction}))
     engine.add_request("other", prompts["other"], params)
     assert {name: result.outputs for name, result in drain(engine).items()} == plain
+    assert longest(steps) > 24
+
+
+@pytest.mark.parametrize("method", ["model, trees", "eagle3", "dflash"])
+def test_a_drafter_keeps_up_with_a_predictions_long_drafts(start, regions, method, tmp_path):
+    config = drafting(method, tmp_path)
+    config = {key: config[key] for key in ("method", "model", "layer_ids") if key in config}
+    answer = baseline(tiny("qwen3"), PROMPT, 100)[0]
+    engine, steps = start(tiny("qwen3"), speculative_config=config, max_num_seqs=2)
+    engine.add_request("a", ids(), greedy(100, prediction=answer[:70]))
+    result = drain(engine)["a"]
+    assert result.outputs[0].token_ids == answer and not result.speculation.proposer_faults
     assert longest(steps) > 24
 
 

@@ -155,6 +155,19 @@ def test_the_ratio_test_keeps_the_distribution_when_predictions_and_sampled_draf
     assert all(stats.binomtest(seen[pair], 600, chance).pvalue > 1e-4 for pair, chance in chances.items())
 
 
+def test_a_seed_replays_a_prediction_beside_sampled_drafts_whatever_else_runs():
+    llm = LLM(
+        tiny(vocab_size=4),
+        speculative_config=METHODS["sampled"] | {"model": tiny(seed=1, vocab_size=4), "acceptance": "rejection"},
+    )
+    own, other = (
+        SamplingParams(seed=3, max_tokens=60, prediction=[0, 1, 2, 3, 3, 2, 1, 0] * 9),
+        SamplingParams(max_tokens=99),
+    )
+    alone, beside = llm.generate(ids([1]), own)[0], llm.generate([ids([1])] * 2, [own, other])[0]
+    assert alone.outputs == beside.outputs and alone.speculation.of("prediction").rejected > 10
+
+
 def test_a_prediction_is_read_in_each_of_its_forms_or_refused():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     for given in ("ab", {"type": "content", "content": "ab"}, {"type": "content", "content": parts}):
