@@ -68,9 +68,11 @@ def test_plugins_and_examples_use_only_public_names():
 
 def test_the_core_names_no_plugin():
     names = "|".join(name for registered in Registry().registered.values() for name in registered)
+    # A value of draft_sample_method, and a field of SamplingParams.
+    homonyms = {"options.py": "greedy", "params.py": "prediction", "input_processor.py": "prediction"}
     for path in sources("core") + sources("kernels"):
         found = set(re.findall(rf"[\"']({names})[\"']", path.read_text()))
-        assert found <= ({"greedy"} if path.name == "options.py" else set()), path  # there, a draft_sample_method
+        assert found <= {homonyms.get(path.name)}, path
 
 
 def test_every_public_name_exists():
