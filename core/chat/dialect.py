@@ -9,7 +9,7 @@ from typing import Any
 from forerun.core.chat import choosing
 from forerun.core.chat.formats import LISTED, CallFormat
 from forerun.core.chat.prompt.conversation import Message, check_depth, read_conversation
-from forerun.core.chat.prompt.escaping import CUT, Escaper
+from forerun.core.chat.prompt.escaping import Escaper
 from forerun.core.chat.prompt.fitting import describing_tools, fitted, forbidding_calls
 from forerun.core.chat.prompt.template import ChatTemplate
 from forerun.core.chat.reply.parser import Syntax
@@ -101,14 +101,9 @@ class Dialect:
         if (form := self._reasoning) is None:
             return Place("answer")
         if continued is None:
-            ending = text.rstrip()
-            return Place(
-                "reasoning"
-                if ending.endswith(form.opening)
-                else "answer"
-                if ending.endswith(form.closing)
-                else "opening"
-            )
+            if (ending := text.rstrip()).endswith(form.opening):
+                return Place("reasoning")
+            return Place("answer" if ending.endswith(form.closing) else "opening")
         ending = text[-len(str(continued)) - _BEFORE_A_MESSAGE :]
         return Place("reasoning" if ending.rfind(form.opening) > ending.rfind(form.closing) else "answer")
 
@@ -137,7 +132,7 @@ class Dialect:
         messages, shown = self._with_tools(messages, tools)
         messages = fitted(messages, self._template, self.calls, bool(self._own_calls) or not tools.shown)
         text = self._template.render(messages, options | shown)
-        return Rendered(text.split(CUT), self._start(text, continued), continues)
+        return Rendered(self._escape.pieces(text), self._start(text, continued), continues)
 
     def token_ids(self, conversation: Any) -> list[int]:
         """Return the prompt of a conversation that has no tools or options."""

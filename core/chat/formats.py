@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 NAME = r"[\w.:/-]{1,128}"  # of a tool
+BARE_KEY = r"[\w$@.-]{1,256}"  # of an argument, as Gemma writes it
+XML_KEY = r"[^>\n]{1,256}"
 SPACE = r"\s{0,256}"
 _NAMED = f"(?P<name>{NAME})"
 

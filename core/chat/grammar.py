@@ -6,24 +6,30 @@ import re
 from typing import Any
 
 from forerun.core.chat import parameters
-from forerun.core.chat.formats import GEMMA_QUOTE, CallFormat
+from forerun.core.chat.formats import BARE_KEY, GEMMA_QUOTE, XML_KEY, CallFormat
 from forerun.core.chat.markers import Markers
+from forerun.core.chat.sets import is_set
 from forerun.core.chat.tools import Tool, Tools
 from forerun.core.errors import RequestError
 from forerun.core.logits.subschemas import Table, every_part, every_table
 
 _ANY = "(?s:.*)"
-_KEY = r"/[A-Za-z_][A-Za-z0-9_]{0,63}/"  # of an argument that no schema names
+# The names that each format can give an argument, but for those that Gemma's puts in quotes.
+_KEYS = {"xml": XML_KEY, "gemma": BARE_KEY, "python": r"[A-Za-z_][A-Za-z0-9_-]{0,255}"}
+_MOST_WRITTEN = 1 << 20  # characters of rules, repeats included; through $ref, a small schema can ask for billions
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+TOO_LARGE = "the tools are too large to be held to their schemas; send fewer, or simplify them"
 _MOST_DEPTH = 8  # of the lists and objects that are written in Gemma's way; deeper ones are JSON, which is read too
 
 
-def _enforced(tool: Tool) -> Table:
+def enforced(tool: Tool) -> Table:
     """Return a tool's schema without its prose. A model may not make up a parameter unless the schema allows that."""
     root = copy.deepcopy(tool.parameters) | {"type": "object"}
     for one in every_part(root):
         for key in ("description", "title", "examples", "default"):
             one.pop(key, None)
+        if is_set(one):  # the reader sees to it
+            del one["uniqueItems"]
     if "properties" in root and parameters.keywords(root, root).keys() <= _OBJECT_KEYWORDS:
         listed = root["properties"] if isinstance(root["properties"], dict) else ()
         if all(isinstance(key, str) and key in listed for key in parameters.listed(root.get("required", []))):
@@ -33,9 +39,10 @@ def _enforced(tool: Tool) -> Table:
 
 def _detached(root: Table, schema: Any) -> Any:
     """Return a part of a schema as a schema of its own, whose references still lead where they did."""
-    if not any("$ref" in one for one in every_table(schema)):
+    if not (isinstance(schema, dict) and any("$ref" in one for one in every_table(schema))):
         return {} if schema is True else schema
     whole, part = json.loads(json.dumps([root, schema]))
+    whole.pop("$id", None)
     for one in every_table([whole, part]):
         if isinstance(reference := one.get("$ref"), str) and reference.partition("/")[0] == "#":
             one["$ref"] = "#/$defs/whole" + reference[1:]
@@ -48,8 +55,12 @@ class _Rules:
     def __init__(self, form: CallFormat, markers: Markers, beside_json: bool) -> None:
         self._form, self._markers, self._beside_json = form, markers, beside_json
         self._names: dict[tuple[str, str], str] = {}
+        self._written = 0
 
     def rule(self, body: str, options: str = "") -> str:
+        self._written += len(body)
+        if self._written > _MOST_WRITTEN:
+            raise RequestError(TOO_LARGE)
         return self._names.setdefault((options, body), f"r{len(self._names)}")
 
     def lark(self, start: str) -> str:
@@ -72,9 +83,9 @@ class _Rules:
 
     def call(self, tool: Tool) -> str:
         form = self._form
-        root = _enforced(tool) if tool.strict else {"type": "object"}
+        root = enforced(tool) if tool.strict else {"type": "object"}
         arguments = self.json(root) if form.arguments == "json" else self._keyed(tool.name, root)
-        return f"{self._head(tool.name)} {arguments} {self.literal(form.tail)}"
+        return f"{self._head(tool.name)} {self.rule(f'{arguments} {self.literal(form.tail)}')}"
 
     def _head(self, name: str) -> str:
         """A lexer never steps back, so where an answer in JSON may begin alike, the head is cut as JSON is."""
@@ -83,8 +94,7 @@ class _Rules:
         return " ".join(self.literal(piece, name) for piece in pieces)
 
     def _keyed(self, name: str, root: Table) -> str:
-        own = parameters.keywords(root, {key: root[key] for key in root if key != "type"})
-        if not _is_plain_object(own):
+        if not _is_plain_object(own := parameters.top(root)):
             raise RequestError(
                 f"the tool {name!r} cannot be held to its schema in this model's format; at the top, list its "
                 "'properties' and those that are 'required', and no other keyword"
@@ -95,12 +105,12 @@ class _Rules:
     def _members(self, root: Table, schema: Table, depth: int) -> str:
         """The keys that a schema lists, in the order in which the model has seen them, or else any keys."""
         style = self._form.arguments
-        comma = json.dumps({"xml": "", "gemma": ","}.get(style, ", "))
+        comma = {"xml": "", "gemma": '"," '}.get(style, '", " ')
         if not (listed := schema.get("properties")):
             if (other := schema.get("additionalProperties", True)) is False:
                 return '""'
             member = self.rule(self._member(root, None, other, depth))
-            return f"({member} ({comma} {member})*)?"
+            return f"({member} ({comma}{member})*)?"
         required = schema.get("required", ())
         first = rest = '""'  # the members from here on, with none before them and with some
         for key in reversed(sorted(listed, key=str.lower) if style == "gemma" else list(listed)):
@@ -108,25 +118,21 @@ class _Rules:
                 continue
             member = f"{self._member(root, key, listed[key], depth)} {rest}"
             first = self.rule(member if key in required else f"{member} | {first}")
-            rest = self.rule(f"{comma} {member}" if key in required else f"{comma} {member} | {rest}")
+            rest = self.rule(comma + member if key in required else f"{comma}{member} | {rest}")
         return first
 
     def _member(self, root: Table, key: str | None, schema: Any, depth: int) -> str:
-        if self._form.arguments == "gemma":
-            is_bare = key is None or (key.isascii() and key.isidentifier() and len(key) < 256)
-            spelt = _KEY if key is None else json.dumps(key if is_bare else json.dumps(key))
+        style = self._form.arguments
+        if key is not None and not re.fullmatch(_KEYS[style], key):
+            if style != "gemma":
+                raise RequestError(f"this model's format cannot write a parameter named {key!r:.80}; rename it")
+            key = json.dumps(key)
+        spelt = f"/{_KEYS[style]}/" if key is None else json.dumps(key)
+        if style == "gemma":
             return f'{spelt} ":" {self._gemma_value(root, schema, depth)}'
-        if key is not None and not self._can_write(key):
-            raise RequestError(f"this model's format cannot write a parameter named {key!r:.80}; rename it")
-        spelt = _KEY if key is None else json.dumps(key)
-        if self._form.arguments == "python":
+        if style == "python":
             return f'{spelt} "=" {self.json(_detached(root, schema))}'
         return f'"<parameter=" {spelt} ">\\n" {self._xml_value(root, schema, key is None)}'
-
-    def _can_write(self, key: str) -> bool:
-        if self._form.arguments == "python":
-            return key.isascii() and key.replace("-", "_").isidentifier()
-        return 0 < len(key) <= 256 and not {">", "\n"} & set(key)
 
     def _xml_value(self, root: Table, schema: Any, is_unlisted: bool) -> str:
         values = [str] if is_unlisted and schema in (True, {}) else parameters.bare_values(root, schema)
@@ -153,7 +159,7 @@ class _Rules:
         return self.json(_detached(root, schema))
 
     def _any_gemma_value(self, quote: str) -> str:
-        scalar, member = self.json({"type": ["number", "boolean", "null"]}), f'{_KEY} ":" any'
+        scalar, member = self.json({"type": ["number", "boolean", "null"]}), f'/{BARE_KEY}/ ":" any'
         ways = [f"{quote} {self.text_until(GEMMA_QUOTE)}", scalar, '"[" (any ("," any)*)? "]"']
         self._names["", " | ".join([*ways, f'"{{" ({member} ("," {member})*)? "}}"'])] = "any"
         return "any"

@@ -5,7 +5,7 @@ from typing import Any
 from forerun.core.logits.subschemas import Table, alternatives, target
 
 _NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$schema"}
-_NOTES |= {"$defs", "definitions"}
+_NOTES |= {"$defs", "definitions", "$id"}
 _MOST_REFERENCES = 16  # in a row
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
@@ -22,6 +22,18 @@ def keywords(root: Table, schema: Any) -> Table:
             break
         schema = found
     return schema
+
+
+def top(root: Table) -> Table:
+    """Return the keywords of a tool's whole schema, but for its type."""
+    return keywords(root, {key: root[key] for key in root if key != "type"})
+
+
+def of_key(schema: Table, key: str) -> Any:
+    """Return the schema of one parameter, or None if there is none."""
+    if isinstance(named := schema.get("properties"), dict) and key in named:
+        return named[key]
+    return other if isinstance(other := schema.get("additionalProperties"), dict) and other else None
 
 
 def listed(value: Any) -> list[Any]:

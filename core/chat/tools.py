@@ -3,11 +3,14 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from forerun.core.api.structured import check_nesting
 from forerun.core.chat.formats import NAME
+from forerun.core.chat.sets import is_set
 from forerun.core.errors import RequestError, describe
+from forerun.core.logits.subschemas import every_part
 
 MOST_TOOLS = 1024
 _SHAPE = '{"type": "function", "function": {"name": ..., "parameters": a JSON Schema}}'
@@ -20,6 +23,11 @@ class Tool:
     name: str
     parameters: dict[str, Any]
     strict: bool  # whether its arguments are held to `parameters`
+
+    @cached_property
+    def has_sets(self) -> bool:
+        """Whether repeats must be taken out of its arguments."""
+        return self.strict and any(map(is_set, every_part(self.parameters)))
 
 
 @dataclass(frozen=True)

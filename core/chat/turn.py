@@ -52,7 +52,7 @@ class Turn:
 
     def _with_calls(self, given: StructuredOutputsParams | None, header: str) -> ReplyForm | None:
         """Return the form of a reply that may hold calls, or None if the tools ask for none beyond `given`."""
-        from forerun.core.chat.grammar import answer_grammar  # it imports llguidance
+        from forerun.core.chat.grammar import TOO_LARGE, answer_grammar, enforced  # it imports llguidance
 
         tools, schema = self._tools, given and given._schema_table()
         is_strict = any(one.strict for one in tools.callable.values())
@@ -80,11 +80,14 @@ class Turn:
             }
         markers = self._dialect.syntax(self._calls, True).markers
         closed = bool(given and given.disable_additional_properties)
-        form = ReplyForm(
-            grammar=answer_grammar(self._calls, markers, tools, schema, header), disable_additional_properties=closed
-        )
+        grammar = answer_grammar(self._calls, markers, tools, schema, header)
+        try:
+            form = ReplyForm(grammar=grammar, disable_additional_properties=closed)
+        except RequestError:
+            raise RequestError(TOO_LARGE) from None
         form._markers, self._is_held = frozenset(markers.signs), True
-        form._schemas = tuple((name, one.parameters) for name, one in tools.callable.items() if one.strict)
+        form._is_familiar = self._calls is not LISTED
+        form._schemas = tuple((name, enforced(one)) for name, one in tools.callable.items() if one.strict)
         return form
 
     def _form(self, given: StructuredOutputsParams | None) -> StructuredOutputsParams | None:

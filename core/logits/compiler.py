@@ -57,13 +57,15 @@ def _compiled(grammars: "Grammars", form: StructuredOutputsParams, bad_words: tu
     """Compile a form. If it is that of several tools, a refusal names the one at fault."""
     try:
         return grammars.compile(form, bad_words)
-    except RequestError:
-        for name, schema in form._schemas if isinstance(form, ReplyForm) else ():
+    except RequestError as together:
+        if not (isinstance(form, ReplyForm) and form._schemas):
+            raise
+        for name, schema in form._schemas:
             try:
                 grammars.compile(StructuredOutputsParams(grammar=f"start: %json {json.dumps(schema)}"))
             except RequestError as error:
                 raise RequestError(f"the tool {name!r} is strict or must be called, and {error}") from None
-        raise
+        raise RequestError(f"with the schemas of the tools that are strict or must be called, {together}") from None
 
 
 class RuleCompiler:
@@ -124,7 +126,8 @@ class RuleCompiler:
             or any(not isinstance(rule, ThinkingBudget) for rule in params.logits_processors)
             or min(params.logit_bias.values(), default=0) < 0
         )
-        answer = partial(GrammarState, grammar, ends, None if bans else grammars.speller)
+        is_familiar = isinstance(form, ReplyForm) and form._is_familiar
+        answer = partial(GrammarState, grammar, ends, None if bans or is_familiar else grammars.speller)
         if not isinstance(form, ReplyForm) or (reasoning := form._reasoning) is None:
             return answer
         return lambda: AfterReasoning(form, reasoning, answer(), self._model.vocab_size)

@@ -63,10 +63,9 @@ class Reasoning:
     @cached_property
     def _running_on(self) -> dict[int, bytes]:
         """The tokens that could complete a closing marker of plain text, and go on past it."""
-        last, tokens = (
-            self._texts[1][-1:],
-            () if self.closing[-1] in self.markers else range(len(self.tokenizer.wrapped)),
-        )
+        if self.closing[-1] in self.markers:
+            return {}
+        last, tokens = self._texts[1][-1:], range(len(self.tokenizer.wrapped))
         return {token: text for token in tokens if last in (text := self._text(token))[:-1]}
 
     def running_on(self, place: Place) -> list[int]:
@@ -80,6 +79,7 @@ class ReplyForm(StructuredOutputsParams):
     _markers: frozenset[int] = frozenset()  # added tokens that the grammar takes as special
     _reasoning: Reasoning | None = None  # if some may come first
     _schemas: tuple[tuple[str, Any], ...] = ()  # of the tools in the grammar, by name
+    _is_familiar: bool = False  # whether the model was trained on this form, and so knows best how to spell it
     _start: Place = Place("opening")
     _following: tuple[int, ...] = ()  # what is written between the reasoning and the answer
 
@@ -118,11 +118,9 @@ class AfterReasoning:
         if place.stage == "answer":
             return self._answer._mask_or_problem(held)
         marker = self._only(self._reasoning.opening[len(held)])
-        answer = (
-            self._answer.masks(Tree(tuple(held), tuple(range(-1, len(held) - 1))))[-1]
-            if self._reasoning.is_optional
-            else ""
-        )
+        if not self._reasoning.is_optional:
+            return marker
+        answer = self._answer.masks(Tree(tuple(held), tuple(range(-1, len(held) - 1))))[-1]
         return marker if isinstance(answer, str) else marker | answer
 
     @property

@@ -41,7 +41,7 @@ def error_body(error: Exception, route: str = "") -> dict[str, Any]:
     if route.startswith(ANTHROPIC_ROUTE):
         kind = "api_error" if status >= 500 else "request_too_large" if status == 413 else kind
         # Claude Code shortens its conversation when it reads these words.
-        lead = "prompt is too long: " if isinstance(error, ContextLengthError) else ""
+        lead = "prompt is too long: " if getattr(error, "code", None) == ContextLengthError.code else ""
         return {"type": "error", "error": {"type": kind, "message": lead + message[:_MESSAGE_CHARACTERS]}}
     details = {key: getattr(error, key, None) for key in ("param", "code")}
     return {"error": {"message": message[:_MESSAGE_CHARACTERS], "type": kind, **details}}

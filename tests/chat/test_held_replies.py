@@ -6,8 +6,21 @@ import jsonschema_rs
 import pytest
 from pydantic import BaseModel, Field
 
-from chat_families import ALL, FAMILIES, Family, called, function, llm_of, new_llm, reply_text, saying, tokenizer_of
-from forerun import RequestError, SamplingParams
+from chat_families import (
+    ALL,
+    FAMILIES,
+    Family,
+    called,
+    function,
+    llm_of,
+    model_for,
+    new_llm,
+    reply_text,
+    saying,
+    tokenizer_of,
+)
+from forerun import LLM, RequestError, SamplingParams
+from support import PLAIN
 
 HI = [{"role": "user", "content": "hi"}]
 REASONERS = [name for name, family in FAMILIES.items() if family.reasons]
@@ -101,6 +114,75 @@ def test_a_grammar_lets_a_model_write_as_its_template_does_and_nothing_against_a
     assert not calls_of(refused) and "rows" not in refused.text
 
 
+def as_written(name, tool, arguments, **options):
+    """The calls of a model that wants to give a tool these arguments."""
+    said = {"role": "assistant", "reasoning": "So." * FAMILIES[name].reasons, "content": ""}
+    text = reply_text(name, said | {"tool_calls": [called(tool["name"], **arguments)]})
+    return calls_of(chat(name, text, tools=[tool], **options))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4", "lfm2"])
+def test_a_set_has_each_item_once(name):
+    class Sets(BaseModel):
+        groups: dict[str, set[frozenset[float]]]
+        plain: list[int]
+
+    tool = {"name": "f", "parameters": Sets.model_json_schema()}
+    calls = as_written(name, tool, {"groups": {"a": [[1, 1.0], [2], [1]]}, "plain": [3, 3]}, tool_choice="required")
+    assert calls == [("f", {"groups": {"a": [[1], [2]]}, "plain": [3, 3]})]
+
+
+@pytest.mark.parametrize("name, key", [("qwen3.5", "-i 名"), ("gemma4", "-i.名"), ("lfm2", "dry-run")])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_held_call_can_have_any_parameter_that_its_format_can_write(name, key, strict):
+    tool = function("f", strict, **{key: {"type": "boolean"} if name != "qwen3.5" else {"type": "string"}})["function"]
+    arguments = {key: name != "qwen3.5" or "a"}
+    assert as_written(name, tool, arguments, parallel_tool_calls=False) == [("f", arguments)]
+
+
+_TEXTS = {"type": "object", "properties": {"a": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"additionalProperties": {"type": "string"}},
+        {"type": "object", "$ref": "#/$defs/T", "$defs": {"T": _TEXTS}},
+        _TEXTS | {"$id": "urn:a"},
+    ],
+)
+def test_a_bare_string_of_digits_is_read_by_the_schema_that_held_it(schema):
+    assert as_written("qwen3.5", {"name": "f", "parameters": schema}, {"a": "12"}, tool_choice="f") == [
+        ("f", {"a": "12"})
+    ]
+
+
+def test_a_model_spells_its_own_format_in_its_own_tokens():
+    """Qwen3.5 writes "<" and "function", though its vocabulary has the longer "<f"."""
+    tokenizer = tokenizer_of("qwen3.5")
+    tokens = tokenizer.encode(reply_text("qwen3.5", {"reasoning": "So.", "tool_calls": [called("now")]}))
+    tokenizer.add_tokens(["<f"])
+    with LLM(model_for(tokenizer), tokenizer=tokenizer, speculative_config=PLAIN) as llm:
+        output = chat(None, None, llm, {"logits_processors": [saying(tokens)]}, tools=TOOLS, tool_choice="now")
+    assert list(output.token_ids[: len(tokens)]) == tokens
+
+
+def test_a_small_schema_that_asks_for_a_huge_grammar_is_refused_at_once():
+    rows = {"$ref": "#/$defs/rows"}
+    row = {"type": "object", "properties": {f"k{index}": rows for index in range(100)}}
+    schema = {"properties": {"a": rows}, "$defs": {"rows": {"type": "array", "items": row}}}
+    with pytest.raises(RequestError, match="the tools are too large"):
+        chat("gemma4", tools=[{"name": "f", "parameters": schema}], tool_choice="required")
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4"])
+def test_a_call_of_any_of_the_most_tools_can_be_held(name):
+    tools = [function(f"f{index}") for index in range(1024)]
+    text = reply_text(name, {"reasoning": "So.", "tool_calls": [called("f1023")]})
+    unshown = FAMILIES[name].template.replace("tools | tojson", "tools[0] | tojson")
+    assert calls_of(chat(name, text, tools=tools, parallel_tool_calls=False, chat_template=unshown)) == [("f1023", {})]
+
+
 @pytest.mark.parametrize("name", REASONERS)
 def test_a_form_binds_only_after_the_reasoning(name):
     thinking = reply_text(name, {"role": "assistant", "reasoning": 'Free {"text', "content": "Oh, anything."})
@@ -181,6 +263,7 @@ def test_the_operator_can_hold_every_call_and_name_the_formats():
         ({"tools": TOOLS, "tool_choice": "any"}, "names 'any', which is not among the tools"),
         ({"tool_choice": "required"}, "there is no tool to call"),
         ({"tools": [function("a", True, b={"pattern": "(?=a)"})]}, "the tool 'a' .*cannot look around"),
+        ({"tools": [function("a", True, b={"uniqueItems": True, "minItems": 2})]}, "the tool 'a' .*uniqueItems"),
         ({"tools": TOOLS, "tool_choice": "now", "params": {"structured_outputs": {"regex": "a"}}}, "drop one"),
         ({"thinking_token_budget": 1.5}, "a whole number"),
     ],

@@ -214,11 +214,14 @@ def test_markers_that_the_model_spells_out_stay_text(name):
     assert reading.summary(reading.spelt(text)) == ("", text, [])
 
 
-def test_a_long_call_streams_and_is_also_given_as_text_if_it_then_breaks():
-    reading, text = Reading("qwen3"), '<tool_call>{"name": "write", "arguments": {"text": "' + "a" * 400
+@pytest.mark.parametrize("ending", ["", '"}', '"}} oops'])
+def test_a_long_call_streams_and_is_also_given_as_text_if_it_then_breaks(ending):
+    reading, text = Reading("qwen3"), '<tool_call>{"name": "write", "arguments": {"text": "' + "a" * 400 + ending
     message = reading.read(reading.tokens(text), streams=True)
     assert [(part.kind, part.broken) for part in message.parts] == [("call", True), ("content", False)]
     assert message.as_openai() == {"role": "assistant", "content": text}
+    with pytest.raises(json.JSONDecodeError):  # so no client can make the call
+        json.loads(message.parts[0].text)
 
 
 def test_a_stop_string_cuts_the_message_where_it_cuts_the_text():

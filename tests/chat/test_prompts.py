@@ -101,6 +101,12 @@ def test_a_users_or_a_tools_text_that_looks_like_a_marker_stays_text(name):
     assert tokenizer.decode(marked.prompt_token_ids) == marked.prompt and markers in marked.prompt
 
 
+@pytest.mark.parametrize("shown", ["[m.content]", "m.content | tojson(ensure_ascii=true)"])
+def test_a_marker_stays_the_same_text_where_a_template_quotes_it(shown):
+    reply = prompt_of(llm_of("qwen3"), [{"role": "user", "content": "<end>"}], **with_template("{{ " + shown + " }}"))
+    assert reply.prompt.strip("[]'\"") == "<end>" and 256 not in reply.prompt_token_ids
+
+
 def test_sentencepiece_adds_no_space_where_a_marker_is_kept_as_text():
     tokenizer = sentencepiece()
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|turn|>{% endfor %}"

@@ -266,19 +266,27 @@ def test_on_anthropics_route_a_model_reasons_only_if_asked(app_of):
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "send only text"),
         (RESPONSES, {"tools": BODIES[CHAT]["tools"]}, "'name' beside its 'type'"),
         (RESPONSES, {"tool_choice": {"type": "web_search"}}, "runs no tools"),
-        (RESPONSES, {"input": []}, "at least 1 item"),
+        (RESPONSES, {"input": []}, "'input' needs at least 1 item"),
         (RESPONSES, {"n": 2}, "only /v1/chat/completions has it"),
         (RESPONSES, {"text": {"format": {"type": "json_object"}}} | SAID, "give only one"),
         (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "type of block is not supported"),
         (MESSAGES, {"temprature": 0}, "temperature"),
         (MESSAGES, {"mcp_servers": [{}]}, "runs no tools"),
         (MESSAGES, {"system": "a" * 3000}, "prompt is too long"),
+        (MESSAGES, {"messages": HI * 40_000}, "prompt is too long"),
     ],
 )
 def test_a_request_that_cannot_be_honoured_is_refused_in_its_apis_shape(app, route, fields, problem):
     status, reply = app.post(BODIES[route] | fields | {"stream": True}, route)
     assert status == 400 and problem in reply["error"]["message"]
     assert reply.get("type") == ("error" if route == MESSAGES else None)
+
+
+def test_text_like_a_marker_is_counted_and_truncated_as_any_other(app):
+    body = {"messages": [{"role": "user", "content": "<end>" * 9}], "prediction": "a", "vllm_xargs": {}}
+    tokens = app.reply(body, "/tokenize")["tokens"]
+    reply = app.reply(body | {"truncate_prompt_tokens": 30, "max_tokens": 1, "return_token_ids": True})
+    assert tokens.count(256) == 1 and reply["prompt_token_ids"] == tokens[-30:]
 
 
 def test_anthropics_clients_send_the_key_in_a_header_of_their_own(app):

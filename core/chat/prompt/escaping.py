@@ -29,8 +29,13 @@ class Escaper:
 
     def __init__(self, controls: Collection[str]) -> None:
         groups = groupby(sorted(word for word in controls if len(word) > 1), key=lambda word: word[0])
-        ways = [f"{re.escape(first)}(?={_any_of([word[1:] for word in words])})" for first, words in groups]
-        self._starts = re.compile("|".join(ways) or "(?!)")
+        ways = [(re.escape(first), _any_of([word[1:] for word in words])) for first, words in groups]
+        self._starts = re.compile("|".join(f"{first}(?={rest})" for first, rest in ways) or "(?!)")
+        self._spelt = re.compile("|".join(rf"(?<={first})\\udfff(?={rest})" for first, rest in ways) or "(?!)")
+
+    def pieces(self, prompt: str) -> list[str]:
+        """Cut a prompt at each `CUT`, also where its template wrote that as an escape, as `repr` and JSON may."""
+        return (self._spelt.sub(CUT, prompt) if r"\udfff" in prompt else prompt).split(CUT)
 
     def __call__(self, value: Any) -> Any:
         """Escape a string, or every string and key within lists and tables."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeAlias
 
 from forerun.core.chat import parameters
-from forerun.core.chat.formats import GEMMA_QUOTE, SPACE, CallFormat
+from forerun.core.chat.formats import BARE_KEY, GEMMA_QUOTE, SPACE, XML_KEY, CallFormat
 from forerun.core.chat.reply.cursor import Cursor, Malformed, Reading
 from forerun.core.chat.tools import Tool
 
@@ -100,7 +100,7 @@ class CallReader:
         return json.loads("".join(pieces))
 
     def _key(self) -> Reading[str]:
-        bare = self._form.arguments == "gemma" and (yield from self._cursor.match(SPACE + r"([\w$@.-]{1,256})"))
+        bare = self._form.arguments == "gemma" and (yield from self._cursor.match(f"{SPACE}({BARE_KEY})"))
         key = bare[1] if bare else (yield from self._text())
         yield from self._cursor.expect(SPACE + ":")
         return key
@@ -129,7 +129,7 @@ class CallReader:
     def _arguments(self, write: _Write) -> Reading[None]:
         if (yield from self._cursor.match(SPACE + r"(?=\{)")):
             yield from self._value(write)
-        elif isinstance(value := _loaded((yield from self._text())), dict):  # some models put the JSON in a string
+        elif isinstance(value := loaded((yield from self._text())), dict):  # some models put the JSON in a string
             write(as_json(value))
         else:
             raise Malformed
@@ -169,18 +169,18 @@ class CallReader:
         """Read Qwen's <parameter=key> tags. Only the one line break on each side of a value is not part of it."""
         cursor, write, separator = self._cursor, self._receiver.write, ""
         root = tool.parameters
-        properties = parameters.keywords(root, root).get("properties")
+        top = parameters.top(root)
         write("{")
-        while found := (yield from cursor.match(SPACE + r"<parameter=([^>\n]{1,256})>\n?")):
+        while found := (yield from cursor.match(rf"{SPACE}<parameter=({XML_KEY})>\n?")):
             write(f"{separator}{as_json(key := self._spelt(found[1]))}: ")
-            separator, schema = ", ", properties.get(key) if isinstance(properties, dict) else None
+            separator, schema = ", ", parameters.of_key(top, key)
             types = parameters.types(root, schema)
             is_json = tool.strict and schema is not None and parameters.bare_values(root, schema) is None
             if is_json or not types or types - {"string", "null"}:
                 pieces: list[str] = []
                 yield from cursor.until(_PARAMETER_END, pieces.append)
                 text = self._spelt("".join(pieces))
-                write(text.strip() if is_json and _loaded(text) is not Malformed else _typed(text, types))
+                write(text.strip() if is_json and loaded(text) is not Malformed else _typed(text, types))
             elif "null" in types and (yield from cursor.match(f"(?:null|None){_PARAMETER_END}")):
                 write("null")
             else:
@@ -207,7 +207,7 @@ class CallReader:
         self._receiver.take_all(calls)
 
 
-def _loaded(text: str) -> Any:
+def loaded(text: str) -> Any:
     """Return a JSON text's value, or `Malformed`."""
     with suppress(ValueError, RecursionError):
         as_json(value := json.loads(text))
@@ -217,6 +217,6 @@ def _loaded(text: str) -> Any:
 
 def _typed(text: str, types: set[str]) -> str:
     """Return a bare value as JSON. It is a string unless it reads as another of its types."""
-    value = _loaded(_PYTHON_WORDS.get(text.strip(), text))
+    value = loaded(_PYTHON_WORDS.get(text.strip(), text))
     fits = value is not Malformed and (not types or parameters.json_type(value) in types)
     return as_json(value if fits and not isinstance(value, str) else text)

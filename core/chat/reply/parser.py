@@ -11,9 +11,10 @@ import regex
 
 from forerun.core.chat.formats import SPACE, CallFormat, ReasoningFormat
 from forerun.core.chat.markers import Markers
-from forerun.core.chat.reply.calls import CallReader
+from forerun.core.chat.reply.calls import CallReader, as_json, loaded
 from forerun.core.chat.reply.cursor import Cursor, Malformed, Reading
 from forerun.core.chat.reply.message import Kind, Message, Part
+from forerun.core.chat.sets import without_repeats
 from forerun.core.chat.tools import Tool, Tools
 
 _NOWHERE = "(?!)"
@@ -64,7 +65,7 @@ class ReplyParser:
         self._trims = reasoning  # whether the line breaks before the next text only set it off
         self._cursor = Cursor(syntax.compile)
         self._reader: Reading[None] | None = None
-        self._name, self._arguments, self._size = "", list[str](), 0
+        self._arguments, self._size = list[str](), 0
         self._streamed: Part | None = None
         self._calls = 0
         self._spoke = False
@@ -154,24 +155,28 @@ class ReplyParser:
         return self._tools.callable[name]
 
     def begin(self, name: str) -> Tool:
-        tool = self._check(name, 1)
-        self._name, self._arguments, self._size = name, [], 0
+        self._tool, self._arguments, self._size = self._check(name, 1), [], 0
         self.write("")
-        return tool
+        return self._tool
 
     def write(self, arguments: str) -> None:
         self._arguments.append(arguments)
         self._size += len(arguments)
-        if self._hold is not None and self._size >= self._hold:
-            self._give_out()
+        if self._hold is not None and self._size >= self._hold and not self._tool.has_sets:
+            # A last brace waits for the call's end, so that no client finds whole arguments in a broken call.
+            text = "".join(self._arguments)
+            self._arguments = ["}"] * text.endswith("}")
+            self._give_out(text.removesuffix("}"))
 
-    def _give_out(self) -> None:
-        self._streamed = self._streamed or self.message.open("call", self._name)
-        self.message.add("call", "".join(self._arguments))
-        self._arguments = []
+    def _give_out(self, arguments: str) -> None:
+        self._streamed = self._streamed or self.message.open("call", self._tool.name)
+        self.message.add("call", arguments)
 
     def commit(self) -> None:
-        self._give_out()
+        text, root = "".join(self._arguments), self._tool.parameters
+        if self._tool.has_sets and (value := loaded(text)) != (distinct := without_repeats(root, [root], value)):
+            text = as_json(distinct)
+        self._give_out(text)
         self.message.close()
         self._streamed, self._space, self._cursor.read = None, [], []
         self._trims = not self._spoke

@@ -20,14 +20,11 @@ class ReplyReader:
         self, parser: ReplyParser, markers: Markers, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams
     ) -> None:
         self._parser, self.message = parser, parser.message
-        self._signs, self._new_detokenizer = (
-            markers.signs,
-            partial(Detokenizer, tokenizer, (), params.skip_special_tokens, True),
-        )
+        self._signs = markers.signs
+        self._new_detokenizer = partial(Detokenizer, tokenizer, (), params.skip_special_tokens, True)
         self._as_engine = detokenizer_for(tokenizer, prompt, params)
-        self._own = detokenizer_for(
-            tokenizer, prompt, params
-        )  # it starts afresh at each marker, which no character may span
+        # This one starts afresh at each marker, which no character may span.
+        self._own = detokenizer_for(tokenizer, prompt, params)
         self._waiting = deque[tuple[str, str]]()  # each token's part of the engine's text, and of the parser's
         self._has_text, self._has_ended = params.detokenize, False
         self._credit = 0  # the characters of the engine's text that no token has been matched with

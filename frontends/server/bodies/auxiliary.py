@@ -1,5 +1,6 @@
 """The bodies of the routes that generate nothing."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 from pydantic import Field, StrictBool, model_validator
@@ -12,7 +13,7 @@ from forerun.frontends.server.bodies.table import Count, FieldError, Items, Tabl
 class TokenizeBody(Conversation):
     """A request to /tokenize."""
 
-    foreign = REQUEST
+    foreign = replace(REQUEST, harmless=REQUEST.harmless | {"prediction", "vllm_xargs"})
 
     model: str | None = None
     prompt: str | None = None

@@ -22,9 +22,8 @@ from forerun.frontends.server.bodies.table import (
 
 _MOST_PIECES = 32_768  # messages, and the parts of their content
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
-_LABELS = frozenset(
-    {"annotations", "cache_control", "citations", "id", "index", "logprobs", "parsed"}
-)  # that clients put on a message or a part
+# What clients put on a message or a part.
+_LABELS = frozenset({"annotations", "cache_control", "citations", "id", "index", "logprobs", "parsed"})
 
 # transformers would read these as its own arguments, and not pass them to the template.
 _NOT_FOR_TEMPLATES = {"chat_template", "tools", "documents", "tokenize", "tokenizer_kwargs", "padding", "truncation"}
@@ -74,7 +73,7 @@ class _Message(Table):
 
     foreign = Foreign(
         synonyms={"reasoning_content": "reasoning"},
-        harmless=_LABELS | {"parsed", "provider_specific_fields", "type"},
+        harmless=_LABELS | {"provider_specific_fields", "type"},
         unsupported={
             **dict.fromkeys(("function_call", "tools"), Unsupported(ONLY_CHAT_TOOLS, ([], ""))),
             **dict.fromkeys(("audio", "images"), Unsupported(ONLY_TEXT, ([],))),

@@ -207,7 +207,9 @@ class ResponsesBody(Translated):
     include: Items[Label] = []
 
     @model_validator(mode="after")
-    def _no_logprobs(self) -> Self:
+    def _consistent(self) -> Self:
+        if not self.instructions and all(isinstance(item, _MoreTools) for item in self._items):
+            raise FieldError("input", "'input' needs at least 1 item beside tools; give a message")
         if "message.output_text.logprobs" in self.include:
             raise FieldError("include", "logprobs are not supported here; use /v1/chat/completions")
         return self

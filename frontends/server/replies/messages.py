@@ -74,12 +74,10 @@ class MessagesReply(Reply):
         delta = {"type": "content_block_delta", **place}
         if step == "text":
             return [delta | {"delta": {"type": kind, key: text}}] * (part.kind != "reasoning" or self._shows_thinking)
-        signed = (
-            [delta | {"delta": {"type": "signature_delta", "signature": self._signature(part)}}]
-            if part.kind == "reasoning"
-            else []
-        )
-        return [*signed, {"type": "content_block_stop", **place}]
+        stop = {"type": "content_block_stop", **place}
+        if part.kind != "reasoning":
+            return [stop]
+        return [delta | {"delta": {"type": "signature_delta", "signature": self._signature(part)}}, stop]
 
     def events(self, number: int) -> bytes:
         events = [one for event in self._readers[0].message.take_events() for one in self._translated(event)]

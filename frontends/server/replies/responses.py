@@ -40,16 +40,11 @@ class ResponsesReply(Reply):
         status = {"status": "in_progress" if not whole else "incomplete" if is_cut else "completed"}
         if part.kind == "call":
             tool, namespace = self._request.named[part.name]
-            call = {"call_id": f"call_{part.key}", "name": tool.name, **status} | (
-                {"namespace": namespace} if namespace else {}
-            )
+            call = {"call_id": f"call_{part.key}", "name": tool.name, **status}
+            call |= {"namespace": namespace} if namespace else {}
             if self._is_custom(part):
-                return {
-                    "id": f"ctc_{part.key}",
-                    "type": "custom_tool_call",
-                    **call,
-                    "input": _custom_input(part) if whole else "",
-                }
+                given = _custom_input(part) if whole else ""
+                return {"id": f"ctc_{part.key}", "type": "custom_tool_call", **call, "input": given}
             return {"id": f"fc_{part.key}", "type": "function_call", **call, "arguments": part.text if whole else ""}
         content = {"content": [self._content(part, part.text)] if whole else [], **status}
         if part.kind == "reasoning":
@@ -99,31 +94,18 @@ class ResponsesReply(Reply):
 
     def _within_call(self, event: Event) -> list[tuple[str, Json]]:
         step, part, text = event
+        if step != "close":
+            return [("function_call_arguments.delta", {"delta": text})] if text and not self._is_custom(part) else []
         if self._is_custom(part):
-            given = _custom_input(part) if step == "close" else None
-            return (
-                []
-                if given is None
-                else [
-                    ("custom_tool_call_input.delta", {"delta": given}),
-                    ("custom_tool_call_input.done", {"input": given}),
-                ]
-            )
-        if step == "close":
-            return [
-                (
-                    "function_call_arguments.done",
-                    {"name": self._request.named[part.name].tool.name, "arguments": part.text},
-                )
-            ]
-        return [("function_call_arguments.delta", {"delta": text})] * (step == "text")
+            text = _custom_input(part)
+            return [("custom_tool_call_input.delta", {"delta": text}), ("custom_tool_call_input.done", {"input": text})]
+        name = self._request.named[part.name].tool.name
+        return [("function_call_arguments.done", {"name": name, "arguments": part.text})]
 
     def _within_text(self, event: Event) -> list[tuple[str, Json]]:
         step, part, text = event
-        kind, scores = (
-            ("reasoning_text", {}) if part.kind == "reasoning" else ("output_text", {"logprobs": list[Json]()})
-        )
         content = self._content(part, part.text if step == "close" else text)
+        kind, scores = content["type"], {key: content[key] for key in content.keys() & {"logprobs"}}
         if step == "open":
             return [("content_part.added", {"part": content})]
         if step == "text":
@@ -137,11 +119,9 @@ class ResponsesReply(Reply):
         events = [(kind, within | one) for kind, one in (self._within_call if is_call else self._within_text)(event)]
         if event.step == "open":
             return [("output_item.added", place | {"item": self._item(part, False)}), *events]
-        return (
-            [*events, ("output_item.done", place | {"item": self._item(part, True)})]
-            if event.step == "close"
-            else events
-        )
+        if event.step == "close":
+            events.append(("output_item.done", place | {"item": self._item(part, True)}))
+        return events
 
     def events(self, number: int) -> bytes:
         events = [one for event in self._readers[0].message.take_events() for one in self._translated(event)]
