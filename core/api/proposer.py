@@ -42,6 +42,11 @@ class Needs:
     probs: bool = False  # whether they may be sampled, and carry `Draft.probs`
     max_nodes: PositiveInt = 16  # the most nodes that it is asked for, when the budget sets itself
     long_nodes: NonNegativeInt = 0  # likewise, for a nearly certain chain; it must then heed `Proposal.floors`
+    warm_up_in_parts: bool = False  # call `warm_up` again as more is written, so that a first start need not wait
+
+    def __post_init__(self) -> None:
+        if self.warm_up_in_parts and not self.warm_up:
+            raise ValueError("warm_up_in_parts says how the warm-up comes; set warm_up too")
 
 
 def _padded(rows: Iterable[Iterable[Any]], convert: Callable[[Any], Any], dtype: type) -> tuple[Tensor, list[int]]:
@@ -200,7 +205,11 @@ class Proposer(Checkable):
         return {}
 
     def warm_up(self, samples: Sequence[Sample]) -> None:
-        """Called once before any request, if `Needs.warm_up` is set and the user has not skipped the warm-up."""
+        """Called once before any request, if `Needs.warm_up` is set and the user has not skipped the warm-up.
+
+        With `Needs.warm_up_in_parts` it is given only what is stored by then, if anything, and is called again with
+        each new part, while no request is running.
+        """
 
     def prepare_request(self, arrival: Arrival) -> Any:
         """Return anything for `Admission.prepared`, or None to leave the request alone. `RequestError` refuses it.

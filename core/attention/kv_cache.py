@@ -147,6 +147,13 @@ class BlockTable:
             owned += [self._take() for _ in range(have, pages_for(entries))]
             copy_into(self.table[slot, have : len(owned)], integers(owned[have:]))
 
+    def set_aside(self, pages: int) -> int:
+        """Have up to so many pages be taken before any that is in the prefix cache, and return how many will be."""
+        fresh = min(max(pages - len(self._returned), 0), self.pages - self._ever_used)
+        self._returned += range(self._ever_used + 1, self._ever_used + 1 + fresh)  # the highest yet, so still a heap
+        self._ever_used += fresh
+        return min(len(self._returned), pages)
+
     def _take(self) -> int:
         if self._returned:
             return heapq.heappop(self._returned)

@@ -142,8 +142,8 @@ class Settings(BaseSettings):
     )
     warm_up: bool = Field(
         default=True,
-        description="Let proposers learn from the model's own text, which takes a minute once a model. On a GPU, also "
-        "capture the usual CUDA graphs at start-up.",
+        description="Let proposers learn from the model's own text, which a server writes while it is idle. On a GPU, "
+        "also capture the usual CUDA graphs at start-up.",
     )
     cache_dir: Path | None = Field(
         default=None, description="Where that text and the checks of older heads are kept, if not in the user's cache."

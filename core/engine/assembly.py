@@ -5,14 +5,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-from forerun.core import warm_up
 from forerun.core.api.plugin import Setup
-from forerun.core.api.proposer import Sample
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.attention.buffers import InputBuffers
 from forerun.core.attention.kv_cache import BlockTable, PagedKV
@@ -30,7 +28,8 @@ from forerun.core.engine.overlap import Overlap
 from forerun.core.engine.replacing import HeadReplacer
 from forerun.core.engine.summary import log_summary
 from forerun.core.engine.trace import Trace
-from forerun.core.engine.warm_up_writer import write_samples
+from forerun.core.engine.warm_up_writer import WarmUpWriter, for_writing
+from forerun.core.errors import logger
 from forerun.core.loader.hub import HubAccess
 from forerun.core.logits.compiler import RuleCompiler
 from forerun.core.parallel.follower import follow_if_launched
@@ -48,6 +47,8 @@ from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler
 from forerun.core.spec_decode.proposer_runner import ProposerRunner, prepare_request
 from forerun.core.spec_decode.speculator import Speculator
+from forerun.core.warm_up import teach
+from forerun.core.warm_up.store import WAITING_SECONDS, SampleStore
 from forerun.core.worker.logprobs import LogprobScorer
 from forerun.core.worker.memory import Demand, fit_slots
 from forerun.core.worker.model_runner import ModelRunner
@@ -56,6 +57,8 @@ from forerun.core.worker.verifier import Verifier
 
 _SEEDED_NODES = 4  # in the drafts of a request that must replay, when the budget otherwise sets itself
 _MIXED_PROMPT_ROWS = 128  # a CPU reads no faster in larger chunks, and every stream waits for each chunk
+
+_Parts: TypeAlias = tuple[EngineCore, WarmUpWriter | None]  # a writer only if a proposer learns from the warm-up
 
 
 @dataclass(frozen=True)
@@ -250,37 +253,55 @@ class _Builder:
             demand, seeded = self._demand()
             capture_usual_steps(core, demand, self._step_nodes(demand.nodes, seeded), self.plugins.trees)
 
-    def write_warm_up(self, requests: int, length: int) -> list[Sample]:
-        """Write on a core of its own, so that the engine's counts, trace, observers and memory show none of it."""
-        changes = {"max_num_seqs": requests, "kv_cache_tokens": requests * length, "enforce_eager": True, "trace": None}
-        plain = PluginSet(self.plugins.acceptor_name, self.plugins.acceptor)
-        builder = dataclasses.replace(self, settings=self.settings.model_copy(update=changes), plugins=plain)
-        return write_samples(builder.fitted().build(ExitStack()), length)
+    def writer(self, core: EngineCore, store: SampleStore, learners: Sequence[ProposerRunner]) -> WarmUpWriter:
+        silent = Speculator((), None, self._demand()[0], True, Stopwatch(self.target.kernels.device))
+        return WarmUpWriter(core, silent, store, learners)
+
+    def show_warm_up(self) -> SampleStore | None:
+        """Show the proposers what is stored. Only one that must have all of its text at once makes the start wait."""
+        settings, target = self.settings, self.target
+        learners = [one for one in self.plugins.proposers if one.needs.warm_up]
+        if not (learners and settings.warm_up) or target.checkpoint.dummy or target.model.tokenizer is None:
+            return None
+        store = SampleStore(target, settings.cache_dir)
+        waiting = [one.name for one in learners if not one.needs.warm_up_in_parts]
+        if waiting and not store.state.finished and store.seconds < WAITING_SECONDS:
+            plain = PluginSet(self.plugins.acceptor_name, self.plugins.acceptor)
+            builder = dataclasses.replace(self, settings=for_writing(settings, target), plugins=plain).fitted()
+            writer = builder.writer(builder.build(ExitStack()), store, ())
+            label = f"Warming up for {waiting[0]}, once for this model (--no-warm-up skips it)"
+            writer.write(WAITING_SECONDS - store.seconds, writer.step, label)
+            writer.rest()
+        teach({one.name: one.proposer for one in learners}, store.samples())
+        return store
 
 
 def _start(
     settings: Settings, target: Target, registry: Registry, watchers: Sequence[Choice], selection: Selection
-) -> EngineCore:
+) -> _Parts:
     device = target.kernels.device
     with ExitStack() as cleanup:
         before = hardware.used_bytes(device) - target.used
         setup = make_setup(settings, target, registry)
         plugins = start_plugins(setup, target, selection, watchers, cleanup)
         builder = _Builder(settings, target, plugins, setup, max(hardware.used_bytes(device) - before, 0))
-        learners = {one.name: one.proposer for one in plugins.proposers if one.needs.warm_up}
-        if learners and settings.warm_up:
-            warm_up.teach(learners, target, settings.cache_dir, builder.write_warm_up)
+        store = builder.show_warm_up()
         builder = builder.fitted()
         core = builder.build(cleanup)
+        running = zip(plugins.proposers, core.speculator.runners, strict=False)
+        learners = [runner for loaded, runner in running if loaded.needs.warm_up_in_parts]
+        writer = builder.writer(core, store, learners) if store else None
         log_summary(builder.settings, target, plugins, core)
+        if store:
+            logger.info("Warm-up: %s", store.state)
         if settings.warm_up:
             cleanup.push(core.cleanup)  # in case it fails
             builder.capture(core)
             cleanup.pop_all()
-        return core
+        return core, writer
 
 
-def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target | None = None) -> EngineCore:
+def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target | None = None) -> _Parts:
     follow_if_launched(settings)  # before the drafter is looked for, which only rank 0 needs to have
     # Whatever can be refused without the model is refused first.
     registry = Registry(extra_plugins)
@@ -292,6 +313,6 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
         if target.split and not loaded:  # the ranks of a shared target end when it is dropped
             cleanup.callback(target.split.ranks.close)
         start = partial(_start, settings, target, registry, watchers)
-        core = start_with_volunteers(registry, selection, target.checkpoint, start)
+        core, writer = start_with_volunteers(registry, selection, target.checkpoint, start)
         cleanup.push(core.cleanup)
-        return dataclasses.replace(core, cleanup=cleanup.pop_all())
+        return dataclasses.replace(core, cleanup=cleanup.pop_all()), writer

@@ -1,15 +1,17 @@
 """The engine for asyncio programs. One thread steps it, while others tokenize prompts and compile grammars."""
 
 import asyncio
+import atexit
 import contextlib
 import itertools
 import queue
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from forerun.core.api.outputs import EngineStats, RequestOutput
 from forerun.core.api.params import SamplingParams
@@ -23,6 +25,8 @@ from forerun.core.scheduler.request import Request
 from forerun.core.scheduler.snapshot import Snapshot
 
 _Result = TypeVar("_Result")
+_Job: TypeAlias = tuple[Callable[[], Any], Future[Any]] | None  # None closes the engine
+_QUIET_SECONDS = 2.0  # without a request, after which the engine counts as idle
 
 
 class _OutputCollector:
@@ -52,9 +56,10 @@ class AsyncEngine:
         self._start(lambda: Engine(model, config=config, plugins=plugins, **settings))
 
     def _start(self, build: Callable[[], Engine]) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._collectors: dict[str, _OutputCollector] = {}
         self._preparing: dict[object, str] = {}  # the id of each `generate` that is not yet queued, nor aborted
+        self._beside: set[object] = set()  # the calls that other threads are making for requests
         self._ids = itertools.count()
         self._lock = threading.Lock()
         self._ended = ""  # why it no longer runs
@@ -76,11 +81,18 @@ class AsyncEngine:
         except BaseException as error:
             started.set_exception(error)
             return
+        self._warming = bool((state := engine._warm_up_state) and not state.finished)
+        self._last_busy = time.monotonic()
+        if self._warming:
+            atexit.register(self.close)  # a process that ends in the middle of a pass can crash
         started.set_result(None)
         reason = "this engine is closed; make a new one"
         try:
             while self._do_jobs(wait=not engine.has_unfinished_requests()):
+                busy = engine.has_unfinished_requests()
                 self._post(engine._step())
+                if busy:
+                    self._last_busy = time.monotonic()
         except EngineDeadError as error:
             logger.error("the engine has died: %s", reason := str(error))
         except BaseException as error:
@@ -99,10 +111,21 @@ class AsyncEngine:
             if collector and not collector.post(snapshot):
                 self._abort(snapshot.request.id, collector)
 
+    def _next_job(self) -> _Job:
+        """Wait for a job. Once it has been quiet for a while, write the warm-up text meanwhile, a step at a time."""
+        while self._warming:
+            with contextlib.suppress(queue.Empty):
+                return self._jobs.get(timeout=max(self._last_busy + _QUIET_SECONDS - time.monotonic(), 0))
+            if self._beside:
+                self._last_busy = time.monotonic()
+            elif time.monotonic() >= self._last_busy + _QUIET_SECONDS:
+                self._warming = self._engine.warm_up_step()
+        return self._jobs.get()
+
     def _do_jobs(self, wait: bool) -> bool:
         """Run only the jobs that are waiting now, so that new ones cannot hold up the step. Return False if closed."""
         for _ in range(max(self._jobs.qsize(), wait)):
-            if (job := self._jobs.get()) is None:
+            if (job := self._next_job()) is None:
                 return False
             call, future = job
             if future.set_running_or_notify_cancel():
@@ -125,6 +148,7 @@ class AsyncEngine:
             self._collectors.popitem()[1].post(EngineDeadError(reason))
         with contextlib.suppress(Exception):  # a dead engine may not close cleanly
             self._engine.close()
+        atexit.unregister(self.close)
 
     def _submit(self, call: Callable[[], _Result]) -> Future[_Result]:
         with self._lock:
@@ -139,9 +163,12 @@ class AsyncEngine:
 
     async def _beside_steps(self, call: Callable[[], _Result]) -> _Result:
         self.check_health()
+        self._beside.add(ticket := object())
         try:
             return await asyncio.to_thread(call)
         finally:
+            self._last_busy = time.monotonic()
+            self._beside.remove(ticket)
             self.check_health()
 
     def check_health(self) -> None:

@@ -1,6 +1,7 @@
 """The engine, for programs that own their loop."""
 
 import itertools
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -19,12 +20,14 @@ from forerun.core.config.settings import Settings, load_settings
 from forerun.core.device import hardware
 from forerun.core.engine.assembly import assemble
 from forerun.core.engine.core import EngineCore
+from forerun.core.engine.warm_up_writer import for_writing
 from forerun.core.errors import ConfigError, ContextLengthError, ForerunError, RequestError, logger
 from forerun.core.registry.plugin_set import Target
 from forerun.core.scheduler.commit import finish
 from forerun.core.scheduler.input_processor import OnDevice, Prompt
 from forerun.core.scheduler.request import NO_SLOT, Request
 from forerun.core.scheduler.snapshot import Snapshot
+from forerun.core.warm_up import WarmUpState
 from forerun.kernels.interface import BLOCK
 
 
@@ -47,7 +50,8 @@ class Engine:
 
     def _start(self, settings: Settings, plugins: Iterable[object], loaded: Target | None = None) -> None:
         with _own_torch_state(), settings.blamed():
-            self._open_core: EngineCore | None = assemble(settings, plugins, loaded)
+            core, self._writer = assemble(settings, plugins, loaded)
+        self._open_core: EngineCore | None = core
         self._requests: dict[str, Request] = {}
         self._last_read: dict[str, Snapshot] = {}  # of the unfinished requests that have had a result
         self._seed, self._arrivals = settings.seed, itertools.count()
@@ -71,6 +75,11 @@ class Engine:
                 yield
             finally:
                 self._stepping = False
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with self._between_steps(), _own_torch_state(), hardware.current(self._core.runner.kernels.device):
+            yield
 
     def add_request(self, request_id: str, prompt: Prompt, params: SamplingParams | None = None) -> None:
         """Queue a request, or raise `RequestError` and change nothing."""
@@ -127,8 +136,10 @@ class Engine:
                 return [self._read(snapshot) for snapshot in snapshots]
 
     def _step(self) -> list[Snapshot]:
-        with self._between_steps(), _own_torch_state(), hardware.current(self._core.runner.kernels.device):
+        with self._on_device():
             self._core.check_ranks()
+            if self._requests and self._writer:
+                self._writer.give_way()
             outputs = self._core.step()
             requests = dict.fromkeys(output.chunk.completion.request for output in outputs if output.chunk.samples)
             snapshots = []
@@ -162,10 +173,36 @@ class Engine:
 
         Requests that are running finish without a head. `method` says which to replace, if there are several.
         """
-        with self._between_steps(), _own_torch_state(), hardware.current(self._core.runner.kernels.device):
+        with self._on_device():
             if self._core.head_replacer is None:
                 raise ConfigError("this engine has no head to replace; start it with one as its speculative 'model'")
             self._core.head_replacer.replace(model, revision, method, self._core.scheduler.running)
+
+    def warm_up(self, seconds: float | None = None) -> bool:
+        """Have the model write text for the proposers to learn from, for at most `seconds`, or until a request comes.
+
+        Returns whether there is enough, as there always is if no proposer is to learn. Later starts have it too.
+        """
+        if not (seconds is None or (isinstance(seconds, int | float) and seconds >= 0)):
+            raise ConfigError(f"seconds is {seconds!r:.60}; give a number that is 0 or more, or None for no limit")
+        with self._on_device():  # which refuses a closed engine, and a plugin's call
+            if not (writer := self._writer):
+                return True
+        try:
+            writer.write(math.inf if seconds is None else seconds, self.warm_up_step, "Warming up")
+        finally:
+            with self._on_device():
+                writer.rest()
+        return writer.state.finished
+
+    def warm_up_step(self) -> bool:
+        """One short pass of `warm_up`, for a loop that is idle. Returns whether another would now write more."""
+        with self._on_device():
+            return bool(self._writer and not self._requests and self._writer.step())
+
+    @property
+    def _warm_up_state(self) -> WarmUpState | None:
+        return self._writer.state if self._writer else None
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests)
@@ -215,6 +252,7 @@ class Engine:
         with self._lock:
             core = self._core
             blocks, windows = core.scheduler.cache.blocks, core.scheduler.cache.windows
+            used = 0 if self._writer and self._writer.holds_pages else BLOCK  # the warm-up's do not count
             return EngineStats(
                 speculation=core.counters.snapshot(core.input_processor.lossless),
                 acceptor_faults=core.runner.verifier.faults.count,
@@ -222,10 +260,10 @@ class Engine:
                 preemptions=core.scheduler.preemptions,
                 running=len(core.scheduler.running),
                 waiting=len(core.scheduler.waiting),
-                kv_tokens_used=(blocks.pages - blocks.free) * BLOCK,
+                kv_tokens_used=(blocks.pages - blocks.free) * used,
                 kv_tokens_total=blocks.pages * BLOCK,
                 kv_bytes_per_token=core.kv_bytes_per_token,
-                window_tokens_used=(windows.pages - windows.free) * BLOCK if windows else 0,
+                window_tokens_used=(windows.pages - windows.free) * used if windows else 0,
                 window_tokens_total=windows.pages * BLOCK if windows else 0,
                 phase_seconds=core.phase_seconds.copy(),
                 **vars(core.scheduler.counters),
@@ -238,8 +276,10 @@ class Engine:
                 self._end(request, "abort")
             self._last_read.clear()
             if self._open_core is not None:
+                if self._writer:
+                    self._open_core.cleanup.callback(self._writer.close)
                 self._open_core.cleanup.close()
-            self._open_core = None
+            self._open_core = self._writer = None
 
     def __enter__(self) -> Self:
         return self
@@ -253,3 +293,11 @@ def engine_on(target: Target | None, settings: Settings, plugins: Iterable[objec
     engine = Engine.__new__(Engine)
     engine._start(settings, plugins, target)
     return engine
+
+
+def warm_up_on(target: Target, settings: Settings, seconds: float | None = None) -> WarmUpState | None:
+    """Write the warm-up text until it has had `seconds` over all starts, on an engine that is sized for that."""
+    with engine_on(target, for_writing(settings, target)) as engine:
+        if writer := engine._writer:
+            engine.warm_up(None if seconds is None else max(seconds - writer.seconds, 0))
+        return engine._warm_up_state

@@ -136,6 +136,10 @@ class LLM:
         """As `Engine.replace_head`. Another thread may call it during `generate`."""
         self.engine.replace_head(model, revision=revision, method=method)
 
+    def warm_up(self, seconds: float | None = None) -> bool:
+        """As `Engine.warm_up`."""
+        return self.engine.warm_up(seconds)
+
     def get_default_sampling_params(self) -> SamplingParams:
         return self.engine.get_default_sampling_params()
 

@@ -103,8 +103,10 @@ class ForerunBackend(Backend):
         self._engine: Any = None
 
     def restart(self, load: Load, longest: int) -> None:
-        from forerun.core.engine.engine import engine_on
+        from forerun.core.engine.engine import engine_on, warm_up_on
 
+        if self._engine is None:
+            warm_up_on(self._target, self._settings, seconds=55)
         self.close()
         # Several engines share the device, so each takes only the cache that it needs, with room for drafts.
         needed = self._settings.kv_cache_tokens or load.concurrency * (longest + load.max_tokens + 128)

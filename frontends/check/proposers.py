@@ -52,6 +52,7 @@ def _repetitive_requests() -> Requests:
 def _run_singly(engine: Engine, requests: Requests) -> None:
     for name, request in requests.items():
         run_all(engine, {name: request})
+        engine.warm_up()  # a proposer that takes it in parts gets them between requests
 
 
 def _each_alone(harness: ProposerHarness, circumstances: str, requests: Requests, **settings: Any) -> Drafts:

@@ -16,6 +16,7 @@ import forerun
 COMMANDS = {
     "generate": ("generate", "Stream the model's reply to a prompt, then print the speed on standard error."),
     "serve": ("serve", "Serve OpenAI's chat and completions API."),
+    "warm-up": ("warm_up", "Have the model write the text that proposers start from, once, for all later starts."),
     "bench": ("bench", "Time methods and other engines side by side, against plain decoding."),
     "tune": ("tune", "Try the installed methods on your prompts, and write the fastest as a config file."),
     "plugins": ("plugin_list", "List the installed proposers, acceptors, observers and trainers, with their options."),
@@ -55,7 +56,7 @@ def make_app(wanted: Collection[str]) -> typer.Typer:
         if name in wanted:
             from forerun.frontends.cli.arguments import Command
 
-            command = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            command = getattr(importlib.import_module(f"{__name__}.{module}"), name.replace("-", "_"))
             app.command(name, help=summary, cls=Command)(command)
         else:
             app.command(name, help=summary)(lambda: None)

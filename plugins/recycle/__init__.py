@@ -32,7 +32,7 @@ class Recycle(forerun.Proposer):
 
         draft_sample_method: Literal["greedy"] = Field(default="greedy", description="Its drafts are never sampled.")
 
-    needs = forerun.Needs(trees=True, likeliest=_LIKELIEST, warm_up=True)
+    needs = forerun.Needs(trees=True, likeliest=_LIKELIEST, warm_up=True, warm_up_in_parts=True)
     learns = True
 
     def __init__(self, setup: forerun.Setup) -> None:

@@ -330,7 +330,7 @@ def test_the_commands_take_a_file(cli, quantised, tmp_path, monkeypatch):
 def test_the_warm_up_of_a_file_is_written_once(quantised, tmp_path):
     stamps = []
     for _ in range(2):
-        LLM(quantised, cache_dir=tmp_path, max_model_len=64, warm_up=True).close()
+        assert LLM(quantised, cache_dir=tmp_path, max_model_len=64, warm_up=True).warm_up()
         stamps += [[path.stat().st_mtime_ns for path in tmp_path.glob("warm-up-*tiny-Q8_0.gguf-*")]]
     assert stamps[0] == stamps[1] != []
 
