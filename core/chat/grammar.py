@@ -83,6 +83,8 @@ class _Rules:
 
     def call(self, tool: Tool) -> str:
         form = self._form
+        if form.arguments == "python" and not all(re.fullmatch(_KEYS["python"], one) for one in tool.name.split(".")):
+            raise RequestError(f"this model's format cannot call a tool named {tool.name!r}; name it as in Python")
         root = enforced(tool) if tool.strict else {"type": "object"}
         arguments = self.json(root) if form.arguments == "json" else self._keyed(tool.name, root)
         return f"{self._head(tool.name)} {self.rule(f'{arguments} {self.literal(form.tail)}')}"

@@ -167,6 +167,12 @@ def test_a_model_spells_its_own_format_in_its_own_tokens():
     assert list(output.token_ids[: len(tokens)]) == tokens
 
 
+def test_a_held_call_that_could_not_be_read_back_is_refused():
+    with pytest.raises(RequestError, match="cannot call a tool named 'a/b'"):
+        chat("lfm2", tools=[function("a/b")], tool_choice="required")
+    assert calls_of(chat("lfm2", tools=[function("a.b-c")], tool_choice="a.b-c")) == [("a.b-c", {})]
+
+
 def test_a_small_schema_that_asks_for_a_huge_grammar_is_refused_at_once():
     rows = {"$ref": "#/$defs/rows"}
     row = {"type": "object", "properties": {f"k{index}": rows for index in range(100)}}
