@@ -105,6 +105,9 @@ class BlockTable:
     def cached(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
+    def key_of(self, page: int) -> bytes:
+        return self._published[page].key
+
     def marks(self, page: int) -> set[str]:
         return self._published[page].marks
 

@@ -238,7 +238,7 @@ class ServerBackend(Backend):
 
     def run(self, tasks: Sequence[Task], load: Load, clock: Clock, replies: list[Reply]) -> Iterator[None]:
         # A server cannot be paused, so it yields only where no request is open.
-        for group in [[task] for task in tasks] if load.concurrency == 1 else [list(tasks)]:
+        for group in ([task] for task in tasks) if load.concurrency == 1 else [list(tasks)]:
             with ThreadPoolExecutor(load.concurrency) as pool:  # on an error, `map` cancels the rest
                 for reply, opening in pool.map(lambda task: self._ask(task, load, clock), group):
                     # A server may send several tokens at once.

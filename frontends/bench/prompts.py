@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from forerun.core.errors import ConfigError, unknown
@@ -10,6 +11,21 @@ from forerun.frontends.bench.builtin import PROMPTS
 from forerun.frontends.prompt_files import Question, read_questions
 
 _DEFAULT_COUNT = 12  # of the built-in prompts
+# Spec-Bench's conversation task is MT-Bench, which has ten questions of each of these categories, numbered from 81.
+_MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
+_CONVERSATION = {(str(81 + number), _MT_BENCH[number // 10]) for number in range(80)}
+
+
+def task_of(question: Question) -> str:
+    return "conversation" if (question.id, question.category) in _CONVERSATION else question.category or "other"
+
+
+def by_task(questions: Sequence[Question]) -> dict[str, list[Question]]:
+    """Group the questions. Within a task, categories take turns, so that its first few are varied."""
+    tasks: dict[str, dict[str, list[Question]]] = {}
+    for question in questions:
+        tasks.setdefault(task_of(question), {}).setdefault(question.category, []).append(question)
+    return {name: [one for turn in zip_longest(*own.values()) for one in turn if one] for name, own in tasks.items()}
 
 
 def load_questions(

@@ -14,6 +14,9 @@ from forerun.core.errors import ConfigError
 from forerun.frontends.bench import display, peers
 from forerun.frontends.bench.backends import Backend, ForerunBackend
 from forerun.frontends.bench.figures import summarise
+from forerun.frontends.bench.intervals import LEAST_SPEEDUP
+from forerun.frontends.bench.prompts import task_of
+from forerun.frontends.bench.reader import PromptReader
 from forerun.frontends.bench.trials import make_tasks, run_trials
 from forerun.frontends.cli import bench_flags
 from forerun.frontends.cli.flags import ConfigFile
@@ -43,6 +46,14 @@ def bench(
     category: bench_flags.Categories = None,
     limit: bench_flags.Limit = None,
     raw: bench_flags.Raw = False,
+    seconds: bench_flags.Seconds = None,
+    by_task: Annotated[bool, typer.Option("--by-task", help="Time each kind of prompt apart, at every load.")] = False,
+    read_once: Annotated[
+        bool, typer.Option("--read-once", help="Read each prompt once for all engines, off their clocks.")
+    ] = False,
+    control: Annotated[
+        bool, typer.Option("--control", help="Also time plain decoding against itself, which shows the noise.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     output: Annotated[Path | None, typer.Option("--output", "--out", help="Also write the JSON to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the figures in this PNG, SVG or PDF file.")] = None,
@@ -57,13 +68,17 @@ def bench(
 ) -> None:
     settings = bench_flags.read_settings(config, flags)
     loads = bench_flags.read_loads(concurrency, temperature, max_tokens, settings)
-    questions = bench_flags.choose_questions(prompts, ids, category, limit, loads, restarts=not url)
+    allowed = bench_flags.read_seconds(seconds)
+    questions = bench_flags.choose_questions(prompts, ids, category, limit, loads, restarts=not url, apart=by_task)
     bench_flags.require_output(output, "--output", [".json"], [prompts, config])
     bench_flags.require_output(plot, "--plot", display.PLOT_FORMATS)
     if api_key and not url:
         raise ConfigError("--api-key has no effect without --url; drop it")
+    if read_once and (transformers or llama_cpp or url):
+        raise ConfigError("--read-once cannot spare other engines their prompts; drop it, or time them in another run")
     default = [] if bench_flags.names_a_method(settings) else [bench_flags.DEFAULT]
     configs = bench_flags.read_methods(method or default, settings)
+    configs |= {bench_flags.CONTROL: configs[bench_flags.PLAIN]} if control else {}
     gguf = [peers.LlamaCppOptions.parse(text) for text in llama_cpp or ()]
     servers = [peers.ServerBackend(address, api_key, str(settings.model)) for address in dict.fromkeys(url or ())]
 
@@ -73,16 +88,21 @@ def bench(
     tasks = make_tasks(questions, target.model, raw, max_tokens)
     for server in servers:
         server.target = target.model
-    backends: list[Backend] = [ForerunBackend(name, target, settings, table) for name, table in configs.items()]
-    backends += [peers.LlamaCppBackend(options, target) for options in gguf]
-    backends += [peers.TransformersBackend(target, settings.dtype)] if transformers else []
     with ExitStack() as cleanup:
+        reader = None
+        if read_once:
+            cleanup.callback((reader := PromptReader(target, settings, max(len(task.ids) for task in tasks))).close)
+        backends: list[Backend] = [ForerunBackend(name, target, settings, one, reader) for name, one in configs.items()]
+        backends += [peers.LlamaCppBackend(options, target) for options in gguf]
+        backends += [peers.TransformersBackend(target, settings.dtype)] if transformers else []
         for backend in backends:
             cleanup.callback(backend.close)
-        trials = summarise(run_trials([*backends, *servers], tasks, loads))
+        groups = [*map(task_of, questions)] if by_task else None
+        trials = summarise(run_trials([*backends, *servers], tasks, loads, groups, allowed))
 
     given = settings.model_dump(mode="json", exclude_unset=True, exclude={"model", "speculative_config"})
     about = {"model": target.model.name, "settings": given, "machine": _machine(target)}
+    about |= {"read_once": read_once, "least_speedup": LEAST_SPEEDUP}
     report = json.dumps(about | {"loads": trials}, indent=2)
     if as_json:
         print(report)

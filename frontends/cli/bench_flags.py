@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,13 +16,13 @@ from forerun.core.config.spelling import fold, fold_keys
 from forerun.core.config.user_files import parse_json
 from forerun.core.errors import ConfigError
 from forerun.frontends.bench.backends import Load
-from forerun.frontends.bench.prompts import load_questions
+from forerun.frontends.bench.prompts import by_task, load_questions
 from forerun.frontends.bench.trials import prompts_needed
 from forerun.frontends.cli.flags import SAMPLING_DEFAULTS, flags_from, given
 from forerun.frontends.prompt_files import Question
 
 _Number = TypeVar("_Number", int, float)
-PLAIN, DEFAULT = "plain", "default"
+PLAIN, DEFAULT, CONTROL = "plain", "default", "control"
 _SHORT = {"num_speculative_tokens": "k"}
 _Values: TypeAlias = Sequence[str] | None  # of a repeatable flag
 
@@ -41,6 +42,9 @@ Raw: TypeAlias = Annotated[bool, _prompt_option("--raw", help="Apply no chat tem
 MaxTokens: TypeAlias = Annotated[int, _option(help="Most tokens in a reply. Default: 128.", min=2)]
 Concurrencies: TypeAlias = Annotated[
     list[str] | None, _option(metavar="N,N", help="Requests at once; each figure is run. Default: 1.")
+]
+Seconds: TypeAlias = Annotated[
+    float | None, _option(help="Begin only the prompts that should fit in this time. Default: all of them.")
 ]
 Temperatures: TypeAlias = Annotated[list[str] | None, _option(metavar="T,T", help="Each is run. Default: 0.")]
 
@@ -68,19 +72,36 @@ def read_loads(concurrency: _Values, temperature: _Values, max_tokens: int, sett
     return [Load(count, one, max_tokens) for count in counts for one in temperatures]
 
 
+def read_seconds(seconds: float | None) -> float:
+    if seconds is not None and not seconds > 0:
+        raise ConfigError(f"--seconds takes a number above 0, not {seconds:g}")
+    return seconds or math.inf
+
+
 def choose_questions(
-    path: Path | None, ids: _Values, categories: _Values, limit: int | None, loads: Sequence[Load], restarts: bool
+    path: Path | None,
+    ids: _Values,
+    categories: _Values,
+    limit: int | None,
+    loads: Sequence[Load],
+    restarts: bool,
+    apart: bool = False,
 ) -> list[Question]:
-    """Choose enough prompts for the loads. `restarts` says that every engine can forget them between loads."""
+    """Choose enough prompts for the loads, and if tasks are timed `apart`, enough of each.
+
+    `restarts` says that every engine can forget them between loads.
+    """
     needed = prompts_needed(loads, restarts)
-    questions = load_questions(path, _words(ids), _words(categories), limit, needed)
-    if len(questions) < needed:
-        reason = "" if restarts else ", as a server cannot be made to forget them between loads"
-        raise ConfigError(
-            f"no engine may see a prompt twice, so this needs {needed} prompts{reason}, "
-            f"and there are {len(questions)}; give more with --prompts, or lower --concurrency"
-        )
-    return questions
+    found = load_questions(path, _words(ids), _words(categories), sys.maxsize if apart else limit, needed)
+    groups = {f" of {name}": own[:limit] for name, own in by_task(found).items()} if apart else {"": found}
+    for kind, questions in groups.items():
+        if len(questions) < needed:
+            reason = "" if restarts else ", as a server cannot be made to forget them between loads"
+            raise ConfigError(
+                f"no engine may see a prompt twice, so this needs {needed} prompts{kind}{reason}, "
+                f"and there are {len(questions)}; give more with --prompts, or lower --concurrency"
+            )
+    return [question for questions in groups.values() for question in questions]
 
 
 def read_settings(config: Path | None, flags: dict[str, Any]) -> Settings:

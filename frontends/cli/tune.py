@@ -84,11 +84,13 @@ def tune(
     category: bench_flags.Categories = None,
     limit: bench_flags.Limit = None,
     raw: bench_flags.Raw = False,
+    seconds: bench_flags.Seconds = None,
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
     settings = bench_flags.read_settings(config, flags)
     loads = bench_flags.read_loads(concurrency, temperature, max_tokens, settings)
+    allowed = bench_flags.read_seconds(seconds)
     questions = bench_flags.choose_questions(prompts, ids, category, limit, loads, restarts=True)
     bench_flags.require_output(out, "--out", SUFFIXES, [prompts])
     if out.exists() and not force:
@@ -112,7 +114,7 @@ def tune(
                 if table in asked:
                     raise
                 print(f"note: {name} is passed over: {error}", file=sys.stderr)
-        trials = summarise(run_trials(backends, tasks, loads))
+        trials = summarise(run_trials(backends, tasks, loads, seconds=allowed))
 
     display.print_tables(trials)
     best, speedup = max(_scores(trials).items(), key=lambda pair: pair[1])

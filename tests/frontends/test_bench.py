@@ -209,6 +209,8 @@ def test_a_server_is_timed_and_sees_no_prompt_twice_and_no_engine_uses_the_model
         (["--llama-cpp", "missing.gguf"], "does not point to a file"),
         (["--url", "localhost:1"], "such as http://"),
         (["--api-key", "a"], "no effect"),
+        (["--seconds", "nan"], "a number above 0"),
+        (["--read-once", "--transformers"], "other engines"),
         (["--url", "http://[bad"], "check --url"),
     ],
 )
