@@ -170,7 +170,9 @@ class ForerunBackend(Backend):
             torch.cuda.synchronize(device)
 
     def describe(self) -> dict[str, Any]:
-        return {"speculative_config": self._settings.speculative_config}
+        state = self._engine._warm_up_state
+        warm_up = {"tokens": state.tokens, "finished": state.finished} if state else None
+        return {"speculative_config": self._settings.speculative_config, "warm_up": warm_up}
 
     def phase_seconds(self) -> dict[str, float]:
         return self._engine.stats.phase_seconds

@@ -128,6 +128,10 @@ def _print_verdicts(cells: Sequence[tuple[_Row, _Row]]) -> None:
     )
     for trial in found[SLOWER]:
         print(f"  below: {_load(trial)}")
+    if state := cells[0][1].get("warm_up"):
+        print(
+            f"  warmed up on {state['tokens']:,} tokens" + "; `forerun warm-up` writes more" * (not state["finished"])
+        )
 
 
 def print_tables(trials: Sequence[_Row]) -> None:
