@@ -224,6 +224,12 @@ class Kernels(ABC):
         """Return a back end like this one whose `pack` rounds weights to q8_0, or None if that would not be faster."""
         return None
 
+    rounds_to_4_bits = False  # whether `in_4_bits` ever makes a copy
+
+    def in_4_bits(self, matrix: Matrix, importance: Tensor) -> Matrix:
+        """Return a copy for `linear` alone, whose error is least on the inputs of most `importance`; or the matrix."""
+        return matrix
+
     def top(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Each row's `count` likeliest tokens, best first, and their probabilities, which are 0 in an invalid row."""
         best = logits.topk(count)

@@ -65,6 +65,8 @@ class _Backend(Protocol):
         self, model: Any, revision: str | None, quantization: str | None, any_weights: bool
     ) -> "HeadLoader": ...
     def open_decoder(self, model: Any, revision: str | None, quantization: str | None) -> "DecoderLoader": ...
+    def why_not_rounded(self) -> str | None: ...
+    def round_target(self) -> Model: ...
     def identify(self) -> "ModelIdentity": ...
     def taps_for(self, method: str) -> tuple[int, ...]: ...
 
@@ -108,6 +110,15 @@ class Setup:
     ) -> "DecoderLoader":
         """Begin to load a head that is made of a model family's own layers, by default from the target's checkpoint."""
         return self._engine.open_decoder(model, revision, quantization)
+
+    @property
+    def can_round_target(self) -> bool:
+        """Whether `round_target` would succeed, and leave memory to spare."""
+        return self._backend is not None and not self._backend.why_not_rounded()
+
+    def round_target(self) -> Model:
+        """Make a copy of the target in 4 bits, which runs on the places of a proposer with `Needs.target_kv`."""
+        return self._engine.round_target()
 
     def identify(self) -> "ModelIdentity":
         """Return the target's identity. The first call reads every weight, so make it while starting."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from forerun.core.api.observer import Likeliest, Observation
 from forerun.core.api.params import SamplingParams
-from forerun.core.api.plugin import Checkable, NoOptions
+from forerun.core.api.plugin import Checkable, NoOptions, Setup
 from forerun.core.loader.checkpoint import CheckpointInfo
 from forerun.kernels.interface import KVShape
 
@@ -32,6 +32,7 @@ class Needs:
 
     taps: tuple[int, ...] = ()  # j is the residual stream entering layer j; num_layers is the one before the final norm
     kv_layers: tuple[InstanceOf[KVShape], ...] = ()  # for a `TensorProposer`
+    target_kv: bool = False  # in place of those: it reads nothing, and drafts from the last token on in the target's KV
     logits: bool = False  # fill `Round.logits`
     likeliest: Annotated[int, pydantic.Field(ge=0, le=MOST_LIKELIEST)] = 0  # tokens in each row of `Round.likeliest`
     warm_up: bool = False  # call `warm_up`
@@ -195,8 +196,8 @@ class Proposer(Checkable):
         return 0
 
     @classmethod
-    def volunteers(cls, checkpoint: CheckpointInfo) -> bool:
-        """Whether to join the default proposers for this target, with default options, when the user names none."""
+    def volunteers(cls, checkpoint: CheckpointInfo, setup: Setup) -> bool:
+        """Whether to join the default proposers for this target, when the user names none. `setup` has no options."""
         return False
 
     @classmethod

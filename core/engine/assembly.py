@@ -231,8 +231,9 @@ class _Builder:
         chosen = device.type != "cpu" or "max_num_batched_tokens" in settings.model_fields_set
         mixed = demand.rows if chosen else _MIXED_PROMPT_ROWS
         scheduler = Scheduler(cache, demand.requests, speculator.release, demand.rows, mixed, policy)
-        for drafter in (one.on_device for one in speculator.runners if one.on_device and one.has_taps):
-            drafter.target_kv = runner.kv
+        for drafter in (one.on_device for one in speculator.runners if one.on_device):
+            if drafter.proposer.needs.taps or drafter.proposer.needs.target_kv:
+                drafter.target_kv = runner.kv
         return EngineCore(
             input_processor=inputs,
             dialect=dialects(model, settings),
@@ -313,6 +314,8 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
         if target.split and not loaded:  # the ranks of a shared target end when it is dropped
             cleanup.callback(target.split.ranks.close)
         start = partial(_start, settings, target, registry, watchers)
-        core, writer = start_with_volunteers(registry, selection, target.checkpoint, start)
+        core, writer = start_with_volunteers(
+            registry, selection, target.checkpoint, make_setup(settings, target, registry), start
+        )
         cleanup.push(core.cleanup)
         return dataclasses.replace(core, cleanup=cleanup.pop_all()), writer

@@ -17,6 +17,7 @@ from forerun.core.api.options import HeadOptions
 from forerun.core.api.plugin import Plugin, Setup
 from forerun.core.api.proposer import Needs, Proposer
 from forerun.core.api.tensor_proposer import TensorProposer
+from forerun.core.attention.states import recurrent
 from forerun.core.config.settings import Settings
 from forerun.core.config.user_files import cache_folder
 from forerun.core.device import hardware
@@ -151,6 +152,7 @@ def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
         registry=registry,
         hub=HubAccess.of(settings),
         skip_tokenizers=settings.skip_tokenizer_init,
+        quantised=checkpoint.quantised or bool(checkpoint.rounding),
     )
     return Setup(None, model, None, settings.max_num_seqs, kernels.device, settings.share_history, backend)
 
@@ -168,6 +170,12 @@ def _checked_needs(method: Method, name: str, proposer: Proposer, model: LoadedM
         raise ConfigError(f"{name}: `needs` must be a forerun.Needs, not {needs!r:.80}")
     if needs.kv_layers and not isinstance(proposer, TensorProposer):
         raise ConfigError(f"{name} needs KV layers, which only a forerun.TensorProposer can use")
+    if needs.target_kv and (needs.kv_layers or needs.taps or not isinstance(proposer, TensorProposer)):
+        raise ConfigError(f"{name}: `target_kv` is for a forerun.TensorProposer with no KV layers or taps of its own")
+    if needs.target_kv and (
+        recurrent(model.kv_layers) or model._kernels.capturable or isinstance(model.causal_lm, SplitModel)
+    ):
+        raise ConfigError(f"{name} drafts in the target's KV, which needs a CPU, one rank and no recurrent layers")
     if needs.long_nodes and (needs.probs or isinstance(proposer, TensorProposer)):
         raise ConfigError(f"{name}: `long_nodes` is for drafts that are made on the host, and not sampled; drop it")
     if not (isinstance(options := proposer.RequestOptions, type) and issubclass(options, BaseModel)):

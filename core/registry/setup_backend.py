@@ -1,10 +1,13 @@
 """Loads models and heads on behalf of plugins."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from forerun.core.attention.states import recurrent
 from forerun.core.config.settings import Quantization
+from forerun.core.device.hardware import free_bytes
 from forerun.core.errors import ModelError, key_error, logger, unknown
 from forerun.core.loader.checkpoint import Checkpoint, weight_dtype
 from forerun.core.loader.hub import HubAccess
@@ -14,10 +17,22 @@ from forerun.core.models.decoder_loader import DecoderLoader
 from forerun.core.models.head_loader import HeadLoader
 from forerun.core.models.head_target import require_target
 from forerun.core.models.loaded import LoadedModel
+from forerun.core.models.native.model import NativeModel
+from forerun.core.models.native.rounded import RoundedModel
 from forerun.core.models.positions import context_limit
 from forerun.core.registry.registry import Registry
 from forerun.kernels.interface import Kernels
 
+_ROUNDED_BYTES, _SPARE = 4.5 / 8, 3  # for each weight; and the copy takes at most one part in so many of what is free
+# Some text of several kinds, on which a model shows which inputs of its matrices are large.
+_SAMPLE = """Why does ice float? Water expands by about 9% when it freezes, so it is less dense.
+
+```python
+def mean(xs):
+    return sum(xs) / len(xs)
+```
+Sure! 12 * 7 = 84. "Danke schön," she said, and went home to Berlin in 1998. 今天天气很好。"""
+_SAMPLE_TOKENS = 96
 _BY_KERNELS = ("auto", "int8", "none")  # the other quantisations are the loader's work, and are not for heads
 
 
@@ -67,6 +82,7 @@ class SetupBackend:
     registry: Registry
     hub: HubAccess
     skip_tokenizers: bool
+    quantised: bool  # the target
 
     def _open(self, model: Any, revision: str | None, quantization: str | None) -> Checkpoint:
         _require_known(quantization, *_BY_KERNELS, *get_args(Quantization))
@@ -106,6 +122,28 @@ class SetupBackend:
             _require_unquantised(checkpoint, quantization)
         kernels = _kernels_for(self.kernels, quantization)
         return DecoderLoader(checkpoint, _target=self.target, _kernels=kernels, _dtype=self.dtype)
+
+    def why_not_rounded(self) -> str | None:
+        model = self.target.causal_lm
+        if not self.kernels.rounds_to_4_bits or type(model) is not NativeModel:
+            return "that needs a native family, on the cpu kernels and one rank"
+        if self.quantised:
+            return "it is quantised already"
+        if recurrent(model.kv_layers) or model.architecture.has_experts:
+            return "it has recurrent layers or experts"
+        if (size := int(model.architecture.weights() * _ROUNDED_BYTES)) * _SPARE > free_bytes(self.kernels.device):
+            return f"the copy's {size / 1e9:.1f} GB would leave too little memory free"
+        return None
+
+    def round_target(self) -> LoadedModel:
+        if reason := self.why_not_rounded():
+            raise ModelError(f"{self.target.name!r} cannot be copied in 4 bits, as {reason}; choose another method")
+        model, rounded = self.target, copy.copy(self.target)
+        ids = model.encode(_SAMPLE) or range(0, model.vocab_size, max(model.vocab_size // _SAMPLE_TOKENS, 1))
+        ids = [token % model.vocab_size for token in ids][: max(min(_SAMPLE_TOKENS, model.max_context), 2)]
+        assert isinstance(model.causal_lm, NativeModel)
+        rounded.causal_lm = RoundedModel(model.causal_lm, ids)
+        return rounded
 
     def taps_for(self, method: str) -> tuple[int, ...]:
         return tuple(self.registry.find("trainer", method, "method to train").plugin.taps(self.target.num_layers))

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from forerun.core.api.plugin import Setup
 from forerun.core.errors import ForerunError, describe, logger
 from forerun.core.loader.checkpoint import Checkpoint, CheckpointInfo
 from forerun.core.registry.registry import Registry
@@ -14,12 +15,12 @@ from forerun.core.registry.selection import Method, Selection
 _Started = TypeVar("_Started")
 
 
-def _volunteers(registry: Registry, selection: Selection, target: Checkpoint) -> list[Method]:
+def _volunteers(registry: Registry, selection: Selection, target: Checkpoint, setup: Setup) -> list[Method]:
     chosen = [method.choice.registration for method in selection.methods]
     checkpoint, methods = CheckpointInfo(target), []
     for one in registry.registered["proposer"].values():
         try:
-            if one not in chosen and one.plugin.volunteers(checkpoint):
+            if one not in chosen and one.plugin.volunteers(checkpoint, setup):
                 choice = one.choose({})
                 methods.append(Method(one.name, choice, selection.most_nodes, selection.max_model_len))
         except Exception as error:
@@ -28,10 +29,10 @@ def _volunteers(registry: Registry, selection: Selection, target: Checkpoint) ->
 
 
 def start_with_volunteers(
-    registry: Registry, selection: Selection, target: Checkpoint, start: Callable[[Selection], _Started]
+    registry: Registry, selection: Selection, target: Checkpoint, setup: Setup, start: Callable[[Selection], _Started]
 ) -> _Started:
     """Try `start` with all volunteers, then with each alone, then with none. Only that last failure is an error."""
-    volunteers = _volunteers(registry, selection, target) if selection.by_default else []
+    volunteers = _volunteers(registry, selection, target, setup) if selection.by_default else []
     teams = [volunteers] * (len(volunteers) > 1) + [[one] for one in volunteers] + [[]]
     reason = ""
     for team in teams:

@@ -71,7 +71,7 @@ class DeviceDrafter:
     max_context: int
     graphs: bool
     fixed_width: bool  # drafts are meant to be whole, so one graph serves even those that are cut short
-    target_kv: PagedKV | None = None  # set once it exists, if the proposer has taps
+    target_kv: PagedKV | None = None  # set once it exists, if the proposer has taps or drafts in it
 
     def __post_init__(self) -> None:
         needs = self.proposer.needs
@@ -93,6 +93,7 @@ class DeviceDrafter:
     def add(self, admission: Admission, cached: int) -> None:
         """Start on a request whose first `cached` rows are in the proposer's pages already."""
         first, embedded = (0, admission.embedded - 1) if self.proposer.needs.taps else (admission.embedded, 0)
+        first = 0 if self.proposer.needs.target_kv else first
         slot, cached = admission.slot, 0 if self.kv.states else cached  # pages hold no recurrent state
         self._unread[slot] = _Unread(slot, first, max(first, cached), embedded, admission.prompt_embeds)
 
@@ -108,6 +109,9 @@ class DeviceDrafter:
         behind = []
         for span in spans:
             unread = self._unread[span.slot]
+            if self.proposer.needs.target_kv:  # which has every row but the last
+                unread.start = span.start + len(span.tokens)
+                continue
             if unread.drafted:
                 unread.drop(len(unread.tokens))
             if span.hidden is None:
@@ -152,7 +156,8 @@ class DeviceDrafter:
     def _places(self, segments: Tensor, count: int, nodes: DraftTensors | None, skip: int) -> Places:
         reach = self.max_context + self.proposer.needs.lookahead
         metadata = self._buffers.place(segments, count, nodes, skip)
-        return Places(Placed(metadata, self.kv, reach, count // len(segments) if nodes else 0, self.target_kv))
+        kv = self.target_kv if self.target_kv and self.proposer.needs.target_kv else self.kv
+        return Places(Placed(metadata, kv, reach, count // len(segments) if nodes else 0, self.target_kv))
 
     def propose(
         self, completions: Sequence[Completion], limits: Sequence[int], promising: Callable[[list[list[float]]], bool]
@@ -229,7 +234,7 @@ class DeviceDrafter:
         def promising(confidence: Tensor) -> bool:
             return self._promising is None or self._promising(confidence.tolist())
 
-        state = self.proposer.read(self._reading(segments, ids, last))
+        state = None if self.proposer.needs.target_kv else self.proposer.read(self._reading(segments, ids, last))
         frontier = Frontier(slots, last_tokens, limits.clone(), width, place, sample, promising)
         draft = self.proposer.draft(frontier, state)
         nodes, faults = vet(draft, limits, width, self.proposer.needs, self.sampler.probs)

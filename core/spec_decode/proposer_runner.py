@@ -112,7 +112,7 @@ class ProposerRunner(GuardedProposer[Completion]):
 
     def rows_kept(self, completion: Completion) -> int:
         """Count the completion's leading rows that the proposer's KV pages hold, and that it will not need again."""
-        if not (self.on_device and self.follows(completion)):
+        if not (self.on_device and self.follows(completion)) or self.proposer.needs.target_kv:
             return 0
         # A proposer that observes hidden states itself may keep them anywhere.
         if self.has_taps and self._observes:

@@ -21,7 +21,7 @@ from forerun.core.spec_decode.proposer_runner import DraftRequest, ProposerRunne
 from forerun.core.worker.memory import FEW_REQUESTS, Demand
 
 _LONG_READING = 24  # rows for each request: more than a pass commits, but for a long draft
-_COVERED = 0.75  # of a dear proposer's nodes: if those on standby should get so many accepted, it is not asked
+_COVERED = 0.6  # of a dear proposer's nodes: if the cheap ones should get so many accepted, it is not asked
 
 
 def _leaves_reading_queued(runner: ProposerRunner, request: DraftRequest) -> bool:
@@ -115,7 +115,7 @@ class Speculator:
         waited = [watch.lap()] if self._standing else []
         for number, (runner, request) in enumerate(zip(self.runners, requests, strict=False)):
             request.branching = not self._chains
-            if self._standing:
+            if self._standing or (self._offers and runner.on_device):
                 asked = request.asked.items()
                 request.asked = {n: one for n, one in asked if not self._covered(runner, n, chunks[n], one[1])}
             if (rows := runner.catch_up(request.readers)) > _LONG_READING * len(request.readers):
@@ -164,12 +164,15 @@ class Speculator:
                 self._offers.setdefault(index, {})[number] = pruned
 
     def _covered(self, runner: ProposerRunner, index: int, chunk: Chunk, nodes: int) -> bool:
-        """Whether those on standby have drafted about all that a dear proposer's `nodes` could add for a chunk."""
+        """Whether cheap proposers have drafted about all that a dear one's `nodes` could add for a chunk."""
         # A draft with noise of its own cannot be merged, and one that a seed must replay cannot depend on what has
         # been learnt. So there it is one or the other, by their own confidence.
         exclusive = runner.has_own_noise or chunk.whole
         offers = self._offers.get(index, {})
-        standing = [(number, offers[number]) for number in self._standing if number in offers]
+        cheap = (
+            self._standing if exclusive or not self._budget else [n for n in offers if not self.runners[n].on_device]
+        )
+        standing = [(number, offers[number]) for number in cheap if number in offers]
         if not (standing and (exclusive or runner.on_device)):
             return False
         candidates = Candidates(Calibration(len(self.runners))) if exclusive else self._candidates_of(chunk.completion)

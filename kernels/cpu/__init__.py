@@ -26,7 +26,7 @@ from forerun.kernels.interface import (
     parts_of,
 )
 from forerun.kernels.memory import lazy_zeros
-from forerun.kernels.quantised import Quantised, Weight, round_to
+from forerun.kernels.quantised import QUANT_BLOCK, Quantised, Weight, round_to
 from forerun.kernels.reference import ReferenceKernels
 from forerun.kernels.routing import Router, Routes
 
@@ -42,6 +42,8 @@ def _launching(make_job: Callable[_P, Job]) -> Callable[Concatenate["CpuKernels"
 
 class CpuKernels(ReferenceKernels):
     """The numba back end. `ratio_test` and `draw_lengths` take little of a step, so they are left to the reference."""
+
+    rounds_to_4_bits = True
 
     def __init__(self, in_8_bits: bool = False, small_cache: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
@@ -69,6 +71,13 @@ class CpuKernels(ReferenceKernels):
 
     def in_8_bits(self) -> Self:
         return type(self)(True, self.kv_dtype != self.dtype)
+
+    def in_4_bits(self, matrix: Matrix, importance: Tensor) -> Matrix:
+        if type(matrix) is not Matrix or matrix.inputs % QUANT_BLOCK:
+            return matrix
+        rounded, job = quantised.in_4_bits(matrix, importance, self._allocate)
+        self._launch(job)
+        return rounded
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

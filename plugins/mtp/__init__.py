@@ -31,7 +31,7 @@ class Mtp(forerun.TensorProposer):
         return 2 * assistant.is_assistant(checkpoint)
 
     @classmethod
-    def volunteers(cls, checkpoint: forerun.CheckpointInfo) -> bool:
+    def volunteers(cls, checkpoint: forerun.CheckpointInfo, setup: forerun.Setup) -> bool:
         return inner.is_announced(checkpoint) and inner.is_stored(checkpoint)
 
     @classmethod

@@ -26,7 +26,11 @@ def test_every_built_in_passes(name):
     assert report.passed, str(report)
     passed = {finding.check for finding in report.findings if finding.status == "passed"}
     assert passed >= {"recycle": {"drafts"}, "synthetic": {"verdicts"}, "greedy": {"bias"}, "rejection": {"bias"}}.get(
-        name, {"preemption", *["distribution"] * (name in ("draft_model", "eagle3", "dflash", "dspark", "mtp"))}
+        name,
+        {
+            "preemption",
+            *["distribution"] * (name in ("draft_model", "eagle3", "dflash", "dspark", "mtp", "self_draft")),
+        },
     )
 
 

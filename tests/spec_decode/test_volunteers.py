@@ -10,7 +10,7 @@ from support import PROMPT, baseline, greedy, ids, plugin, tiny
 
 class Willing(forerun.TokenProposer):
     @classmethod
-    def volunteers(cls, checkpoint):
+    def volunteers(cls, checkpoint, setup):
         return checkpoint.config["model_type"] == "llama" and "lm_head.weight" in checkpoint.tensor_names
 
     def guess(self, tokens, limit):
@@ -24,7 +24,7 @@ class Unloadable(Willing):
 
 class Undecided(Willing):
     @classmethod
-    def volunteers(cls, checkpoint):
+    def volunteers(cls, checkpoint, setup):
         return checkpoint.config["absent"]
 
 

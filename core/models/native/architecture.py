@@ -47,6 +47,7 @@ class Layer(Description, ABC):
     """Attention, an MLP or the like. A rank computes some of each matrix's outputs, so no sum is ever divided."""
 
     name: str  # the prefix of its tensors' names
+    has_experts: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -100,6 +101,10 @@ class Architecture(Description):
 
     def _layers(self) -> Iterator[Layer]:
         return (one.layer for block in self.blocks for one in block)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.has_experts for layer in self._layers())
 
     @property
     def most_ranks(self) -> int:

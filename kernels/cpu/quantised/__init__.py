@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import torch
-from llvmlite import binding
+from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 from torch import Tensor
 from torch.nn import functional
 
 from forerun.kernels.cpu import machine
 from forerun.kernels.cpu.job import Job
-from forerun.kernels.cpu.quantised import tasks
+from forerun.kernels.cpu.quantised import requantise, tasks
 from forerun.kernels.cpu.quantised.layout import PANEL, PLANE_BYTES, Layout
 from forerun.kernels.cpu.quantised.target import Target
-from forerun.kernels.interface import QuantisedMatrix, cdiv, strided
+from forerun.kernels.interface import Matrix, QuantisedMatrix, cdiv, strided
 from forerun.kernels.quantised import QUANT_BLOCK, Coding, Quantised, Weight, stored_alike
 
 HOST = Target(binding.get_process_triple(), machine.NAME, machine.FEATURES)
@@ -25,17 +25,25 @@ _FEWEST_BAND_ROWS, _MOST_BAND_ROWS = 24, 96
 _TILES = 12  # a band's rows are a multiple of this, which leaves few tiles part full
 
 
-@functools.cache
 @global_compiler_lock
-def _compiled(coding: Coding, target: Target) -> tuple[dict[str, int], Any]:
+def _machine_code(module: ir.Module, target: Target) -> tuple[dict[str, int], Any]:
     """Each task's address, and what keeps its code in memory."""
-    module = tasks.build(Layout(coding, target))
     processor = binding.Target.from_triple(target.triple).create_target_machine(
         target.name, target.features, 3, jit=True
     )
     engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), processor)
     engine.finalize_object()
     return {one.name: engine.get_function_address(one.name) for one in module.functions if one.blocks}, engine
+
+
+@functools.cache
+def _compiled(coding: Coding, target: Target) -> tuple[dict[str, int], Any]:
+    return _machine_code(tasks.build(Layout(coding, target)), target)
+
+
+@functools.cache
+def _requantiser(dtype: torch.dtype, target: Target) -> tuple[dict[str, int], Any]:
+    return _machine_code(requantise.build(target, dtype), target)
 
 
 def _job(task: Callable[..., None], coding: Coding, count: int, arguments: Any, scratch: int = 0) -> Job:
@@ -73,6 +81,17 @@ def pack(
     groups = dataclasses.replace(first, order=order, **packed)  # type: ignore[arg-type]
     bias = None if bias is None else functional.pad(bias.cpu().float(), (0, panels * PANEL - outputs)).clone()
     return QuantisedMatrix(groups.codes, bias, outputs, inputs, coding=first.coding, groups=groups), jobs
+
+
+def in_4_bits(matrix: Matrix, importance: Tensor, allocate: Callable[..., Tensor]) -> tuple[QuantisedMatrix, Job]:
+    """Return a rounded copy of a packed matrix of floats, and the job that fills it in."""
+    coding, panels, blocks = requantise.CODING, cdiv(matrix.outputs, PANEL), matrix.inputs // QUANT_BLOCK
+    codes = allocate((panels, blocks, coding.bits, PLANE_BYTES), torch.uint8)
+    scales = allocate((panels, blocks, PANEL), coding.scales)
+    groups = Quantised(codes, coding.bits, coding.group, scales, coding.zero, coding.levels)
+    [task] = _requantiser(matrix.data.dtype, HOST)[0].values()
+    job = Job(task, panels, (matrix.data, importance.float().contiguous(), blocks, codes, scales), requantise.SCRATCH)
+    return QuantisedMatrix(codes, matrix.bias, matrix.outputs, matrix.inputs, coding=coding, groups=groups), job
 
 
 def tables(matrix: QuantisedMatrix) -> tuple[Tensor | None, ...]:

@@ -44,6 +44,8 @@ class Experts(Layer):
     clamp: Sequence[float] | None = None  # a `Clamp`, in the place of `activation`
     interleaved: bool = False  # as in `ExpertTensors`
 
+    has_experts = True
+
     def __post_init__(self) -> None:
         if not 0 < self.top_k <= self.count:
             raise ModelError(f"the model's config gives each token {self.top_k} of {self.count} experts; correct it")

@@ -25,6 +25,8 @@ class MlpAndExperts(Layer):
     mlp: Mlp
     experts: Experts
 
+    has_experts = True
+
     @property
     def most_ranks(self) -> int:
         return min(self.mlp.most_ranks, self.experts.most_ranks)
