@@ -113,7 +113,7 @@ class Dialect:
         check_depth(tools.shown, "a tool")
         shown = self._escape(tools.shown)
         if not (self._own_calls and self._template.shows_tools):
-            return describing_tools(messages if tools.callable else forbidding_calls(messages), shown, self.calls), {}
+            return describing_tools(messages, shown, self.calls), {}
         if self._template.needs_descriptions:
             defaults = {"description": "", "parameters": _NO_PARAMETERS}
             shown = [one | {"function": one["function"] | (defaults | one["function"])} for one in shown]
@@ -131,6 +131,8 @@ class Dialect:
         messages = [self._escaped(one, continues and one is messages[-1]) for one in messages]
         messages, shown = self._with_tools(messages, tools)
         messages = fitted(messages, self._template, self.calls, bool(self._own_calls) or not tools.shown)
+        if tools.shown and not (tools.callable or shown or self._hides_tools):
+            messages = forbidding_calls(messages)
         text = self._template.render(messages, options | shown)
         return Rendered(self._escape.pieces(text), self._start(text, continued), continues)
 

@@ -23,6 +23,8 @@ To call functions, your reply must have this format, and no other text:
 {example}
 If no function is needed, answer the user in plain words."""
 _RESULT = "The function {name} returned:\n{content}"
+# Without this, it mostly repeats its call.
+_GO_ON = "Now write your answer in plain words, unless you still need a different function."
 _NO_CALL = "Answer in plain words, and call no function."
 
 
@@ -42,9 +44,9 @@ def describing_tools(messages: list[Message], tools: list[Message], form: CallFo
 def forbidding_calls(messages: list[Message]) -> list[Message]:
     """Say so after the last message. A model that is only kept from a marker of plain text writes one much like it."""
     *before, last = messages
-    return (
-        messages if last["role"] == "assistant" else [*before, last | {"content": _joined(last["content"], _NO_CALL)}]
-    )
+    if last["role"] == "assistant":
+        return messages
+    return [*before, last | {"content": _joined(str(last["content"]).removesuffix(f"\n\n{_GO_ON}"), _NO_CALL)}]
 
 
 def _calls_as_text(messages: list[Message], form: CallFormat) -> Iterator[Message]:
@@ -59,10 +61,8 @@ def _calls_as_text(messages: list[Message], form: CallFormat) -> Iterator[Messag
 def _results_as_text(messages: list[Message]) -> Iterator[Message]:
     for is_result, group in groupby(messages, key=lambda message: message["role"] == "tool"):
         if is_result:
-            yield said(
-                "user",
-                _joined(*(_RESULT.format(name=one.get("name", "call"), content=one["content"]) for one in group)),
-            )
+            results = (_RESULT.format(name=one.get("name", "call"), content=one["content"]) for one in group)
+            yield said("user", _joined(*results, _GO_ON))
         else:
             yield from group
 
