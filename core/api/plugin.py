@@ -31,12 +31,16 @@ class Model(Protocol):
     max_context: int
     kv_layers: tuple[KVShape, ...]
     capturable: bool  # a CUDA graph can hold `run`
+    special_tokens: frozenset[int]  # the ids that are not text
 
     def vocabulary(self) -> Mapping[int, str] | None:
         """Each token's text by id, or None if the model came without a tokenizer."""
 
     def encode(self, text: str) -> list[int] | None:
         """Tokenize a piece of a reply, adding no token and no space. Without a tokenizer, return None."""
+
+    def encode_prompt(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int] | None:
+        """Tokenize a whole prompt: a text, or a chat's messages. None if no tokenizer or chat template takes it."""
 
     def token_bytes(self, token: int) -> bytes | None:
         """A token's bytes in the middle of a text, or None without a tokenizer."""
@@ -55,6 +59,19 @@ class Model(Protocol):
 
     def run(self, places: Places, ids: Tensor, rows: Tensor | None = None) -> Tensor:
         """Run [T] ids, writing their KV. Returns the float32 logits after each of `rows`, or after all."""
+
+
+class SequenceCache(Protocol):
+    """The KV cache of a `Proposer` that runs a model on tokens of its own choosing: one sequence for each slot."""
+
+    max_length: int  # of a sequence, which must also fit the model's `max_context`
+
+    def run(self, model: Model, sequences: Mapping[int, tuple[Sequence[int], Sequence[int]]], last: int = 1) -> Tensor:
+        """Return the float32 logits [B, last, vocab_size] after the `last` tokens of each slot's whole sequence.
+
+        A sequence comes in two parts: its settled tokens, and the tentative ones that a later call may change. Only
+        what is new is run. Settled tokens may change too, at more cost. Too short a sequence repeats its first row.
+        """
 
 
 class _Backend(Protocol):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from forerun.core.api.observer import Likeliest, Observation
 from forerun.core.api.params import SamplingParams
-from forerun.core.api.plugin import Checkable, NoOptions, Setup
+from forerun.core.api.plugin import Checkable, NoOptions, SequenceCache, Setup
 from forerun.core.loader.checkpoint import CheckpointInfo
 from forerun.kernels.interface import KVShape
 
@@ -31,7 +31,7 @@ class Needs:
     """What a proposer asks of the core, which sizes memory from this alone."""
 
     taps: tuple[int, ...] = ()  # j is the residual stream entering layer j; num_layers is the one before the final norm
-    kv_layers: tuple[InstanceOf[KVShape], ...] = ()  # for a `TensorProposer`
+    kv_layers: tuple[InstanceOf[KVShape], ...] = ()  # for a `TensorProposer`, or else for `Proposer.kv_cache`
     target_kv: bool = False  # in place of those: it reads nothing, and drafts from the last token on in the target's KV
     logits: bool = False  # fill `Round.logits`
     likeliest: Annotated[int, pydantic.Field(ge=0, le=MOST_LIKELIEST)] = 0  # tokens in each row of `Round.likeliest`
@@ -189,6 +189,8 @@ class Proposer(Checkable):
     needs: Needs = Needs()
     learns: bool = False  # its drafts depend on more than the request's text, such as on what was verified before
     advice: str | None = None  # the likely causes, to be logged once if next to none of its drafts is accepted
+    substitute: "Proposer | None" = None  # if `__init__` sets it, that proposer runs in this one's place
+    kv_cache: SequenceCache  # the core sets it before any request, given `Needs.kv_layers` outside a `TensorProposer`
 
     @classmethod
     def recognises(cls, checkpoint: CheckpointInfo) -> int:

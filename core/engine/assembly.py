@@ -13,7 +13,7 @@ from torch import Tensor
 from forerun.core.api.plugin import Setup
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.attention.buffers import InputBuffers
-from forerun.core.attention.kv_cache import BlockTable, PagedKV
+from forerun.core.attention.kv_cache import PagedKV
 from forerun.core.chat.dialect import dialects
 from forerun.core.config.settings import Settings
 from forerun.core.config.spelling import fold
@@ -114,14 +114,14 @@ class _Builder:
         return self._with_slots(fit_slots(self.settings, device, holdings, lambda n: self._with_slots(n)._demand()[0]))
 
     def _speculator(
-        self, demand: Demand, context: int, blocks: BlockTable, sampler: DraftSampler, counters: SpecDecodeCounters
+        self, demand: Demand, context: int, tables: Tables, sampler: DraftSampler, counters: SpecDecodeCounters
     ) -> Speculator:
         runners: list[ProposerRunner] = []
         chosen = self.plugins.proposers if demand.nodes else ()
         for loaded in (*chosen, *self.plugins.standby) if chosen else ():
             nodes = min(loaded.max_nodes, demand.nodes)
             reach = loaded.method.reach(loaded.needs.max_context, context)
-            on_device = None
+            on_device = own_cache = None
             if isinstance(loaded.proposer, TensorProposer):
                 on_device = (AheadDrafter if self._overlaps else DeviceDrafter)(
                     name=loaded.name,
@@ -129,7 +129,7 @@ class _Builder:
                     sampler=sampler,
                     kv=PagedKV(
                         loaded.needs.kv_layers,
-                        blocks,
+                        tables.blocks,
                         self.target.kernels,
                         room=DeviceDrafter.room(nodes, loaded.needs),
                     ),
@@ -139,6 +139,9 @@ class _Builder:
                     graphs=self._graphs,
                     fixed_width=self.plugins.fixed_nodes is not None,
                 )
+            elif loaded.needs.kv_layers:
+                own_cache = tables.own_cache(loaded.needs, nodes, demand.rows, self.target.kernels)
+                loaded.proposer.kv_cache = own_cache
             runner = ProposerRunner(
                 proposer=loaded.proposer,
                 label=loaded.method.label,
@@ -151,6 +154,7 @@ class _Builder:
                 max_context=reach,
                 sampler=sampler,
                 on_device=on_device,
+                own_cache=own_cache,
                 counters=counters,
                 caching=self.settings.enable_prefix_caching,
                 advises=self.plugins.acceptor.lossless and not self.target.checkpoint.dummy,
@@ -203,7 +207,7 @@ class _Builder:
         shape = (demand.requests if demand.sampled else 0, demand.nodes, model.vocab_size)
         sampler = DraftSampler(kernels, hardware.zeros(shape, torch.float32, device), acceptor.follows_picks)
         counters = SpecDecodeCounters()
-        speculator = self._speculator(demand, context, blocks, sampler, counters)
+        speculator = self._speculator(demand, context, tables, sampler, counters)
         running = zip(proposers, speculator.runners, strict=False)
         if heads := {fold(runner.label): (loaded, runner) for loaded, runner in running if loaded.has_head}:
             self.target.identify.settle()  # for checking a later head

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from forerun.core.api.proposer import Needs
 from forerun.core.attention.kv_cache import BlockTable, PagedKV, WindowTable, count_cache, pages_for, widest_window
 from forerun.core.attention.states import StateRoom, bytes_per_state
 from forerun.core.config.settings import Settings
@@ -14,8 +15,9 @@ from forerun.core.scheduler.cache_manager import CacheManager
 from forerun.core.scheduler.prefix_cache import Drafter, PrefixCache
 from forerun.core.scheduler.state_snapshots import PER_COMPLETION, StateSnapshots
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
+from forerun.core.spec_decode.own_cache import OwnCache
 from forerun.core.worker.memory import Demand, size_cache
-from forerun.kernels.interface import BLOCK
+from forerun.kernels.interface import BLOCK, Kernels
 
 _KEPT_BYTES = 256 << 20  # on a CPU, cached prefixes take no fresh memory beyond this, unless the cache has been sized
 _STATE_GROWTH = 1.25  # a recurrent layer keeps the inputs of every node, in every slot
@@ -64,7 +66,9 @@ class Tables:
         sized = settings.kv_cache_tokens or settings.kv_cache_memory_bytes or settings.gpu_memory_utilization
         self._sparing = not sized and device.type == "cpu"
         shape = (demand.requests, size.context + lookahead, device)
-        self.blocks = BlockTable(pages_for(size.tokens), *shape, self._kept(whole * BLOCK))
+        self._new_table = partial(BlockTable, pages_for(size.tokens), *shape)
+        self._kept_pages = self._kept(whole * BLOCK)
+        self.blocks = self._new_table(self._kept_pages)
         self.room = StateRoom(demand.longest, spare=size.snapshots)
         self._kept_snapshots = self._kept(sum(one.per_snapshot for one in holdings), PER_COMPLETION)
         self._model, self._across_requests = model.causal_lm, settings.enable_prefix_caching
@@ -84,6 +88,11 @@ class Tables:
             caching = False
         prefix_cache = PrefixCache(self.blocks, self.windows, snapshots, drafters, self._across_requests)
         return CacheManager(self.blocks, self.windows, prefix_cache if caching else None)
+
+    def own_cache(self, needs: Needs, nodes: int, rows: int, kernels: Kernels) -> OwnCache:
+        """Make a proposer's `kv_cache`. It takes what `holdings_of` has counted for the proposer's layers."""
+        blocks = self._new_table(self._kept_pages if self._across_requests else 0)
+        return OwnCache(needs.kv_layers, blocks, kernels, DeviceDrafter.room(nodes, needs), rows, self._across_requests)
 
     def _kept(self, size: int, fewest: int = 1) -> int | None:
         """Count the things of `size` bytes that the prefix cache may take fresh memory for, if there is a limit."""

@@ -5,7 +5,7 @@ An added token is text like any other unless the tokenizer marks it as special.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -72,6 +72,16 @@ class Tokenizer:
             spelt = self.encode("\n" + piece, False)
             ids += spelt[len(line_break) :] if spelt[: len(line_break)] == line_break else self.encode(piece, False)
         return ids
+
+    def encode_prompt(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int] | None:
+        """Tokenize a text, or messages as the chat template shows them. Return None if it cannot."""
+        if isinstance(prompt, str):
+            return self.encode(prompt, True)
+        try:
+            text = self.wrapped.apply_chat_template(list(prompt), tokenize=False, add_generation_prompt=True)
+        except Exception:  # a template is a program, and refuses in its own ways
+            return None
+        return self.encode(text, False)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.wrapped.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -1,7 +1,7 @@
 """A model ready to run, as the engine holds it and as plugins see it."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,7 @@ class LoadedModel:
         self.causal_lm = causal_lm = causal_lm or _load_causal_lm(checkpoint, dtype, kernels, max_context, max_rows)
         self.name, self.text_config = checkpoint.name, checkpoint.text_config
         self.tokenizer = tokenizer
+        self.special_tokens = frozenset(tokenizer.special if tokenizer else ())
         self.max_context, self.max_rows = max_context, max_rows
         self.vocab_size, self.hidden_size = causal_lm.vocab_size, causal_lm.hidden_size
         self.num_layers, self.kv_layers = causal_lm.num_layers, causal_lm.kv_layers
@@ -96,6 +97,9 @@ class LoadedModel:
 
     def encode(self, text: str) -> list[int] | None:
         return None if self.tokenizer is None else encode_piece(self.tokenizer, text, self.vocab_size)
+
+    def encode_prompt(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int] | None:
+        return None if self.tokenizer is None else self.tokenizer.encode_prompt(prompt)
 
     def token_bytes(self, token: int) -> bytes | None:
         return None if self.tokenizer is None else self.tokenizer.bytes_of(token)

@@ -168,8 +168,6 @@ def check_taps(name: str, taps: Any, model: LoadedModel) -> None:
 def _checked_needs(method: Method, name: str, proposer: Proposer, model: LoadedModel) -> Needs:
     if not isinstance(needs := proposer.needs, Needs):
         raise ConfigError(f"{name}: `needs` must be a forerun.Needs, not {needs!r:.80}")
-    if needs.kv_layers and not isinstance(proposer, TensorProposer):
-        raise ConfigError(f"{name} needs KV layers, which only a forerun.TensorProposer can use")
     if needs.target_kv and (needs.kv_layers or needs.taps or not isinstance(proposer, TensorProposer)):
         raise ConfigError(f"{name}: `target_kv` is for a forerun.TensorProposer with no KV layers or taps of its own")
     if needs.target_kv and (
@@ -191,9 +189,8 @@ def _checked_needs(method: Method, name: str, proposer: Proposer, model: LoadedM
 
 def _check_light(one: LoadedProposer) -> None:
     """Refuse a proposer on standby that would cost the requests that it leaves alone anything."""
-    heavy = [
-        need for need in ("taps", "logits", "likeliest", "warm_up", "lookahead", "probs") if getattr(one.needs, need)
-    ]
+    costly = ("taps", "logits", "likeliest", "warm_up", "lookahead", "probs", "kv_layers")
+    heavy = [need for need in costly if getattr(one.needs, need)]
     if heavy or isinstance(one.proposer, TensorProposer):
         raise ConfigError(f"it needs {heavy[0] if heavy else 'the device'}, and one on standby is shown only tokens")
 
@@ -243,6 +240,9 @@ def start_plugins(
     def load(method: Method) -> LoadedProposer:
         own_cleanup = cleanup.enter_context(ExitStack())
         name, proposer = start(method.choice, method.num_speculative_tokens, own_cleanup)
+        if isinstance(proposer.substitute, Proposer):
+            own_cleanup.callback(close_plugin, proposer.substitute)
+            proposer = proposer.substitute
         with method.choice.blamed():
             needs = _checked_needs(method, name, proposer, target.model)
         return LoadedProposer(method, name, proposer, needs, own_cleanup)

@@ -23,6 +23,7 @@ from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
 from forerun.core.spec_decode.guarded_proposer import GuardedProposer
+from forerun.core.spec_decode.own_cache import OwnCache
 from forerun.kernels.interface import BLOCK
 
 _FAIR_TRIAL = 50  # drafts
@@ -60,6 +61,7 @@ class ProposerRunner(GuardedProposer[Completion]):
     standby: bool  # it drafts for the requests that it has taken, whatever the budget thinks of it
     sampler: DraftSampler
     on_device: DeviceDrafter | None  # for a `TensorProposer`
+    own_cache: OwnCache | None = None  # for another proposer that has KV layers
     counters: SpecDecodeCounters
     caching: bool  # later requests may start from a completion's pages
     advises: bool  # poor acceptance would be the proposer's fault
@@ -223,7 +225,10 @@ class ProposerRunner(GuardedProposer[Completion]):
     def release(self, request: Completion) -> None:
         if self._backlogs.pop(request, None) and self.on_device:
             self.on_device.remove(request.slot)
+        followed = self.follows(request)
         super().release(request)
+        if followed and self.own_cache:
+            self.own_cache.remove(request.slot)
 
     def take_over(self, proposer: Proposer, running: Sequence[Completion]) -> None:
         """Switch to another proposer with the same needs. Running requests lose it, as their features are gone."""
@@ -231,6 +236,9 @@ class ProposerRunner(GuardedProposer[Completion]):
             self.give_up(completion)
         if self.on_device and isinstance(proposer, TensorProposer):
             self.on_device = dataclasses.replace(self.on_device, proposer=proposer)  # with new graphs
+        if self.own_cache:
+            proposer.kv_cache = self.own_cache
+            self.own_cache.forget()
         self.proposer = proposer
         self.advice = proposer.advice if self.advises else None
         self._drafts = self._hits = 0
@@ -244,6 +252,8 @@ class ProposerRunner(GuardedProposer[Completion]):
             self._backlogs[completion] = backlog
             if self.on_device:
                 self.on_device.add(admission, cached)
+            if self.own_cache:
+                self.own_cache.add(completion.slot, completion.request.cache_salt)
         return backlog
 
     def give_up(self, request: Completion) -> None:

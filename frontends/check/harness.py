@@ -149,7 +149,8 @@ class Harness(ABC):
                 self.log.circumstances = ON_TINY_MODEL
                 self.log.fail("exceptions", f"__init__() raised {describe_with_line(error)}")
                 raise ConfigError("it failed to start") from error
-            self.instance = instance
+            substitute = getattr(instance, "substitute", None)
+            self.instance = substitute if isinstance(substitute, Proposer) else instance
             self._watch("close")
             self._watch_methods()
 

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import pydantic
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 import forerun
-from forerun.plugins.draft_model.vocabularies import check_vocabularies
+from forerun.plugins.draft_model.checking import with_another_tokenizer
+from forerun.plugins.draft_model.retokenising import RetokenisingDrafter
+from forerun.plugins.draft_model.vocabularies import share_vocabulary
 
 _MOST_NODES = 11
 _KEYS_OF_HEADS = {"dflash_config", "draft_vocab_size", "eagle_config", "speculators_model_type"}
@@ -22,9 +25,14 @@ def _is_head(checkpoint: forerun.CheckpointInfo) -> bool:
 
 
 class DraftModel(forerun.TensorProposer):
-    """Drafts with a smaller language model that shares the target's tokenizer."""
+    """Drafts with a smaller language model, whatever its tokenizer."""
 
-    Options = forerun.DrafterOptions
+    class Options(forerun.DrafterOptions):
+        """The options of `draft_model`."""
+
+        use_heterogeneous_vocab: bool | None = pydantic.Field(
+            default=None, description="Accepted for vLLM's sake, with no effect: another tokenizer is always allowed."
+        )
 
     @classmethod
     def recognises(cls, checkpoint: forerun.CheckpointInfo) -> int:
@@ -32,7 +40,8 @@ class DraftModel(forerun.TensorProposer):
 
     @classmethod
     def options_to_check(cls, setup: forerun.CheckSetup) -> list[dict[str, Any]]:
-        return [{"model": setup.model}, {"model": setup.model, "draft_sample_method": "probabilistic"}]
+        sampled = {"model": setup.model, "draft_sample_method": "probabilistic"}
+        return [{"model": setup.model}, sampled, {"model": with_another_tokenizer(setup)}]
 
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
@@ -42,7 +51,9 @@ class DraftModel(forerun.TensorProposer):
         exact = self.options.quantization == "auto" and setup.num_speculative_tokens
         quantization = "none" if exact else self.options.quantization
         self._model = setup.load_model(self.options.model, self.options.revision, quantization)
-        check_vocabularies(self._model, setup.target)
+        if not share_vocabulary(self._model, setup.target):
+            self.substitute = RetokenisingDrafter(setup, self._model, _MOST_NODES)
+            return
         self.capturable = self._model.capturable
         self._vocab_size = setup.target.vocab_size
         self.needs = forerun.Needs(

@@ -21,25 +21,24 @@ def _check_sizes(draft: forerun.Model, target: forerun.Model) -> None:
         )
 
 
-def check_vocabularies(draft: forerun.Model, target: forerun.Model) -> None:
+def share_vocabulary(draft: forerun.Model, target: forerun.Model) -> bool:
     """Compare tokens if both models have them, and not sizes: models of one family pad their embeddings differently."""
     theirs, ours = draft.vocabulary(), target.vocabulary()
     if theirs is None or ours is None:
         _check_sizes(draft, target)
-        return
+        return True
     shared = theirs.keys() & ours.keys()
     renamed = [token for token in shared if theirs[token] != ours[token]]
     other_text = [
         token for token in renamed if not (_MARKER.fullmatch(theirs[token]) or _MARKER.fullmatch(ours[token]))
     ]
     if not renamed:
-        return
+        return True
     token = min(other_text or renamed)
     example = f"token {token} is {theirs[token]!r} there, {ours[token]!r} here"
     if len(other_text) > len(shared) * _MOST_OTHER_TEXT or len(renamed) > len(shared) * _MOST_RENAMED:
-        raise forerun.ModelError(
-            f"draft model {draft.name!r} does not share the target's tokenizer ({example}); "
-            "choose one from the target's family"
-        )
+        logger.info("draft model %r has another tokenizer (%s), so text is re-tokenised", draft.name, example)
+        return False
     level = logging.WARNING if other_text else logging.INFO
     logger.log(level, "draft model %r names %d tokens otherwise (%s)", draft.name, len(renamed), example)
+    return True

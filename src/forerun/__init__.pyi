@@ -26,6 +26,7 @@ from .core.api.params import SamplingParams as SamplingParams
 from .core.api.plugin import PLUGIN_API_VERSION as PLUGIN_API_VERSION
 from .core.api.plugin import CheckSetup as CheckSetup
 from .core.api.plugin import Model as Model
+from .core.api.plugin import SequenceCache as SequenceCache
 from .core.api.plugin import Setup as Setup
 from .core.api.proposer import Admission as Admission
 from .core.api.proposer import Arrival as Arrival

@@ -130,7 +130,7 @@ SYNTHETIC = {"rejection_sample_method": "synthetic", "num_speculative_tokens": 2
         ({"method": "none", "enable_adaptive_verification": True}, "no effect with method 'none'"),
         ({"method": ["ngram", "draft_model"]}, "option 'model' is required"),
         ({"max_model_len": 129}, "exceeds the 128"),
-        ({"use_heterogeneous_vocab": True}, "unknown option 'use_heterogeneous_vocab'"),
+        ({"use_heterogeneous_vocab": True}, "is an option of proposer 'draft_model'"),
         ({"rejection_sample_method": "blocks"}, "did you mean 'block'"),
         ({"rejection_sample_method": "block", "acceptance": "greedy"}, "'greedy' is chosen too"),
         ({"rejection_sample_method": "block", "block_verification": False}, "contradicts"),

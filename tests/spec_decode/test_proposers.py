@@ -146,9 +146,6 @@ def test_a_draft_model_is_rounded_to_8_bits_when_asked_or_when_the_budget_sets_i
         LLM(model, kernels="reference", speculative_config={"model": model, "quantization": "int8"})
 
 
-def test_a_draft_model_with_other_tokens_is_refused(tmp_path, text_model):
-    drafter = save(tmp_path, build(vocab_size=257), byte_tokenizer(shift=1))
-    with pytest.raises(ModelError, match=r"does not share the target's tokenizer \(token 0 is .* there, '!' here\)"):
-        LLM(text_model, speculative_config={"model": drafter})
+def test_a_draft_model_of_another_size_without_a_tokenizer_is_refused(text_model):
     with pytest.raises(ModelError, match="vocabulary of 64 and the target one of 257"):
         LLM(text_model, speculative_config={"model": tiny()})

@@ -8,7 +8,7 @@ import torch
 
 from forerun.core.api.observer import Span
 from forerun.core.api.plugin import without_a_model
-from forerun.core.api.proposer import Admission
+from forerun.core.api.proposer import Admission, Proposer
 from forerun.core.api.tensor_proposer import TensorProposer
 from forerun.core.attention.tree import Tree
 from forerun.core.errors import ConfigError, ForerunError, logger
@@ -98,6 +98,7 @@ class Drafter:
         nodes = method.num_speculative_tokens
         setup = without_a_model(self.target, nodes, self.slots, torch.device("cpu"), self.plan.share_history)
         proposer = method.choice.build(setup)
+        proposer = proposer.substitute if isinstance(proposer.substitute, Proposer) else proposer
         needs = [name for name in _BEYOND_TOKENS if getattr(proposer.needs, name)]
         if needs or isinstance(proposer, TensorProposer):
             raise ConfigError(
