@@ -99,6 +99,7 @@ def test_a_checkout_without_symlinks_builds_the_whole_package_and_installs_as_ed
     shell(sys.executable, "-c", script, cwd=source)
     whole, editable = (zipfile.ZipFile(*tmp_path.glob(f"{kind}/*.whl")) for kind in ("whole", "editable"))
     wanted = {f"forerun/{path.relative_to(ROOT).as_posix()}" for folder in FOLDERS for path in sources(folder)}
+    wanted.add("forerun/plugins/recycle/english.jsonl")
     assert len(wanted) > 100 and wanted <= set(whole.namelist())
     editable.extractall(tmp_path / "site")
     names = ("core.errors", "kernels.interface", "plugins.ngram")

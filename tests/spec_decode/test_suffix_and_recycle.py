@@ -1,12 +1,14 @@
 """The two proposers that draft from what has been seen."""
 
 import random
+import types
 
 import pytest
 import torch
 
 import forerun
 from forerun import LLM, ConfigError, SamplingParams
+from forerun.plugins.recycle import Recycle, english
 from forerun.plugins.recycle.table import Table
 from forerun.plugins.suffix.index import END, Index
 from support import PROMPT, WHOLE, forcing, greedy, ids, logits_of, plugin, read_trace, run, tiny
@@ -96,6 +98,30 @@ def test_recycle_drafts_the_targets_favourites_from_rows_that_were_rejected(tmp_
     reply = [30, 31, 0, *[32] * 9]
     tokens, parents = drafts(tmp_path, config | {"num_speculative_tokens": 1}, PROMPT, reply)[2]
     assert (tokens, parents) == ([int(logits_of(tiny(), [*PROMPT, 30, 0])[-1].argmax())], [-1])
+
+
+def test_after_a_new_token_recycle_drafts_what_followed_other_new_ones(tmp_path):
+    config = {"method": "recycle", **WHOLE, "num_speculative_tokens": 1}
+    tokens, _ = drafts(tmp_path, config, PROMPT, [30, 31, *[32] * 9])[1]
+    assert tokens == [int(logits_of(tiny(), [*PROMPT, 30])[-1].argmax())]
+
+
+def test_recycle_drafts_what_would_have_followed_a_rejected_sibling():
+    target = types.SimpleNamespace(encode=lambda text: None)
+    recycle = Recycle(forerun.Setup(Recycle.Options(), target, None, 1, torch.device("cpu"), False, None))
+    recycle.add(types.SimpleNamespace(slot=0))
+    # The draft 7 was a close second to the 8 that came, and 9 would have followed it.
+    done = forerun.Round(1, (7,), (-1,), (), None, (((8, 0.5), (7, 0.4)), ((9, 0.3),)))
+    recycle.observe(forerun.Observation((forerun.Span("a", 0, 0, 0, (1, 2), 8, None, done),)))
+    assert recycle.propose(forerun.Proposal((0,), (1,), (2,), (8,), (0.0,), True, None)).tokens.tolist() == [[9]]
+
+
+def test_common_english_is_spelt_in_any_tokenizer_that_has_words():
+    words = {" the": [1], " such": [2], " as": [3], " a": [4], " Zanzibar": [5]}
+    entries = dict(english.entries(lambda text: words.get(text, [0, 0])))
+    assert max(entries[2,][1], key=lambda pair: pair[1])[0] == 3 and (5,) not in entries
+    assert all(0 not in context and sum(dict(mean).values()) < 1.03 for context, (_, mean) in entries.items())
+    assert not list(english.entries(lambda text: list(text.encode()))) and not list(english.entries(lambda text: None))
 
 
 def test_likeliest_tokens_are_the_targets_for_every_row_of_a_tree():
