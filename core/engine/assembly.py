@@ -306,7 +306,9 @@ def _start(
         return core, writer
 
 
-def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target | None = None) -> _Parts:
+def assemble(
+    settings: Settings, extra_plugins: Iterable[object], loaded: Target | None = None, volunteers: bool = True
+) -> _Parts:
     follow_if_launched(settings)  # before the drafter is looked for, which only rank 0 needs to have
     # Whatever can be refused without the model is refused first.
     registry = Registry(extra_plugins)
@@ -318,8 +320,7 @@ def assemble(settings: Settings, extra_plugins: Iterable[object], loaded: Target
         if target.split and not loaded:  # the ranks of a shared target end when it is dropped
             cleanup.callback(target.split.ranks.close)
         start = partial(_start, settings, target, registry, watchers)
-        core, writer = start_with_volunteers(
-            registry, selection, target.checkpoint, make_setup(settings, target, registry), start
-        )
+        team = partial(start_with_volunteers, registry, selection, target.checkpoint)
+        core, writer = team(make_setup(settings, target, registry), start) if volunteers else start(selection)
         cleanup.push(core.cleanup)
         return dataclasses.replace(core, cleanup=cleanup.pop_all()), writer

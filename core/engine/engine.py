@@ -48,9 +48,11 @@ class Engine:
         """`model` is a Hub name, a folder, a GGUF file or a transformers model. `plugins` are objects with hooks."""
         self._start(load_settings(config, {"model": model, **settings}), plugins)
 
-    def _start(self, settings: Settings, plugins: Iterable[object], loaded: Target | None = None) -> None:
+    def _start(
+        self, settings: Settings, plugins: Iterable[object], loaded: Target | None = None, volunteers: bool = True
+    ) -> None:
         with _own_torch_state(), settings.blamed():
-            core, self._writer = assemble(settings, plugins, loaded)
+            core, self._writer = assemble(settings, plugins, loaded, volunteers)
         self._open_core: EngineCore | None = core
         self._requests: dict[str, Request] = {}
         self._last_read: dict[str, Snapshot] = {}  # of the unfinished requests that have had a result
@@ -295,9 +297,16 @@ def engine_on(target: Target | None, settings: Settings, plugins: Iterable[objec
     return engine
 
 
+def writing_engine_on(target: Target, settings: Settings) -> Engine:
+    """Start an engine that is sized for writing the warm-up text, and loads no drafter that was not asked for."""
+    engine = Engine.__new__(Engine)
+    engine._start(for_writing(settings, target), (), target, volunteers=False)
+    return engine
+
+
 def warm_up_on(target: Target, settings: Settings, seconds: float | None = None) -> WarmUpState | None:
-    """Write the warm-up text until it has had `seconds` over all starts, on an engine that is sized for that."""
-    with engine_on(target, for_writing(settings, target)) as engine:
+    """Write the warm-up text until it has had `seconds` over all starts."""
+    with writing_engine_on(target, settings) as engine:
         if writer := engine._writer:
             engine.warm_up(None if seconds is None else max(seconds - writer.seconds, 0))
         return engine._warm_up_state

@@ -20,14 +20,13 @@ def warm_up(
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
-    from forerun.core.engine.engine import engine_on
-    from forerun.core.engine.warm_up_writer import for_writing
+    from forerun.core.engine.engine import writing_engine_on
     from forerun.core.registry.plugin_set import load_target
 
     settings = load_settings(config, with_shortcuts(flags) | {"warm_up": True})
     with settings.blamed():
         target = load_target(settings)
-    with engine_on(target, for_writing(settings, target)) as engine:
+    with writing_engine_on(target, settings) as engine:
         if not (writer := engine._writer):
             problem = "a warm-up needs real weights, a tokenizer and a proposer that learns from it"
             raise ConfigError(f"{problem}; check the model, or drop the choice of method")
