@@ -3,6 +3,8 @@
 import argparse
 import json
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import forerun
 from forerun.plugins.recycle.table import NEW, ORDERS, Table
@@ -12,7 +14,7 @@ MOST_COUNTED = 12  # so that another model's own text soon outweighs them
 FOLLOWING, LEAST_CHANCE = 4, 0.02
 
 
-def lines(samples, tokenizer):
+def lines(samples: Sequence[forerun.Sample], tokenizer: Any) -> Iterator[str]:
     table, contexts, special = Table(10**7), defaultdict(set, {NEW: set()}), set(tokenizer.all_special_ids)
     for sample in samples:
         for end, likeliest in enumerate(sample.likeliest, sample.prompt_length):
@@ -20,7 +22,7 @@ def lines(samples, tokenizer):
             for order in ORDERS:
                 contexts[context[-order:]].add(sample.tokens[: sample.prompt_length])
 
-    def spelt(token):
+    def spelt(token: int) -> str | None:
         text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
         return text if token not in special and text.isascii() else None
 
@@ -33,7 +35,7 @@ def lines(samples, tokenizer):
             yield json.dumps([pieces, min(count, MOST_COUNTED) if context else count, following], separators=",:")
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--seconds", type=float, help="The most to spend on writing more of the warm-up.")
@@ -42,12 +44,12 @@ def main():
     class Reader(forerun.Proposer):
         needs = forerun.Needs(warm_up=True, warm_up_in_parts=True)
 
-        def warm_up(self, part):
+        def warm_up(self, part: Sequence[forerun.Sample]) -> None:
             samples.extend(part)
 
     class Plugin:
         @forerun.hookimpl
-        def register_proposers(self, register):
+        def register_proposers(self, register: forerun.Register) -> None:
             register("reader", Reader)
 
     with forerun.LLM(args.model, plugins=[Plugin()], speculative_config={"method": "reader"}) as llm:
