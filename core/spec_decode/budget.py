@@ -4,6 +4,7 @@ Before a step, each proposer gets the width whose drafts have lately saved the m
 they are made, the step verifies the nodes that give the most expected tokens per second.
 """
 
+import time
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
@@ -19,10 +20,12 @@ _NARROW = 4  # a narrow trial drafts one in so many of the planned nodes
 _EARLY_DRAFTS, _EARLY_GAP, _LATER_GAP = 48, 5, 64  # the drafts from one such trial to the next, at first and later
 _PLAUSIBLE = 0.6  # of the best size's speed: slower sizes are not probed
 _PROBE_SHARE = 0.008  # of the time, for verifying other sizes than the best, when drafts double the speed
-_PLAN_STEPS = 16  # between plans, while the load stays the same
+_PLAN_STEPS = 16  # at least, between plans, while the load stays the same
+_PLAN_SHARE, _PLAN_SHARE_OF_GAIN = 0.002, 0.02  # of the time, for planning; and what it gets more if the speed doubles
+_SAME_LOAD = 1.5  # a plan to draft nothing holds until the number of requests changes by this factor
 _LEAST_PROBE = 0.03  # of a step: what a probe is charged, however free it seems
 _VERIFYING = 0.02  # of a plain step: what it costs to have any draft at all
-_UNTIMED = 0.015  # of a step: the most that it costs, beyond a proposer's calls, to record and grade its drafts
+_UNTIMED = 0.015  # of a step: the most that a proposer adds to scheduling and to the pass, beyond its rows
 _BINS = 16  # of a node's chance
 _REMEMBERED = 150  # drafts
 _HOPES = 3.0  # made-up, hopeful drafts, so that a new proposer is tried at a fair width
@@ -42,6 +45,7 @@ class ProposerStats:
         self.surplus = 0.0  # seconds that it saves each request in a step
         self._most, self._pricing = most, pricing
         self._wide_drafts = 0  # so far, of those that could have been narrowed
+        self._awaited = 0.0  # credit that the next trial waits for, as the last one could not pay for its reading
         self._surprised = False  # a trial has just beaten the odds
         self._credit = self._trial_cost = self._saving = 0.0  # seconds: for trials, of one, and to read before one
         self._expected = self._hits = 0.0
@@ -86,10 +90,11 @@ class ProposerStats:
         """If a trial is due and its credit covers reading `unread` tokens, charge for them and return True."""
         reading = self.cost.reading_seconds(unread)
         if not self.on_trial or (reading and self._credit < self._trial_cost + reading):
-            self._saving = reading if self.on_trial else self._saving
+            if self.on_trial:  # it is asked again once it has saved more, as a shorter text may have come by then
+                self._saving, self._awaited = reading, min(2 * self._credit, self._trial_cost + reading)
             return False
         self._credit -= reading
-        self._saving = 0.0
+        self._saving = self._awaited = 0.0
         return True
 
     def plan(self, requests: int, prices: Array, rate: float) -> None:
@@ -106,7 +111,7 @@ class ProposerStats:
         self.width = int(surplus.argmax())
         self.surplus = float(surplus[self.width]) / requests
         if self.width:  # a wider draft earns some of its cost back, so a close call is tried often
-            wider = self.trial_width
+            wider, self._awaited = self.trial_width, 0.0
             loss = max(surplus[self.width] - surplus[wider], (seconds[wider] - seconds[self.width]) / 8)
             self._trial_cost = float(loss)
         else:
@@ -141,7 +146,7 @@ class ProposerStats:
         self._credit = min(self._credit + allowance, self._trial_cost + 2 * self._saving)
         self.on_streak = self._surprised
         urged = not self.width and (self._surprised or in_doubt)
-        self.on_trial = self.width < self._most and (self._credit >= self._trial_cost or urged)
+        self.on_trial = self.width < self._most and (self._credit >= max(self._trial_cost, self._awaited) or urged)
         self._surprised = False
         if self._pricing.explores and self.width >= _NARROW and not self.on_trial:
             # Drafts of one size cannot tell the cost of a call from that of its nodes.
@@ -161,6 +166,10 @@ class Budget:
         self._passes = PassCost(pricing)
         self._most, self._longest = max(most), max(*most, longest)
         self._requests = self._age = 0  # the requests that the plan is for, and the steps so far
+        self._last_load = 0  # the requests in the last step
+        self._planned_at = 0  # the age at the last plan
+        self._plan_debt = 0.0  # seconds of planning that the steps since have not yet paid for
+        self._trial_share = _TRIAL_SHARE
         self._plain_seconds = self._rate = 1.0  # the time of a step without drafts, and tokens per second
         self._added = [0.0]  # the seconds that 0, 1, 2 ... nodes add to such a step
         self._tokens = self._time = 1.0  # of a recent step: tokens for each request, and its time in plain steps
@@ -172,17 +181,42 @@ class Budget:
 
     def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
         """Return the nodes that each proposer may draft for a request. One that is `in_doubt` is at least tried."""
-        # Early steps teach the most, so plans come sooner then.
-        if requests != self._requests or self._age in (1, 2, 3, 4, 6, 8, 12) or not self._age % _PLAN_STEPS:
-            self._requests = requests
-            self._plain_seconds = self._passes.curve(requests, 0)[0]
-            self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
-            self._added = self._row_seconds(requests, requests * self._longest)
-            prices = np.array(self._added[: requests * self._most + 1]) * self._rate
-            for one in self.stats:
-                one.plan(requests, prices, self._rate)
-        allowance, self._unspent = self._unspent * _TRIAL_SHARE / len(self.stats), 0.0
+        if self._needs_plan(requests):
+            start = time.perf_counter()
+            self._make_plan(requests)
+            # One stall must not put off the next plan for long.
+            self._plan_debt = min(time.perf_counter() - start, self._plain_seconds)
+        self._last_load = requests
+        allowance, self._unspent = self._unspent * self._trial_share / len(self.stats), 0.0
         return [one.begin_step(allowance, doubt) for one, doubt in zip(self.stats, in_doubt, strict=True)]
+
+    def _needs_plan(self, requests: int) -> bool:
+        """A plan can take a third as long as a small model's step, so it is made only when it may matter."""
+        since = self._age - self._planned_at
+        if not self._requests or (since and self._age in (1, 2, 3, 4, 6, 8, 12)):  # early steps teach the most
+            return True
+        if requests == self._requests:
+            changed = False
+        elif any(one.width for one in self.stats):
+            changed = True
+        else:
+            changed = not 1 / _SAME_LOAD < requests / self._requests < _SAME_LOAD
+        # A request that ends is often replaced in the next step.
+        if changed and not self._requests - 1 == requests < self._last_load:
+            return True
+        return since >= _PLAN_STEPS and (self._plan_debt <= 0 or any(one.on_streak for one in self.stats))
+
+    def _make_plan(self, requests: int) -> None:
+        self._requests, self._planned_at = requests, self._age
+        self._plain_seconds = self._passes.curve(requests, 0)[0]
+        self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
+        self._added = self._row_seconds(requests, requests * self._longest)
+        prices = np.array(self._added[: requests * self._most + 1]) * self._rate
+        for one in self.stats:
+            one.plan(requests, prices, self._rate)
+        # Where even a certain node would hardly repay its row, a trial has little to find.
+        margin = 1 - (prices[1:] / np.arange(1, len(prices))).min(initial=1)
+        self._trial_share = _TRIAL_SHARE * min(max(2 * margin, 0.2), 1)
 
     def floors(self, proposer: int | None, width: int, limit: int) -> tuple[float, ...]:
         """Return `Proposal.floors` for `limit` nodes, of which `width` are planned. One on standby has no record."""
@@ -284,11 +318,13 @@ class Budget:
         """
         self._age += 1
         self._passes.record(rows, requests, seconds, with_prompt=tokens is None)
+        gain = max(self._tokens / self._time - 1, 0)
+        self._plan_debt -= seconds * (_PLAN_SHARE + _PLAN_SHARE_OF_GAIN * min(gain, 1))
+        self._unspent += 0 if tokens is None else seconds
         if tokens is not None and requests == self._requests:
             added = self._added[min(rows - requests, len(self._added) - 1)]
             if planned:
                 self._tokens += (tokens / requests - self._tokens) / 40
                 self._time += (1 + min((added + drafting_seconds) / self._plain_seconds, 10) - self._time) / 40
-            self._unspent += seconds
-            gain = min(max(self._tokens / self._time - 1, 0.2), 1.5)  # where drafts gain little, so would a better size
-            self._probe_credit = min(self._probe_credit + _PROBE_SHARE * gain, 1)
+            # Where drafts gain little, so would a better size.
+            self._probe_credit = min(self._probe_credit + _PROBE_SHARE * min(max(gain, 0.2), 1.5), 1)

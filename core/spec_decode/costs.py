@@ -25,6 +25,7 @@ _STALL = 2.0  # standard deviations; a step that is slower still was held up by 
 _OUTLIER = 4  # times the noise of a timing
 _DISPROOF = math.log(2.5)  # a pass that is so much quicker than expected disproves the curve
 _TICK = 1e-7  # seconds; a coarse clock may show none
+_SAME_SIZE = 4  # of a run of like passes, so many are priced: the others would only repeat them, at a cost
 _SETTLING = 3  # a proposer's first calls also compile code and touch memory
 
 # A pass takes about level * hypot(1, rows / knee): the weights' traffic, until arithmetic overtakes it. Tiles add steps
@@ -118,6 +119,7 @@ class PassCost:
         self._requests = self._knot = 0  # of the last pass that was priced
         self._slow: dict[int, float] = {}  # by knot: the seconds of its last pass, if that was far slower than expected
         self._waiting: list[tuple[int, int, float, bool]] = []
+        self._repeats = 0  # of the size of the last that waits
 
     def _log_seconds(self, rows: Array) -> tuple[Array, Array]:
         """Return the estimated log time for each number of rows, and its gradient in the filter's state."""
@@ -146,8 +148,12 @@ class PassCost:
 
     def record(self, rows: int, requests: int, seconds: float, with_prompt: bool) -> None:
         # A pass with a prompt is not replayed, so it says little of those that are.
-        if not (with_prompt and self._pricing.graphs):
-            self._waiting.append((rows, requests, max(seconds, _TICK), with_prompt))
+        if with_prompt and self._pricing.graphs:
+            return
+        self._repeats = self._repeats + 1 if self._waiting and self._waiting[-1][:2] == (rows, requests) else 0
+        if self._repeats >= _SAME_SIZE:  # those at its ends stay, to be compared with their neighbours
+            del self._waiting[-_SAME_SIZE // 2]
+        self._waiting.append((rows, requests, max(seconds, _TICK), with_prompt))
 
     def _learn(self) -> None:
         waiting, self._waiting = self._waiting, []

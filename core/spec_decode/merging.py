@@ -158,5 +158,9 @@ class Candidates:
                     self._own[proposer] = self._own[proposer] * _OWN_MEMORY + _OWN_RATE * gradient
             self._next = self.nodes[self._next[token]].children if token in self._next else {}
 
+    @property
+    def ungraded(self) -> bool:
+        return bool(self._next)
+
     def forget(self) -> None:
         self._next = {}

@@ -165,7 +165,10 @@ class ProposerRunner(GuardedProposer[Completion]):
     def record(self, outputs: Sequence[ChunkOutput]) -> None:
         """Keep what the proposer needs of a committed pass."""
         needs = self.proposer.needs
-        followed = [output for output in outputs if self._keeps_up(output.chunk)]
+        if not (needs.taps or needs.logits):
+            outputs = [output for output in outputs if not self._note_round(output)]
+        if not (followed := [output for output in outputs if self._keeps_up(output.chunk)]):
+            return
         for output, hidden in zip(followed, committed_states(followed, needs.taps), strict=True):
             backlog = self._backlogs[output.chunk.completion]
             if hidden is not None:  # rows that wait must not keep the whole batch's alive
@@ -178,6 +181,16 @@ class ProposerRunner(GuardedProposer[Completion]):
         if self._fills_pages:
             completions = (output.chunk.completion for output in followed)
             self.catch_up([one for one in completions if one.finish_reason or self._has_long_waited(one)])
+
+    def _note_round(self, output: ChunkOutput) -> bool:
+        """Record a decode pass that needs no more than that, as most do under load. Return whether it was one."""
+        completion = output.chunk.completion
+        if not (output.round and (backlog := self._backlogs.get(completion))):
+            return False
+        if (output.likeliest and self.proposer.needs.likeliest) or len(completion.tokens) >= self.max_context:
+            return False
+        backlog.last_round = output.round
+        return True
 
     def _has_long_waited(self, completion: Completion) -> bool:
         return completion.decoding and completion.computed - self._seen(completion) > _READ_WHEN_IDLE

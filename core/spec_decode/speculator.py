@@ -4,6 +4,7 @@ Drafts are asked for after the scheduler has set their limits and are verified i
 change to its request.
 """
 
+import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -63,6 +64,8 @@ class Speculator:
         self._readings: list[tuple[int, int, int]] = []  # the proposer, rows and lap of each long one
         self._calls: dict[int, tuple[DraftRequest, int]] = {}  # by proposer, with their laps
         self._merging: int | None = None  # its lap, unless drafting compiled or captured something
+        self._resting = False  # no proposer has anything to read or to draft in this step
+        self._upkeep = 0.0  # the host's seconds for the step's drafts outside those laps
 
     @property
     def only(self) -> ProposerRunner | None:
@@ -92,6 +95,7 @@ class Speculator:
         active = (runner for runner, width in widths if width or requests == 1)
         self.likeliest = max((runner.proposer.needs.likeliest for runner in active), default=0)
         demand = self._demand
+        self._resting = not (self._standing or any(width or runner.has_taps for runner, width in widths))
         nodes = demand.nodes if self._standing else min(sum(self._widths), demand.nodes)
         if requests <= FEW_REQUESTS and (self._standing or any(width and one.reaches for one, width in widths)):
             nodes = max(nodes, min(demand.longest, demand.rows // requests - 1))
@@ -104,8 +108,14 @@ class Speculator:
             return direct.propose(request)
         self._offers, self._readings, self._calls, self._merging = {}, [], {}, None
         self._saved = 0.0
-        requests = [self._request_for(number, chunks) for number in self._chosen]
         watch = self._watch
+        if self._resting and not any(chunk.whole for chunk in chunks):
+            self._sampled = False
+            watch.start(queues=False)
+            return None
+        start = time.perf_counter()
+        requests = [self._request_for(number, chunks) for number in self._chosen]
+        self._upkeep = time.perf_counter() - start
         queues = any(map(_leaves_reading_queued, self.runners, requests))
         may_only_read = bool(self._standing) and any(runner.on_device for runner in self.runners)
         watch.start(queues=bool(self._budget) and (queues or may_only_read))
@@ -114,6 +124,8 @@ class Speculator:
             self._ask_standby(number, chunks)
         waited = [watch.lap()] if self._standing else []
         for number, (runner, request) in enumerate(zip(self.runners, requests, strict=False)):
+            if not request.readers:
+                continue
             request.branching = not self._chains
             if self._standing or (self._offers and runner.on_device):
                 asked = request.asked.items()
@@ -188,6 +200,8 @@ class Speculator:
         budget = self._budget
         stats = budget.stats[number] if budget else None
         replaying = any(chunk.whole for chunk in chunks)
+        if stats and not (width or replaying or runner.has_taps):
+            return DraftRequest([], {})
         limit = runner.long_nodes if stats and stats.width and runner.reaches and not replaying else width
         readers, asked = [], {}
         idle = []  # (unread rows, chunk) for each decoding completion that the plan leaves out
@@ -244,22 +258,25 @@ class Speculator:
         names = [runner.label for runner in self.runners]
         return {index: merged[index].tree(own, names) if own else NO_DRAFT for index, own in self._verified.items()}
 
-    def _account(self, budget: Budget) -> None:
-        """Tell the budget what each proposer cost and offered. A node is credited to the cheapest that had it."""
+    def _account(self, budget: Budget, recording: Sequence[float]) -> None:
+        """Tell the budget what each proposer offered and cost, with the seconds of its `recording` after the pass.
+
+        A node is credited to the cheapest that had it.
+        """
         for number, rows, lap in self._readings:
             budget.record_reading(number, rows, self._watch.seconds(lap))
         if self._merging is None or not self._calls:
             return
+        start = time.perf_counter()
         spent = {number: (request, self._watch.seconds(lap)) for number, (request, lap) in self._calls.items()}
-        merging_seconds = self._watch.seconds(self._merging) / len(spent)
         for number, (request, seconds) in spent.items():
             self._seconds[number] += (seconds / len(request.asked) - self._seconds[number]) / 16
-        for number, (request, seconds) in spent.items():
+        sizes: dict[int, list[int]] = {number: [] for number in spent}
+        for number, (request, _) in spent.items():
             stats, width = budget.stats[number], self._widths[number]
-            sizes = []
             cheaper = {other for other in spent if self._seconds[other] < self._seconds[number] / 2}
             for index, (completion, limit) in request.asked.items():
-                sizes.append(len(self._offers[index][number]))
+                sizes[number].append(size := len(self._offers[index][number]))
                 planned = min(limit, width) if self.runners[number].reaches else limit
                 credited = [
                     (vote.index, node.reach)
@@ -268,14 +285,16 @@ class Speculator:
                     for vote in node.votes
                     if vote.proposer == number and vote.index < planned
                 ]
-                stats.record_draft(planned, min(sizes[-1], planned), credited)
-            stats.record_call(sizes, seconds + merging_seconds)
+                stats.record_draft(planned, min(size, planned), credited)
+        shared = self._watch.seconds(self._merging) + self._upkeep + time.perf_counter() - start
+        for number, (_, seconds) in spent.items():
+            budget.stats[number].record_call(sizes[number], seconds + recording[number] + shared / len(spent))
 
     def update(self, outputs: Sequence[ChunkOutput], drafts: DraftBatch | None) -> None:
         """Keep what the proposers need of a committed pass, and learn from its tokens and its time."""
         if self._budget:
             drafting, seconds = self._watch.split()
-            self._account(self._budget)
+        start = time.perf_counter()
         if direct := self.direct:
             direct.report_faults(drafts, dict(enumerate(output.chunk.completion for output in outputs)))
         for index, output in enumerate(outputs):
@@ -283,17 +302,25 @@ class Speculator:
                 direct.count_draft(hit=bool(output.round.path))
                 direct.count_tokens(output, output.draft, len(output.draft))
             elif not direct and output.round and (candidates := self._candidates.get(output.chunk.completion)):
-                offers = self._offers.get(index, {})
+                if not ((offers := self._offers.get(index, {})) or candidates.ungraded):
+                    continue
                 for number, offer in offers.items():
                     self.runners[number].count_tokens(output, offer, candidates.backed(self._verified[index], number))
                 self._grade(candidates, offers, output)
+        decoding = all(output.chunk.decoding for output in outputs)
+        self._upkeep += time.perf_counter() - start
+        recording = []
         for runner in self.runners:
-            runner.record(outputs)
+            start = time.perf_counter()
+            if not runner.standby or runner.is_busy or not decoding:  # it takes up a request at its prompt
+                runner.record(outputs)
+            recording.append(time.perf_counter() - start if decoding else 0)
+        if self._budget:
+            self._account(self._budget, recording)
         if self._budget and cold_runs() == self._cold_runs and not self._may_have_run_ahead(outputs):
             rows = sum(output.chunk.count + len(output.draft) for output in outputs)
-            decoding = all(output.chunk.decoding for output in outputs)
             tokens = sum(len(output.tokens) for output in outputs) if decoding else None
-            long = any(len(output.draft) > self._demand.nodes for output in outputs)
+            long = bool(drafts) and any(len(output.draft) > self._demand.nodes for output in outputs)
             planned = not (long or any(number in own for own in self._offers.values() for number in self._standing))
             self._budget.record(rows, len(outputs), tokens, seconds, drafting if self._offers else 0, planned)
 
