@@ -7,6 +7,7 @@ they are made, the step verifies the nodes that give the most expected tokens pe
 import time
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,17 +21,23 @@ _NARROW = 4  # a narrow trial drafts one in so many of the planned nodes
 _EARLY_DRAFTS, _EARLY_GAP, _LATER_GAP = 48, 5, 64  # the drafts from one such trial to the next, at first and later
 _PLAUSIBLE = 0.6  # of the best size's speed: slower sizes are not probed
 _PROBE_SHARE = 0.008  # of the time, for verifying other sizes than the best, when drafts double the speed
+_CHECK_SHARE = 0.01  # of the time, for plain passes near break-even
+_CLEAR_GAIN, _CLOSE = 0.25, 0.85  # none at this gain, nor in a step where plain has less of the best speed than this
 _PLAN_STEPS = 16  # at least, between plans, while the load stays the same
 _PLAN_SHARE, _PLAN_SHARE_OF_GAIN = 0.002, 0.02  # of the time, for planning; and what it gets more if the speed doubles
 _SAME_LOAD = 1.5  # a plan to draft nothing holds until the number of requests changes by this factor
 _LEAST_PROBE = 0.03  # of a step: what a probe is charged, however free it seems
 _VERIFYING = 0.02  # of a plain step: what it costs to have any draft at all
 _UNTIMED = 0.015  # of a step: the most that a proposer adds to scheduling and to the pass, beyond its rows
+_LEAST_GAIN = 0.01  # of the time; the best of many noisy estimates is too high, so a smaller one is likely a loss
 _BINS = 16  # of a node's chance
 _REMEMBERED = 150  # drafts
 _HOPES = 3.0  # made-up, hopeful drafts, so that a new proposer is tried at a fair width
 _HORIZON = 200  # the most tokens of a reply that are counted on, to pay for reading its prompt
 _LENIENCE = 0.7  # a proposer's own confidence is not calibrated, so its floors lie below the price
+
+# Of a proposer's node: its index, the chance that would decide whether to verify it, its true chance, and its share.
+Credit: TypeAlias = tuple[int, float, float, float]
 
 
 class ProposerStats:
@@ -43,6 +50,8 @@ class ProposerStats:
         self.on_trial = False  # this step drafts more than the plan: for one request if that is 0, or else for all
         self.on_streak = False  # the last trial beat the odds
         self.surplus = 0.0  # seconds that it saves each request in a step
+        self.load = np.zeros((2, _BINS))  # a step's rows and tokens at that width, by the last bin that is verified
+        self._seconds = 0.0  # that it has lately taken for one request
         self._most, self._pricing = most, pricing
         self._wide_drafts = 0  # so far, of those that could have been narrowed
         self._awaited = 0.0  # credit that the next trial waits for, as the last one could not pay for its reading
@@ -52,12 +61,12 @@ class ProposerStats:
         hopes = 0.8 ** np.arange(1.0, most + 1)
         self._asked, self._offered = np.full(most, _HOPES), np.full(most, _HOPES)
         bins = ((1 - hopes) * _BINS).astype(int).clip(max=_BINS - 1)
-        self._counts = _HOPES * np.eye(_BINS)[bins]  # [nodes, bins], best first
-        self._values = self._counts * hopes[:, None]
-        self._drafts, self._nodes = list[tuple[int, int]](), list[tuple[int, float]]()  # since the last plan
+        counts = _HOPES * np.eye(_BINS)[bins]
+        # [its share of its nodes or all of them, rows or tokens, nodes from the best, bins]
+        self._record = np.array([[counts, counts * hopes[:, None]]] * 2)
+        self._drafts, self._nodes = list[tuple[int, int]](), list[Credit]()  # since the last plan
 
-    def record_draft(self, limit: int, size: int, credited: Iterable[tuple[int, float]]) -> None:
-        """Count a draft. `credited` has the index and chance of each node that no cheaper proposer had."""
+    def record_draft(self, limit: int, size: int, credited: Iterable[Credit]) -> None:
         self._drafts.append((limit, size))
         self._nodes += credited
 
@@ -65,14 +74,21 @@ class ProposerStats:
         for limit, size in self._drafts:
             self._asked[:limit] += 1
             self._offered[:size] += 1
-        for index, reach in self._nodes:
-            place = index, min(int((1 - reach) * _BINS), _BINS - 1)
-            self._counts[place] += 1
-            self._values[place] += reach
+        if self._nodes:
+            index, rank, reach, share = np.array(self._nodes).T
+            places = index.astype(int), ((1 - rank) * _BINS).astype(int).clip(max=_BINS - 1)
+            amounts = np.array([[share, share * reach], [np.ones_like(reach), reach]])
+            np.add.at(self._record, (..., *places), amounts)
         self._drafts, self._nodes = [], []
         fading = np.minimum(_REMEMBERED / self._asked, 1)
-        for table in (self._asked, self._offered, self._counts.T, self._values.T):
+        for table in (self._asked, self._offered, self._record.swapaxes(2, 3)):
             table *= fading
+
+    def note_seconds(self, seconds: float) -> None:
+        self._seconds += (seconds - self._seconds) / 16
+
+    def is_cheaper_than(self, other: "ProposerStats") -> bool:
+        return self._seconds < other._seconds / 2
 
     def record_call(self, sizes: Sequence[int], seconds: float) -> None:
         self.cost.record(sizes, seconds)
@@ -97,18 +113,26 @@ class ProposerStats:
         self._saving = self._awaited = 0.0
         return True
 
-    def plan(self, requests: int, prices: Array, rate: float) -> None:
-        """Set the width and floors. `prices` are in tokens, for 0, 1, 2 ... more rows; `rate` is tokens per second."""
+    def plan(self, requests: int, prices: Array, rate: float, others: Array) -> None:
+        """Set the width and floors. `prices` are in tokens, for 0, 1, 2 ... more rows; `rate` is tokens per second.
+
+        Its nodes compete for the cheap rows with the `load` of `others`, so only what they add to that counts.
+        """
         self._fold_in()
         share = requests / self._asked
         # By width, and by the last bin that is verified.
-        rows, tokens = ((table * share[:, None]).cumsum(0).cumsum(1) for table in (self._counts, self._values))
-        tokens *= min((self._hits + 1) / (self._expected + 1), 2)  # chances from before calibration caught up
-        gains = (tokens - np.interp(rows, np.arange(len(prices)), prices, right=np.inf)).max(1).clip(min=0)
+        loads = np.zeros((2, 2, self._most + 1, _BINS))
+        loads[:, :, 1:] = (self._record * share[:, None]).cumsum(2).cumsum(3)
+        loads[:, 1] *= min((self._hits + 1) / (self._expected + 1), 2)  # chances from before calibration caught up
+        # Its share adds to the others' load. But a sure proposer also shows which of their nodes are wrong, and spares
+        # those rows, so a step is worth at least what its own draft is.
+        rows, tokens = np.stack([loads[0] + others[:, None], loads[1]], 1)
+        gains = (tokens - np.interp(rows, np.arange(len(prices)), prices, right=np.inf)).max((0, 2)).clip(min=0)
         nodes = (self._offered * share).cumsum()
         seconds = np.append(0, self.cost.seconds(requests, np.minimum(np.arange(1, self._most + 1), nodes), nodes))
-        surplus = np.append(0, gains) / rate - seconds - np.minimum(seconds / 2, _UNTIMED * requests / rate)
-        self.width = int(surplus.argmax())
+        surplus = (gains - gains[0]) / rate - seconds - np.minimum(seconds / 2, _UNTIMED * requests / rate)
+        self.width = int(surplus.argmax()) if surplus.max() > _LEAST_GAIN * requests / rate else 0
+        self.load = loads[0, :, self.width]
         self.surplus = float(surplus[self.width]) / requests
         if self.width:  # a wider draft earns some of its cost back, so a close call is tried often
             wider, self._awaited = self.trial_width, 0.0
@@ -177,6 +201,7 @@ class Budget:
         self._have_read: set[int] = set()
         self._unspent = 0.0  # seconds of decoding that trials have not yet had their share of
         self._probe_credit = -_LEAST_PROBE  # in steps; none is given in advance, which a short run would feel
+        self._check_credit = 0.0  # the same, for plain passes
         self._probed: set[int] = set()
 
     def plan(self, requests: int, in_doubt: Sequence[bool]) -> list[int]:
@@ -212,8 +237,9 @@ class Budget:
         self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
         self._added = self._row_seconds(requests, requests * self._longest)
         prices = np.array(self._added[: requests * self._most + 1]) * self._rate
-        for one in self.stats:
-            one.plan(requests, prices, self._rate)
+        for one in self.stats:  # a dearer proposer cannot crowd out a cheap one
+            rivals = (other.load for other in self.stats if other is not one and not one.is_cheaper_than(other))
+            one.plan(requests, prices, self._rate, sum(rivals, np.zeros((2, _BINS))))
         # Where even a certain node would hardly repay its row, a trial has little to find.
         margin = 1 - (prices[1:] / np.arange(1, len(prices))).min(initial=1)
         self._trial_share = _TRIAL_SHARE * min(max(2 * margin, 0.2), 1)
@@ -287,6 +313,10 @@ class Budget:
         if self._probe_credit > 0 and rows == self._requests and any(one.drafts_to_spare for one in self.stats):
             likely = sum(reach > self.pricing.probe_chance for reach in reaches)
             count = self._probe(speeds[: max(count, likely) + 1], count)
+        elif count and self._check_credit > 0 and rows == self._requests and speeds[0] > _CLOSE * speeds[count]:
+            # If every pass had a draft, its rows' time could not be told from the plain pass's.
+            self._check_credit -= max(1 - speeds[0] / speeds[count], _LEAST_PROBE)
+            count = 0
         return count, (tokens[count] - self._requests) / self._rate - added[count]
 
     def _probe(self, speeds: Sequence[float], best: int) -> int:
@@ -326,5 +356,6 @@ class Budget:
             if planned:
                 self._tokens += (tokens / requests - self._tokens) / 40
                 self._time += (1 + min((added + drafting_seconds) / self._plain_seconds, 10) - self._time) / 40
+            self._check_credit = min(self._check_credit + _CHECK_SHARE * max(1 - gain / _CLEAR_GAIN, 0), _LEAST_PROBE)
             # Where drafts gain little, so would a better size.
             self._probe_credit = min(self._probe_credit + _PROBE_SHARE * min(max(gain, 0.2), 1.5), 1)

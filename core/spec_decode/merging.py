@@ -5,7 +5,7 @@ proposers give one token add up, and compete with its siblings' and with the odd
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from forerun.core.attention.tree import Tree
@@ -41,6 +41,15 @@ class Node:
     chance: float = 1.0  # that it is accepted, given that its parent is
     reach: float = 1.0  # that it is accepted
 
+    def share(self, cheaper: Container[int], peers: Container[int]) -> float:
+        """The credit for this node that goes to each of `peers` that had it, unless one of the `cheaper` did."""
+        sharers = 0
+        for vote in self.votes:
+            if vote.proposer in cheaper:
+                return 0.0
+            sharers += vote.proposer in peers
+        return 1 / sharers
+
 
 def _scores(tree: Tree) -> list[float]:
     """Each node's log odds against all of its siblings being wrong. Without confidence, first children count most."""
@@ -51,6 +60,14 @@ def _scores(tree: Tree) -> list[float]:
         doubt[parent] -= min(max(confidence, 0), 1)
     pairs = zip(tree.parents, tree.confidence, strict=True)
     return [math.log(min(max(confidence, 1e-3), 1) / max(doubt[parent], 5e-3)) for parent, confidence in pairs]
+
+
+def own_reaches(tree: Tree) -> list[float]:
+    """The chance of each node's whole path by its proposer's own confidence, or by even odds."""
+    reaches: list[float] = []
+    for parent, chance in zip(tree.parents, tree.confidence or (0.5,) * len(tree), strict=True):
+        reaches.append(min(max(chance, 0), 1) * (reaches[parent] if parent >= 0 else 1))
+    return reaches
 
 
 class Calibration:

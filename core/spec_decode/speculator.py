@@ -17,7 +17,7 @@ from forerun.core.scheduler.request import Completion
 from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.spec_decode.budget import STEP_NODES, Budget
 from forerun.core.spec_decode.choosing import MergedDrafts, Ranking
-from forerun.core.spec_decode.merging import Calibration, Candidates
+from forerun.core.spec_decode.merging import Calibration, Candidates, own_reaches
 from forerun.core.spec_decode.proposer_runner import DraftRequest, ProposerRunner
 from forerun.core.worker.memory import FEW_REQUESTS, Demand
 
@@ -55,7 +55,6 @@ class Speculator:
         self._candidates: dict[Completion, Candidates] = {}
         self._offers: dict[int, dict[int, Tree]] = {}  # the step's drafts, by chunk and proposer
         self._verified: Ranking = {}
-        self._seconds = [0.0] * len(runners)  # that each proposer has lately taken for one request
         self._saved = 0.0  # seconds that the step's drafts are expected to save
         self._sampled = False  # the step's drafts were drawn with noise of their own
         self._cold_runs = 0  # before the step
@@ -261,7 +260,7 @@ class Speculator:
     def _account(self, budget: Budget, recording: Sequence[float]) -> None:
         """Tell the budget what each proposer offered and cost, with the seconds of its `recording` after the pass.
 
-        A node is credited to the cheapest that had it.
+        A node is credited to the cheapest that had it, or shared among those that cost about the same.
         """
         for number, rows, lap in self._readings:
             budget.record_reading(number, rows, self._watch.seconds(lap))
@@ -270,18 +269,21 @@ class Speculator:
         start = time.perf_counter()
         spent = {number: (request, self._watch.seconds(lap)) for number, (request, lap) in self._calls.items()}
         for number, (request, seconds) in spent.items():
-            self._seconds[number] += (seconds / len(request.asked) - self._seconds[number]) / 16
+            budget.stats[number].note_seconds(seconds / len(request.asked))
         sizes: dict[int, list[int]] = {number: [] for number in spent}
         for number, (request, _) in spent.items():
             stats, width = budget.stats[number], self._widths[number]
-            cheaper = {other for other in spent if self._seconds[other] < self._seconds[number] / 2}
+            cheaper = {other for other in spent if budget.stats[other].is_cheaper_than(stats)}
+            peers = {other for other in spent if not stats.is_cheaper_than(budget.stats[other])}
             for index, (completion, limit) in request.asked.items():
                 sizes[number].append(size := len(self._offers[index][number]))
                 planned = min(limit, width) if self.runners[number].reaches else limit
+                # Without the dearer ones it could not tell its good nodes so well, and they are judged against that.
+                helped = not peers.issuperset(self._offers[index].keys() & spent.keys())
+                ranks = own_reaches(self._offers[index][number]) if helped else None
                 credited = [
-                    (vote.index, node.reach)
+                    (vote.index, ranks[vote.index] if ranks else node.reach, node.reach, node.share(cheaper, peers))
                     for node in self._candidates[completion].nodes
-                    if not (cheaper and any(vote.proposer in cheaper for vote in node.votes))
                     for vote in node.votes
                     if vote.proposer == number and vote.index < planned
                 ]
@@ -345,7 +347,6 @@ class Speculator:
     def forget(self, runner: ProposerRunner) -> None:
         """Drop what has been learnt of a proposer's drafts, because it has a new head."""
         number = self.runners.index(runner)
-        self._seconds[number] = 0.0
         for calibration in self._calibrations.values():
             calibration.forget(number)
         if self._budget:
