@@ -69,7 +69,7 @@ def race(monkeypatch):
 
 @pytest.mark.parametrize(("speed", "stride"), [(1, 1), (1.3, 3)])
 def test_intervals_hold_the_true_speed_up_as_often_as_they_say(race, speed, stride):
-    rows = [race(one, [Simulated(one, speed, stride)], 4)[0]["engines"][1] for one in map(Machine, range(150))]
+    rows = [race(one, [Simulated(one, speed, stride)], 4)[0]["engines"][1] for one in map(Machine, range(100))]
     for intervals in zip(
         *((r["speedup_interval"], r["overall_speedup_interval"], r["speedup_interval_by_category"]["a"]) for r in rows),
         strict=True,

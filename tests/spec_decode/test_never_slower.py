@@ -5,8 +5,6 @@ import time
 from functools import cache
 from itertools import count
 
-import pytest
-
 import forerun
 from forerun import Engine
 from forerun.core.spec_decode.budget import ProposerStats
@@ -27,9 +25,9 @@ def difficulty(position):
 class Machine:
     """The target always says one token. Proposers agree on which places are hard, as real ones largely do."""
 
-    def __init__(self, monkeypatch, seed=0, plan_ms=0.0, **proposers):
+    def __init__(self, monkeypatch, plan_ms=0.0, **proposers):
         """Each proposer is given as its chance of being right, and its milliseconds for a call and for a level."""
-        self.now, self.speed, self.work, self.random = 0.0, 1.0, 0.0, random.Random(seed)
+        self.now, self.speed, self.work, self.random = 0.0, 1.0, 0.0, random.Random(0)
         self.calls, self.names = dict.fromkeys(proposers, 0), count()
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         machine, plan = self, ProposerStats.plan
@@ -67,10 +65,30 @@ class Machine:
 
     def serve(self, requests, tokens, reply=4000):
         """The speed-up, noise aside, over `tokens` for each of so many clients, who ask again as each reply ends."""
-        work, before, plain = self.work, self.engine.stats.generation_tokens, 0
+        work, before = self.work, self.engine.stats.generation_tokens
         while (done := (stats := self.engine.stats).generation_tokens - before) < requests * tokens:
             for _ in range(requests - stats.running - stats.waiting):
                 length = self.random.randint(reply // 2, reply)
                 self.engine.add_request(str(next(self.names)), ids([1]), greedy(length, logit_bias={SAID: 100}))
             self.engine.step()
-        return (plain + done / requests * pass_ms(requests)) / (self.work - work)
+        return done / requests * pass_ms(requests) / (self.work - work)
+
+
+def test_two_proposers_with_the_same_drafts_are_not_each_credited_with_all_of_the_gain(monkeypatch):
+    """One node of either gains 4% over plain decoding, and of both it loses 4%."""
+    machine = Machine(monkeypatch, one=(0.28, 0.6, 0.02), twin=(0.28, 0.6, 0.02))
+    machine.serve(1, 100)
+    assert machine.serve(1, 400) > 1
+
+
+def test_a_dear_but_sure_proposer_is_not_left_idle_beside_a_cheap_one(monkeypatch):
+    """At their best lengths, the cheap one alone gives 1.34 and the sure one 1.80."""
+    machine = Machine(monkeypatch, cheap=(0.5, 0.1, 0.01), sure=(0.9, 0.2, 1.2))
+    machine.serve(1, 100)
+    assert machine.serve(1, 400) > 1.55
+
+
+def test_under_a_load_that_keeps_changing_idle_proposers_and_their_plans_cost_next_to_nothing(monkeypatch):
+    machine = Machine(monkeypatch, plan_ms=1, cheap=(0.4, 0.4, 0.02), sure=(0.9, 0.2, 2))
+    machine.serve(8, 40, reply=40)
+    assert machine.serve(8, 200, reply=40) > 0.99 and machine.calls["sure"] < 6
