@@ -143,4 +143,5 @@ class Dialect:
 
 def dialects(model: LoadedModel, settings: Settings) -> Callable[[str | None], Dialect]:
     """Return a function that gives the model's dialect under a chat template, or under its own for None."""
+    settings = settings.model_copy(update={"model": None, "speculative_config": {}})  # or models in memory would stay
     return lru_cache(8)(lambda source: Dialect(model.require_tokenizer("a chat"), source, settings))
