@@ -24,14 +24,16 @@ _PROBE_SHARE = 0.008  # of the time, for verifying other sizes than the best, wh
 _CHECK_SHARE = 0.01  # of the time, for plain passes near break-even
 _CLEAR_GAIN, _CLOSE = 0.25, 0.85  # none at this gain, nor in a step where plain has less of the best speed than this
 _PLAN_STEPS = 16  # at least, between plans, while the load stays the same
-_PLAN_SHARE, _PLAN_SHARE_OF_GAIN = 0.002, 0.02  # of the time, for planning; and what it gets more if the speed doubles
+_IDLE_PLAN_SHARE, _PLAN_SHARE = 0.002, 0.015  # of the time, for planning: a stale plan to draft is the dearer fault
+_QUIET_STEPS = 12  # the most in a row that go unseen
 _SAME_LOAD = 1.5  # a plan to draft nothing holds until the number of requests changes by this factor
 _LEAST_PROBE = 0.03  # of a step: what a probe is charged, however free it seems
 _VERIFYING = 0.02  # of a plain step: what it costs to have any draft at all
 _UNTIMED = 0.015  # of a step: the most that a proposer adds to scheduling and to the pass, beyond its rows
-_LEAST_GAIN = 0.01  # of the time; the best of many noisy estimates is too high, so a smaller one is likely a loss
+_LEAST_GAIN = 0.02  # of the time; the best of many noisy estimates is too high, so a smaller one is likely a loss
 _BINS = 16  # of a node's chance
 _REMEMBERED = 150  # drafts
+_RECENT = 40  # steps
 _HOPES = 3.0  # made-up, hopeful drafts, so that a new proposer is tried at a fair width
 _HORIZON = 200  # the most tokens of a reply that are counted on, to pay for reading its prompt
 _LENIENCE = 0.7  # a proposer's own confidence is not calibrated, so its floors lie below the price
@@ -162,6 +164,11 @@ class ProposerStats:
         return self.on_trial or self.width == self._most
 
     @property
+    def credit_needed(self) -> float:
+        """The seconds that it lacks for its next trial."""
+        return max(self._trial_cost, self._awaited) - self._credit
+
+    @property
     def trial_width(self) -> int:
         return min(max(2 * self.width, _TRIAL_NODES), self._most)
 
@@ -170,7 +177,7 @@ class ProposerStats:
         self._credit = min(self._credit + allowance, self._trial_cost + 2 * self._saving)
         self.on_streak = self._surprised
         urged = not self.width and (self._surprised or in_doubt)
-        self.on_trial = self.width < self._most and (self._credit >= max(self._trial_cost, self._awaited) or urged)
+        self.on_trial = self.width < self._most and (self.credit_needed <= 0 or urged)
         self._surprised = False
         if self._pricing.explores and self.width >= _NARROW and not self.on_trial:
             # Drafts of one size cannot tell the cost of a call from that of its nodes.
@@ -243,6 +250,20 @@ class Budget:
         # Where even a certain node would hardly repay its row, a trial has little to find.
         margin = 1 - (prices[1:] / np.arange(1, len(prices))).min(initial=1)
         self._trial_share = _TRIAL_SHARE * min(max(2 * margin, 0.2), 1)
+
+    def quiet_steps(self) -> int:
+        """After a step in which nothing was drafted, count the steps that can pass before a trial is due."""
+        allowance = self._plain_seconds * self._trial_share / len(self.stats)
+        steps = min(min(one.credit_needed for one in self.stats) / allowance, _QUIET_STEPS)
+        return int(steps) if steps > 1 and self._age > _PLAN_STEPS else 0
+
+    def count_plain_steps(self, steps: int) -> None:
+        """Count steps without drafts that were not timed."""
+        self._age += steps
+        self._unspent += steps * self._plain_seconds
+        self._plan_debt -= steps * self._plain_seconds * _IDLE_PLAN_SHARE
+        kept = (1 - 1 / _RECENT) ** steps
+        self._tokens, self._time = 1 + (self._tokens - 1) * kept, 1 + (self._time - 1) * kept
 
     def floors(self, proposer: int | None, width: int, limit: int) -> tuple[float, ...]:
         """Return `Proposal.floors` for `limit` nodes, of which `width` are planned. One on standby has no record."""
@@ -348,14 +369,14 @@ class Budget:
         """
         self._age += 1
         self._passes.record(rows, requests, seconds, with_prompt=tokens is None)
-        gain = max(self._tokens / self._time - 1, 0)
-        self._plan_debt -= seconds * (_PLAN_SHARE + _PLAN_SHARE_OF_GAIN * min(gain, 1))
+        self._plan_debt -= seconds * (_PLAN_SHARE if any(one.width for one in self.stats) else _IDLE_PLAN_SHARE)
         self._unspent += 0 if tokens is None else seconds
         if tokens is not None and requests == self._requests:
             added = self._added[min(rows - requests, len(self._added) - 1)]
             if planned:
-                self._tokens += (tokens / requests - self._tokens) / 40
-                self._time += (1 + min((added + drafting_seconds) / self._plain_seconds, 10) - self._time) / 40
+                self._tokens += (tokens / requests - self._tokens) / _RECENT
+                self._time += (1 + min((added + drafting_seconds) / self._plain_seconds, 10) - self._time) / _RECENT
+            gain = max(self._tokens / self._time - 1, 0)
             self._check_credit = min(self._check_credit + _CHECK_SHARE * max(1 - gain / _CLEAR_GAIN, 0), _LEAST_PROBE)
             # Where drafts gain little, so would a better size.
             self._probe_credit = min(self._probe_credit + _PROBE_SHARE * min(max(gain, 0.2), 1.5), 1)

@@ -64,6 +64,10 @@ class Speculator:
         self._calls: dict[int, tuple[DraftRequest, int]] = {}  # by proposer, with their laps
         self._merging: int | None = None  # its lap, unless drafting compiled or captured something
         self._resting = False  # no proposer has anything to read or to draft in this step
+        # Even a step at rest costs a small model 2%, so a few more may follow it with no plan and no record. The last
+        # of those has its record, from which proposers learn of the newest pass.
+        self._quiet = self._quiet_load = 0  # how many are still to come, and for how many completions
+        self._unplanned = 0  # how many there have been
         self._upkeep = 0.0  # the host's seconds for the step's drafts outside those laps
 
     @property
@@ -83,6 +87,10 @@ class Speculator:
 
     def plan(self, running: Sequence[Completion]) -> int | None:
         """Return the nodes to make room for in each draft, or None for all that the policy allows."""
+        if self._quiet:
+            self._quiet = self._quiet - 1 if len(running) == self._quiet_load else 0
+            self._unplanned += 1
+            return 0
         self._standing = [n for n in range(len(self._chosen), len(self.runners)) if self.runners[n].is_busy]
         if not self._budget:
             return None if self.runners else 0
@@ -90,8 +98,8 @@ class Speculator:
         requests = max(sum(completion.generated > 0 for completion in running), 1)
         self._widths = self._budget.plan(requests, [runner.in_doubt for runner in self.runners if not runner.standby])
         widths = list(zip(self.runners, self._widths, strict=False))
-        # Finding the likeliest tokens costs time for each row, which a large batch should not pay for an idle proposer.
-        active = (runner for runner, width in widths if width or requests == 1)
+        # Finding the likeliest tokens costs time for each row, which no step should pay for an idle proposer.
+        active = (runner for runner, width in widths if width)
         self.likeliest = max((runner.proposer.needs.likeliest for runner in active), default=0)
         demand = self._demand
         self._resting = not (self._standing or any(width or runner.has_taps for runner, width in widths))
@@ -108,7 +116,8 @@ class Speculator:
         self._offers, self._readings, self._calls, self._merging = {}, [], {}, None
         self._saved = 0.0
         watch = self._watch
-        if self._resting and not any(chunk.whole for chunk in chunks):
+        self._resting = self._resting and not any(chunk.whole for chunk in chunks)
+        if self._resting:
             self._sampled = False
             watch.start(queues=False)
             return None
@@ -294,6 +303,10 @@ class Speculator:
 
     def update(self, outputs: Sequence[ChunkOutput], drafts: DraftBatch | None) -> None:
         """Keep what the proposers need of a committed pass, and learn from its tokens and its time."""
+        decoding = all(output.chunk.decoding for output in outputs)
+        if self._quiet and self._resting and decoding:
+            return
+        skipped, self._quiet, self._unplanned = self._unplanned, 0, 0
         if self._budget:
             drafting, seconds = self._watch.split()
         start = time.perf_counter()
@@ -309,7 +322,6 @@ class Speculator:
                 for number, offer in offers.items():
                     self.runners[number].count_tokens(output, offer, candidates.backed(self._verified[index], number))
                 self._grade(candidates, offers, output)
-        decoding = all(output.chunk.decoding for output in outputs)
         self._upkeep += time.perf_counter() - start
         recording = []
         for runner in self.runners:
@@ -325,6 +337,10 @@ class Speculator:
             long = bool(drafts) and any(len(output.draft) > self._demand.nodes for output in outputs)
             planned = not (long or any(number in own for own in self._offers.values() for number in self._standing))
             self._budget.record(rows, len(outputs), tokens, seconds, drafting if self._offers else 0, planned)
+            if skipped:
+                self._budget.count_plain_steps(skipped - 1)
+            elif self._resting and decoding and not any(one.ungraded for one in self._candidates.values()):
+                self._quiet, self._quiet_load = self._budget.quiet_steps(), len(outputs)
 
     def _may_have_run_ahead(self, outputs: Sequence[ChunkOutput]) -> bool:
         """A pass that no proposer follows can be queued in the step before, and then seems to take next to no time."""

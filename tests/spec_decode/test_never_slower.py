@@ -28,7 +28,7 @@ class Machine:
     def __init__(self, monkeypatch, plan_ms=0.0, **proposers):
         """Each proposer is given as its chance of being right, and its milliseconds for a call and for a level."""
         self.now, self.speed, self.work, self.random = 0.0, 1.0, 0.0, random.Random(0)
-        self.calls, self.names = dict.fromkeys(proposers, 0), count()
+        self.calls, self.names, self.spans = dict.fromkeys(proposers, 0), count(), []
         monkeypatch.setattr(time, "perf_counter", lambda: self.now)
         machine, plan = self, ProposerStats.plan
         monkeypatch.setattr(ProposerStats, "plan", lambda *given: self.spend(plan_ms) or plan(*given))
@@ -41,6 +41,9 @@ class Machine:
         def guesser(name, right, call_ms, level_ms):
             class Guesser(forerun.Proposer):
                 needs = forerun.Needs(max_nodes=8)
+
+                def observe(self, observation):
+                    machine.spans += observation.spans
 
                 def propose(self, proposal):
                     machine.calls[name] += 1
@@ -92,3 +95,11 @@ def test_under_a_load_that_keeps_changing_idle_proposers_and_their_plans_cost_ne
     machine = Machine(monkeypatch, plan_ms=1, cheap=(0.4, 0.4, 0.02), sure=(0.9, 0.2, 2))
     machine.serve(8, 40, reply=40)
     assert machine.serve(8, 200, reply=40) > 0.99 and machine.calls["sure"] < 6
+
+
+def test_a_proposer_that_wakes_is_shown_the_newest_pass(monkeypatch):
+    machine = Machine(monkeypatch, wrong=(0, 0.4, 0.02))
+    machine.serve(2, 300, reply=200)
+    decoded = [span for span in machine.spans if span.start + len(span.tokens) > 1]
+    assert max(len(span.tokens) for span in decoded) > 12 and not machine.engine.stats.speculation.proposer_faults
+    assert all(span.round.position + len(span.round.path) + 1 == span.start + len(span.tokens) for span in decoded)
