@@ -5,6 +5,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -156,6 +157,19 @@ class BlockTable:
         self._returned += range(self._ever_used + 1, self._ever_used + 1 + fresh)  # the highest yet, so still a heap
         self._ever_used += fresh
         return min(len(self._returned), pages)
+
+    def adopt(self, keys: Sequence[bytes]) -> list[tuple[int, int]]:
+        """Cache a prefix that was computed elsewhere, if it fits. Return the index and page of each part to fill."""
+        held = list(map(self._by_key.__getitem__, takewhile(self._by_key.__contains__, keys)))
+        if [] not in self._owned or not self.fits(held, len(keys) * BLOCK):
+            return []
+        self.share(slot := self._owned.index([]), held)
+        self.reserve(slot, len(keys) * BLOCK)
+        fresh = list(enumerate(self._owned[slot]))[len(held) :]
+        for index, page in fresh:
+            self.publish(page, keys[index], None)
+        self.release(slot)
+        return fresh
 
     def _take(self) -> int:
         if self._returned:

@@ -78,9 +78,10 @@ class ProposerStats:
             self._offered[:size] += 1
         if self._nodes:
             index, rank, reach, share = np.array(self._nodes).T
-            places = index.astype(int), ((1 - rank) * _BINS).astype(int).clip(max=_BINS - 1)
-            amounts = np.array([[share, share * reach], [np.ones_like(reach), reach]])
-            np.add.at(self._record, (..., *places), amounts)
+            bins = ((1 - rank) * _BINS).astype(int).clip(max=_BINS - 1)
+            places = index.astype(int) * _BINS + bins
+            sums = [np.bincount(places, one, self._most * _BINS) for one in (share, share * reach, None, reach)]
+            self._record += np.reshape(sums, self._record.shape)
         self._drafts, self._nodes = [], []
         fading = np.minimum(_REMEMBERED / self._asked, 1)
         for table in (self._asked, self._offered, self._record.swapaxes(2, 3)):

@@ -1,7 +1,6 @@
 """Reads each prompt once for all engines, and puts its KV pages in their prefix caches."""
 
 from functools import lru_cache
-from itertools import takewhile
 from typing import Any
 
 import forerun
@@ -40,31 +39,20 @@ class PromptReader:
     def _read(self, ids: tuple[int, ...]) -> tuple[list[bytes], Any]:
         """Return the keys of a prompt's full pages, and a copy of them."""
         engine = self._engine
-        request: Any = ("", {"prompt_token_ids": list(ids)}, forerun.SamplingParams(max_tokens=1))
-        engine.add_request(*request)
+        prompt, params = {"prompt_token_ids": list(ids)}, forerun.SamplingParams(max_tokens=1)
+        engine.add_request("", prompt, params)
         while engine.has_unfinished_requests():
             engine.step()
         core = engine._core
-        pages = list(core.scheduler.cache.find(engine._prepare(*request, None).completions[0]).pages)
+        pages = list(core.scheduler.cache.find(engine._prepare("", prompt, params, None).completions[0]).pages)
         return [core.runner.kv.blocks.key_of(page) for page in pages], core.runner.kv.pages.data[pages]
 
     def lend(self, ids: list[int], engine: Any) -> None:
         """Cache a prompt in an engine that has a free slot, as if it had served that prompt without a proposer."""
-        from forerun.kernels.interface import BLOCK
-
         keys, data = self._pages(tuple(ids))
         kv = engine._core.runner.kv
-        blocks = kv.blocks
-        held = list(takewhile(bool, map(blocks.cached, keys)))
-        if not blocks.fits(held, len(keys) * BLOCK):
-            return
-        slot = next(slot for slot in range(len(blocks.table)) if not blocks.owned(slot))
-        blocks.share(slot, held)
-        blocks.reserve(slot, len(keys) * BLOCK)
-        for index, page in list(enumerate(blocks.owned(slot)))[len(held) :]:
+        for index, page in kv.blocks.adopt(keys):
             kv.pages.data[page] = data[index]
-            blocks.publish(page, keys[index], None)
-        blocks.release(slot)
 
     def close(self) -> None:
         self._pages.cache_clear()
