@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from forerun.frontends.bench.intervals import LEAST_SPEEDUP, NOT_SLOWER, SLOWER, UNCLEAR
+from forerun.frontends.bench.verdicts import LEAST_SPEEDUP, NOT_SLOWER, SLOWER, UNCLEAR
 
 _Row = Mapping[str, Any]
 _POSITIONS = 6  # how many draft positions a table shows

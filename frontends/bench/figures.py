@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from forerun.frontends.bench.backends import Reply
-from forerun.frontends.bench.intervals import Rounds, speedup_interval, verdict
+from forerun.frontends.bench.intervals import Rounds, speedup_interval
 from forerun.frontends.bench.trials import Run, Trial
+from forerun.frontends.bench.verdicts import verdict
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:

@@ -10,8 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-LEAST_SPEEDUP = 0.98  # an engine whose whole interval lies below this is slower than plain decoding
-SLOWER, UNCLEAR, NOT_SLOWER = "slower", "unclear", "not_slower"
 # Student's t for two-sided 95%, from 3 degrees of freedom up.
 _T = dict(enumerate((3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201, 2.179, 2.160, 2.145, 2.131), 3))
 
@@ -38,9 +36,3 @@ def speedup_interval(own: Rounds, plain: Rounds) -> list[float] | None:
     margin = _T[waves] * math.sqrt(2 * np.mean((cosines @ influences) ** 2))
     centre = float(signs @ np.log(totals))
     return [math.exp(centre - margin), math.exp(centre + margin)]
-
-
-def verdict(interval: list[float] | None) -> str:
-    if interval and interval[1] < LEAST_SPEEDUP:
-        return SLOWER
-    return NOT_SLOWER if interval and interval[0] >= LEAST_SPEEDUP else UNCLEAR

@@ -13,11 +13,10 @@ import typer
 from forerun.core.errors import ConfigError
 from forerun.frontends.bench import display, peers
 from forerun.frontends.bench.backends import Backend, ForerunBackend
-from forerun.frontends.bench.figures import summarise
-from forerun.frontends.bench.intervals import LEAST_SPEEDUP
 from forerun.frontends.bench.prompts import task_of
 from forerun.frontends.bench.reader import PromptReader
 from forerun.frontends.bench.trials import make_tasks, run_trials
+from forerun.frontends.bench.verdicts import LEAST_SPEEDUP
 from forerun.frontends.cli import bench_flags
 from forerun.frontends.cli.flags import ConfigFile
 
@@ -83,6 +82,7 @@ def bench(
     servers = [peers.ServerBackend(address, api_key, str(settings.model)) for address in dict.fromkeys(url or ())]
 
     from forerun.core.registry.plugin_set import load_target  # it imports torch, which --help must not wait for
+    from forerun.frontends.bench.figures import summarise
 
     target = load_target(settings)
     tasks = make_tasks(questions, target.model, raw, max_tokens)

@@ -17,7 +17,6 @@ from forerun.core.config.settings import Settings
 from forerun.core.errors import ConfigError, ForerunError
 from forerun.frontends.bench import display
 from forerun.frontends.bench.backends import ForerunBackend
-from forerun.frontends.bench.figures import summarise
 from forerun.frontends.bench.trials import make_tasks, run_trials
 from forerun.frontends.cli import bench_flags
 from forerun.frontends.cli.flags import ConfigFile, given
@@ -100,6 +99,7 @@ def tune(
     configs = bench_flags.by_name([*asked, *bench_flags.adjusted(installed, settings)])
 
     from forerun.core.registry.plugin_set import load_target  # it imports torch, which --help must not wait for
+    from forerun.frontends.bench.figures import summarise
 
     target = load_target(settings)
     tasks = make_tasks(questions, target.model, raw, max_tokens)
