@@ -1,5 +1,8 @@
 """The `self_draft` proposer."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -13,6 +16,16 @@ _MOST_NODES, _MOST_GUESSES = 15, 7
 _LEAST_SIZE = 8e6  # layers times the width squared; a smaller model's step is mostly fixed work
 _SHARPNESS = 4.0  # a lead of one in the logits gives the odds e ** this that the target agrees
 _SAMPLED_DOUBT = 0.2  # that it draws the same token, if that was unlikely
+
+
+@dataclass
+class _Chains:
+    """The drafts so far, which have one length."""
+
+    tokens: list[list[int]]
+    chances: list[list[float]]
+    probs: list[Tensor] = field(default_factory=list)  # by depth, if any request samples
+    depth: int = 0
 
 
 class SelfDraft(forerun.TensorProposer):
@@ -52,36 +65,48 @@ class SelfDraft(forerun.TensorProposer):
         for span in observation.spans:
             self._guessers[span.slot].extend(span.new_tokens)
 
+    def _extend(self, chains: _Chains, frontier: forerun.Frontier, logits: Tensor, sampled: Sequence[bool]) -> None:
+        """Add a token to each chain. NumPy is several times as quick as torch on so little."""
+        if any(sampled):
+            drawn, q = frontier.sample(logits, chains.depth)
+            chains.probs.append(q)
+        for row, (scores, tokens, chances) in enumerate(
+            zip(logits.numpy(), chains.tokens, chains.chances, strict=True)
+        ):
+            if sampled[row]:
+                tokens.append(int(drawn[row]))
+                chances.append(1 - _SAMPLED_DOUBT * (1.05 - float(q[row, tokens[-1]])))
+            else:
+                tokens.append(int(scores.argmax()))
+                best, scores[tokens[-1]] = float(scores[tokens[-1]]), -math.inf
+                chances.append(1 / (1 + math.exp(_SHARPNESS * (float(scores.max()) - best))))
+        chains.depth += 1
+
+    def _goes_on(self, chains: _Chains, frontier: forerun.Frontier) -> bool:
+        """A special token mostly ends the reply."""
+        if chains.depth >= frontier.width or not chains.depth:
+            return not chains.depth
+        has_ended = all(tokens[-1] in self._model.special_tokens for tokens in chains.tokens)
+        return not has_ended and frontier.promising(torch.tensor(chains.chances))
+
     def draft(self, frontier: forerun.Frontier, state: None) -> forerun.Draft:
-        slots = frontier.slots.tolist()
-        sampled = torch.tensor([slot in self._sampled for slot in slots]) if self._sampled.intersection(slots) else None
-        tokens, chances, probs = [frontier.last_tokens], list[Tensor](), list[Tensor]()
-        while (depth := len(chances)) < frontier.width and (not depth or frontier.promising(torch.stack(chances, 1))):
+        slots, last = frontier.slots.tolist(), frontier.last_tokens.tolist()
+        sampled = [slot in self._sampled for slot in slots]
+        chains = _Chains([[] for _ in slots], [[] for _ in slots])
+        while self._goes_on(chains, frontier):
             # Each right guess spares a pass. Several requests' chains would soon differ in length, so they go without.
-            guesses, ids = [], tokens[-1]
-            if len(slots) == 1:
-                most = min(frontier.width - depth - 1, _MOST_GUESSES)
-                guesses = self._guessers[slots[0]].guess([int(one) for one in tokens[1:]], most)
-                ids = torch.tensor([int(ids), *guesses])
-            rows = self._model.run(frontier.place(depth, 1 + len(guesses)), ids)
+            most = min(frontier.width - chains.depth - 1, _MOST_GUESSES) if len(slots) == 1 else 0
+            guesses = self._guessers[slots[0]].guess(chains.tokens[0], most)
+            rows = self._model.run(frontier.place(chains.depth, 1 + len(guesses)), torch.tensor(last + guesses))
             for logits, guess in zip(rows.split(len(slots)), [*guesses, None], strict=True):
-                best = logits.topk(2)
-                drawn, chance = best.indices[:, 0], (_SHARPNESS * (best.values[:, 0] - best.values[:, 1])).sigmoid()
-                if sampled is not None:
-                    drawn, q = frontier.sample(logits, len(chances))
-                    chance = torch.where(
-                        sampled, 1 - _SAMPLED_DOUBT * (1.05 - q.gather(1, drawn[:, None])[:, 0]), chance
-                    )
-                    probs.append(q)
-                tokens.append(drawn)
-                chances.append(chance.nan_to_num(0))
-                if guess is None or int(drawn) != guess:
+                self._extend(chains, frontier, logits, sampled)
+                if (last := [tokens[-1] for tokens in chains.tokens]) != [guess]:
                     break
         return forerun.Draft(
-            torch.stack(tokens[1:], 1),
-            frontier.limits.clamp(max=len(chances)),
-            probs=torch.stack(probs, 1) if probs else None,
-            confidence=torch.stack(chances, 1),
+            torch.tensor(chains.tokens),
+            frontier.limits.clamp(max=chains.depth),
+            probs=torch.stack(chains.probs, 1) if chains.probs else None,
+            confidence=torch.tensor(chains.chances).nan_to_num(0),
         )
 
 
