@@ -19,6 +19,8 @@ from forerun.core.loader.tokenizer import Tokenizer
 from forerun.core.logits.reasoning import Place, Reasoning
 from forerun.core.models.loaded import LoadedModel
 
+# Only these are kept, as others may hold a model in memory.
+_SETTINGS = ("tool_call_parser", "reasoning_parser", "tool_strict_level", "exclude_tools_when_tool_choice_none")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _BEFORE_A_MESSAGE = 64  # characters, within which a template opens or closes the reasoning
 
@@ -143,5 +145,5 @@ class Dialect:
 
 def dialects(model: LoadedModel, settings: Settings) -> Callable[[str | None], Dialect]:
     """Return a function that gives the model's dialect under a chat template, or under its own for None."""
-    settings = settings.model_copy(update={"model": None, "speculative_config": {}})  # or models in memory would stay
+    settings = Settings.model_construct(**{name: getattr(settings, name) for name in _SETTINGS})
     return lru_cache(8)(lambda source: Dialect(model.require_tokenizer("a chat"), source, settings))

@@ -31,6 +31,7 @@ _LEAST_PROBE = 0.03  # of a step: what a probe is charged, however free it seems
 _VERIFYING = 0.02  # of a plain step: what it costs to have any draft at all
 _UNTIMED = 0.015  # of a step: the most that a proposer adds to scheduling and to the pass, beyond its rows
 _LEAST_GAIN = 0.02  # of the time; the best of many noisy estimates is too high, so a smaller one is likely a loss
+_DEAR, _CLEARLY_FASTER = 0.25, 1.15  # a draft's time in plain steps, and a speed-up, of a proposer that stands in
 _BINS = 16  # of a node's chance
 _REMEMBERED = 150  # drafts
 _RECENT = 40  # steps
@@ -52,6 +53,7 @@ class ProposerStats:
         self.on_trial = False  # this step drafts more than the plan: for one request if that is 0, or else for all
         self.on_streak = False  # the last trial beat the odds
         self.surplus = 0.0  # seconds that it saves each request in a step
+        self.stands_in_below = 0.0  # if set, it drafts only where the others' drafts give fewer tokens per second
         self.load = np.zeros((2, _BINS))  # a step's rows and tokens at that width, by the last bin that is verified
         self._seconds = 0.0  # that it has lately taken for one request
         self._most, self._pricing = most, pricing
@@ -116,10 +118,11 @@ class ProposerStats:
         self._saving = self._awaited = 0.0
         return True
 
-    def plan(self, requests: int, prices: Array, rate: float, others: Array) -> None:
-        """Set the width and floors. `prices` are in tokens, for 0, 1, 2 ... more rows; `rate` is tokens per second.
+    def plan(self, requests: int, plain: float, added: Array, rate: float, others: Array) -> None:
+        """Set the width and floors, from the seconds of a `plain` step and those `added` by 0, 1, 2 ... more rows.
 
-        Its nodes compete for the cheap rows with the `load` of `others`, so only what they add to that counts.
+        Seconds are priced at `rate`, in tokens per second. Its nodes compete for the cheap rows with the `load` of
+        `others`, so only what they add to that counts.
         """
         self._fold_in()
         share = requests / self._asked
@@ -130,11 +133,21 @@ class ProposerStats:
         # Its share adds to the others' load. But a sure proposer also shows which of their nodes are wrong, and spares
         # those rows, so a step is worth at least what its own draft is.
         rows, tokens = np.stack([loads[0] + others[:, None], loads[1]], 1)
-        gains = (tokens - np.interp(rows, np.arange(len(prices)), prices, right=np.inf)).max((0, 2)).clip(min=0)
+        verifying = np.interp(rows, np.arange(len(added)), added, right=np.inf)
         nodes = (self._offered * share).cumsum()
         seconds = np.append(0, self.cost.seconds(requests, np.minimum(np.arange(1, self._most + 1), nodes), nodes))
+        # After an easy stretch, the rate is one that no width could reach, at which a dear proposer would seem to lose.
+        rate = min(rate, float(((requests + tokens) / (plain + verifying + seconds[:, None])).max()))
+        prices, gains = added * rate, (tokens - verifying * rate).max((0, 2)).clip(min=0)
         surplus = (gains - gains[0]) / rate - seconds - np.minimum(seconds / 2, _UNTIMED * requests / rate)
         self.width = int(surplus.argmax()) if surplus.max() > _LEAST_GAIN * requests / rate else 0
+        alone = ((requests + tokens[1]) / (plain + verifying[1] + seconds[:, None])).max(1)
+        own, self.stands_in_below = int(alone.argmax()), 0.0
+        if not self.width and requests == 1 and seconds[own] > _DEAR * plain and alone[own] * plain > _CLEARLY_FASTER:
+            # It is no better than the others on average, but they may be good only while a reply copies.
+            self.width, self.stands_in_below = own, float(alone[own])
+            rate, surplus[own] = self.stands_in_below, (alone[own] * plain - 1) * plain / 2
+            prices = added * rate
         self.load = loads[0, :, self.width]
         self.surplus = float(surplus[self.width]) / requests
         if self.width:  # a wider draft earns some of its cost back, so a close call is tried often
@@ -244,12 +257,12 @@ class Budget:
         self._plain_seconds = self._passes.curve(requests, 0)[0]
         self._rate = max(self._tokens / self._time, 1) * requests / self._plain_seconds
         self._added = self._row_seconds(requests, requests * self._longest)
-        prices = np.array(self._added[: requests * self._most + 1]) * self._rate
+        added = np.array(self._added[: requests * self._most + 1])
         for one in self.stats:  # a dearer proposer cannot crowd out a cheap one
             rivals = (other.load for other in self.stats if other is not one and not one.is_cheaper_than(other))
-            one.plan(requests, prices, self._rate, sum(rivals, np.zeros((2, _BINS))))
+            one.plan(requests, self._plain_seconds, added, self._rate, sum(rivals, np.zeros((2, _BINS))))
         # Where even a certain node would hardly repay its row, a trial has little to find.
-        margin = 1 - (prices[1:] / np.arange(1, len(prices))).min(initial=1)
+        margin = 1 - (added[1:] * self._rate / np.arange(1, len(added))).min(initial=1)
         self._trial_share = _TRIAL_SHARE * min(max(2 * margin, 0.2), 1)
 
     def quiet_steps(self) -> int:

@@ -131,10 +131,14 @@ class Speculator:
         for number in self._standing:
             self._ask_standby(number, chunks)
         waited = [watch.lap()] if self._standing else []
-        for number, (runner, request) in enumerate(zip(self.runners, requests, strict=False)):
+        below = [one.stands_in_below for one in self._budget.stats] if self._budget else [0.0] * len(requests)
+        for number in sorted(self._chosen, key=below.__getitem__):
+            runner, request = self.runners[number], requests[number]
             if not request.readers:
                 continue
             request.branching = not self._chains
+            if below[number] and self._speed_so_far(chunks) >= below[number]:
+                request.asked = {}
             if self._standing or (self._offers and runner.on_device):
                 asked = request.asked.items()
                 request.asked = {n: one for n, one in asked if not self._covered(runner, n, chunks[n], one[1])}
@@ -182,6 +186,14 @@ class Speculator:
         for index, tree in runner.propose_and_read(request)[0].items():
             if pruned := chunks[index].completion.processors.prune(tree):
                 self._offers.setdefault(index, {})[number] = pruned
+
+    def _speed_so_far(self, chunks: Sequence[Chunk]) -> float:
+        """The tokens per second that a lone request should get from the drafts that have been made for it."""
+        if not self._budget or len(self._offers) != 1 or any(chunk.whole for chunk in chunks):
+            return 0.0
+        [(index, offers)] = self._offers.items()
+        (candidates := self._candidates_of(chunks[index].completion)).merge(offers.items())
+        return self._budget.best_speed(sorted((node.reach for node in candidates.nodes), reverse=True), 1, 0.0)
 
     def _covered(self, runner: ProposerRunner, index: int, chunk: Chunk, nodes: int) -> bool:
         """Whether cheap proposers have drafted about all that a dear one's `nodes` could add for a chunk."""

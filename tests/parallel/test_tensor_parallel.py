@@ -39,8 +39,9 @@ def loaded(model, ranks):
 
 def outcome(target, config, trace, **settings):
     """The results and the drafts of requests that are batched and chunked, and share a prefix."""
+    predicted = {"prediction": list(range(64))} if config["method"] == "prediction" else {}
     requests = [
-        (ids(PROMPT * 2), greedy(16, seed=0, logprobs=3, prompt_logprobs=2)),
+        (ids(PROMPT * 2), greedy(16, seed=0, logprobs=3, prompt_logprobs=2, **predicted)),
         (
             {"prompt_embeds": target.model.embed(torch.tensor(PROMPT[:5]))},
             SamplingParams(seed=1, max_tokens=5, logprobs=1),
@@ -86,6 +87,7 @@ def drafting(name, folder):
 
 
 BUILT_IN = sorted(name for name, one in Registry().registered["proposer"].items() if one.package == "forerun")
+BUILT_IN = [name for name in BUILT_IN if name not in ("forced", "self_draft")]  # they need a tokenizer, and one rank
 
 
 @pytest.mark.parametrize("name", ["none", *BUILT_IN, "draft_model, sampled", "eagle3, trees", "on_the_target"])

@@ -50,6 +50,8 @@ class Machine:
                     machine.spend(call_ms + level_ms * max(proposal.limits))
                     rows = zip(proposal.slots, proposal.positions, proposal.limits, strict=True)
                     places = [[slot * 4096 + position + n for n in range(limit)] for slot, position, limit in rows]
+                    if callable(right):  # it knows where it is right
+                        return forerun.Draft.from_lists([[SAID] * len(row) * right(row[0]) for row in places])
                     return forerun.Draft.from_lists([[SAID + (difficulty(n) > right) for n in row] for row in places])
 
             return Guesser
@@ -89,6 +91,13 @@ def test_a_dear_but_sure_proposer_is_not_left_idle_beside_a_cheap_one(monkeypatc
     machine = Machine(monkeypatch, cheap=(0.5, 0.1, 0.01), sure=(0.9, 0.2, 1.2))
     machine.serve(1, 100)
     assert machine.serve(1, 400) > 1.55
+
+
+def test_a_dear_proposer_stands_in_where_a_cheap_one_that_is_better_on_average_has_nothing(monkeypatch):
+    """The cheap one gives 4.4 on five sixths of the text, so 2.8 in all. The sure one gives 1.6 on the rest."""
+    machine = Machine(monkeypatch, sure=(0.9, 0.2, 1.7), copies=(lambda place: place % 180 < 150, 0.1, 0.01))
+    machine.serve(1, 360)
+    assert machine.serve(1, 720) > 2.95
 
 
 def test_under_a_load_that_keeps_changing_idle_proposers_and_their_plans_cost_next_to_nothing(monkeypatch):
