@@ -13,7 +13,9 @@ import forerun
 from forerun.plugins.self_draft.guesses import Guesser
 
 _MOST_NODES, _MOST_GUESSES = 15, 7
-_LEAST_SIZE = 8e6  # layers times the width squared; a smaller model's step is mostly fixed work
+_LEAST_SIZE = 2e7  # layers times the width squared; a smaller model's step is mostly fixed work
+# A new engine does not yet know what a draft costs, and finding out with many requests or deep drafts is dear.
+_MOST_REQUESTS, _LEAST_REACH = 3, 0.4  # past the first, arithmetic bounds a pass, and fewer bits save little
 _SHARPNESS = 4.0  # a lead of one in the logits gives the odds e ** this that the target agrees
 _SAMPLED_DOUBT = 0.2  # that it draws the same token, if that was unlikely
 
@@ -47,6 +49,7 @@ class SelfDraft(forerun.TensorProposer):
     def __init__(self, setup: forerun.Setup) -> None:
         super().__init__(setup)
         self._model = setup.round_target()
+        self._is_thrifty = setup.num_speculative_tokens is None
         self._guessers: dict[int, Guesser] = {}
         self._sampled: set[int] = set()  # slots
         samples = self.options.draft_sample_method == "probabilistic"
@@ -87,10 +90,15 @@ class SelfDraft(forerun.TensorProposer):
         if chains.depth >= frontier.width or not chains.depth:
             return not chains.depth
         has_ended = all(tokens[-1] in self._model.special_tokens for tokens in chains.tokens)
-        return not has_ended and frontier.promising(torch.tensor(chains.chances))
+        is_unlikely = sum(map(math.prod, chains.chances)) < _LEAST_REACH * len(chains.chances)
+        return not (has_ended or (self._is_thrifty and is_unlikely)) and frontier.promising(
+            torch.tensor(chains.chances)
+        )
 
     def draft(self, frontier: forerun.Frontier, state: None) -> forerun.Draft:
         slots, last = frontier.slots.tolist(), frontier.last_tokens.tolist()
+        if self._is_thrifty and len(slots) > _MOST_REQUESTS:
+            return forerun.Draft.from_lists([[]] * len(slots))
         sampled = [slot in self._sampled for slot in slots]
         chains = _Chains([[] for _ in slots], [[] for _ in slots])
         while self._goes_on(chains, frontier):

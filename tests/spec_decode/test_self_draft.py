@@ -91,8 +91,14 @@ def test_a_target_that_cannot_be_copied_is_refused_with_the_reason(model, settin
         LLM(build(model[0], **model[1]), speculative_config=SELF, **settings)
 
 
-def test_it_joins_the_default_for_a_real_16_bit_model_and_is_mostly_right():
-    question = [{"role": "user", "content": "Explain how tides work."}]
-    with LLM(SMOL, speculative_config={"num_speculative_tokens": 4}, warm_up=False) as llm:
-        [result] = llm.chat(question, greedy(24))
-    assert result.speculation.of("self_draft").accepted > 12
+def test_it_is_mostly_right_for_a_real_model():
+    with LLM(SMOL, speculative_config=SELF) as llm:
+        [result] = llm.chat([{"role": "user", "content": "Explain how tides work."}], greedy(24))
+    assert result.speculation.tokens_per_pass > 3
+
+
+def test_it_joins_the_default_only_for_a_model_that_is_large_enough_and_not_quantised():
+    large = build(hidden_size=2048, num_hidden_layers=5, intermediate_size=32, head_dim=8)
+    for model, settings, joins in ((large, {}, True), (large, {"quantization": "q8_0"}, False), (build(), {}, False)):
+        [result] = LLM(model, speculative_config={"num_speculative_tokens": 3}, **settings).generate(ids(), greedy(4))
+        assert ("self_draft" in result.speculation.by_proposer) == joins
