@@ -157,7 +157,7 @@ def test_the_same_test_fails_a_biased_acceptor(acceptance, block):
 
 @pytest.mark.parametrize("acceptance", [{}, STANDARD, BLOCK])
 def test_a_drafter_equal_to_the_target_is_always_accepted(acceptance):
-    config = {"model": tiny(), "draft_sample_method": "probabilistic", **acceptance}
+    config = {"model": tiny(), "draft_sample_method": "probabilistic", "num_speculative_tokens": 3, **acceptance}
     counts = run(tiny(), SamplingParams(n=10, seed=0, max_tokens=30), speculative_config=config).speculation
     assert counts.accepted == counts.drafted > 0
 
