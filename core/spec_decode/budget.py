@@ -133,7 +133,7 @@ class ProposerStats:
         # Its share adds to the others' load. But a sure proposer also shows which of their nodes are wrong, and spares
         # those rows, so a step is worth at least what its own draft is.
         rows, tokens = np.stack([loads[0] + others[:, None], loads[1]], 1)
-        verifying = np.interp(rows, np.arange(len(added)), added, right=np.inf)
+        verifying = np.asarray(np.interp(rows, np.arange(len(added)), added, right=np.inf))
         nodes = (self._offered * share).cumsum()
         seconds = np.append(0, self.cost.seconds(requests, np.minimum(np.arange(1, self._most + 1), nodes), nodes))
         # After an easy stretch, the rate is one that no width could reach, at which a dear proposer would seem to lose.
