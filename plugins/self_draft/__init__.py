@@ -27,7 +27,10 @@ class _Chains:
     tokens: list[list[int]]
     chances: list[list[float]]
     probs: list[Tensor] = field(default_factory=list)  # by depth, if any request samples
-    depth: int = 0
+
+    @property
+    def depth(self) -> int:
+        return len(self.tokens[0])
 
 
 class SelfDraft(forerun.TensorProposer):
@@ -83,12 +86,13 @@ class SelfDraft(forerun.TensorProposer):
                 tokens.append(int(scores.argmax()))
                 best, scores[tokens[-1]] = float(scores[tokens[-1]]), -math.inf
                 chances.append(1 / (1 + math.exp(_SHARPNESS * (float(scores.max()) - best))))
-        chains.depth += 1
 
     def _goes_on(self, chains: _Chains, frontier: forerun.Frontier) -> bool:
         """A special token mostly ends the reply."""
-        if chains.depth >= frontier.width or not chains.depth:
-            return not chains.depth
+        if not chains.depth:
+            return True
+        if chains.depth >= frontier.width:
+            return False
         has_ended = all(tokens[-1] in self._model.special_tokens for tokens in chains.tokens)
         is_unlikely = sum(map(math.prod, chains.chances)) < _LEAST_REACH * len(chains.chances)
         return not (has_ended or (self._is_thrifty and is_unlikely)) and frontier.promising(

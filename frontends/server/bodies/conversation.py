@@ -1,6 +1,6 @@
 """A conversation, and the options of the chat template that makes a prompt of it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
 
@@ -21,7 +21,7 @@ from forerun.frontends.server.bodies.table import (
 )
 
 _MOST_PIECES = 32_768  # messages, and the parts of their content
-_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+_TextType = Literal["text", "input_text", "output_text", "refusal"]
 # What clients put on a message or a part.
 _LABELS = frozenset({"annotations", "cache_control", "citations", "id", "index", "logprobs", "parsed"})
 
@@ -36,12 +36,12 @@ class TextPart(Table):
 
     foreign = Foreign({"refusal": "text"}, _LABELS | {"extras", "prompt_cache_breakpoint"})
 
-    type: Literal["text", "input_text", "output_text", "refusal"]
+    type: _TextType
     text: str
 
     @classmethod
     def _respelt(cls, table: dict[str, Any]) -> dict[str, Any]:
-        if (kind := table.get("type", "text")) not in _TEXT_TYPES:
+        if (kind := table.get("type", "text")) not in get_args(_TextType):
             raise ValueError(f"content of type {kind!r:.40} is not supported; send only text")
         return table
 
