@@ -179,4 +179,4 @@ def test_every_coding_compiles_to_vnni(processor, features):
         coding = random_weight(2, 512, **options).coding
         module = tasks.build(layout.Layout(coding, Target(X86, processor, features)))
         assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
-        assert assembly.count("vpdpbusd") == (0 if coding.fp8 else 8 * 36 if processor == "znver4" else 16 * 21)
+        assert assembly.count("vpdpbusd") == (0 if coding.fp8 else 8 * 78 if processor == "znver4" else 16 * 21)

@@ -120,11 +120,5 @@ def linear(x: Tensor, matrix: QuantisedMatrix, out: Tensor, workspace: Callable[
     product = (matrix.data, *tables(matrix), matrix.bias, matrix.outputs, *strided(out), *banding)
     return [
         _job(tasks.round_rows, matrix.coding, bands * cdiv(blocks, tasks.ROUNDED_BLOCKS), rounding, QUANT_BLOCK),
-        _job(
-            tasks.multiply,
-            matrix.coding,
-            bands * cdiv(matrix.outputs, PANEL),
-            product,
-            (tasks.FACTORS + height) * PANEL,
-        ),
+        _job(tasks.multiply, matrix.coding, bands * cdiv(matrix.outputs, PANEL), product, height * PANEL),
     ]

@@ -79,14 +79,24 @@ class Emitter(ir.IRBuilder):
         self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.inttoptr(address, I8.as_pointer()), *map(I32, (0, 3, 1)))
 
     @contextmanager
-    def loop(self, end: Any, start: Any = None) -> Iterator[Any]:
-        """Repeat the code inside for each index of a range, which must not be empty."""
+    def loop(self, end: Any, start: Any = None, carried: list[Any] | None = None) -> Iterator[Any]:
+        """Repeat the code inside for each index of a range, which must not be empty.
+
+        Values that the code puts in the list `carried` are there in the next round, and after the last.
+        """
         before, body = self.block, self.append_basic_block()
         self.branch(body)
         self.position_at_end(body)
         index = self.phi(I64)
         index.add_incoming(I64(0) if start is None else start, before)
+        carried = carried or []
+        variables = [self.phi(value.type) for value in carried]
+        for variable, value in zip(variables, carried, strict=True):
+            variable.add_incoming(value, before)
+        carried[:] = variables
         yield index
+        for variable, value in zip(variables, carried, strict=True):
+            variable.add_incoming(value, self.block)
         index.add_incoming(following := self.add(index, I64(1)), self.block)
         self.cbranch(self.icmp_signed("!=", following, end), body, after := self.append_basic_block())
         self.position_at_end(after)

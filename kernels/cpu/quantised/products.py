@@ -97,7 +97,7 @@ class _SignedPairs(DotProduct):
 def choose(target: Target, largest: int | None, quads: int) -> DotProduct:
     """The way to sum so many quads of weights, which run from 0 to `largest`, or are signed if that is None."""
     if target.products == "vnni":
-        return _Vnni(target, 8 if target.width == 16 else 6)
+        return _Vnni(target, 12 if target.width == 16 else 6)
     if target.products != "pairs":
         return _Sdot(target, 4) if target.products == "sdot" else DotProduct(target, 2)
     if largest is None:

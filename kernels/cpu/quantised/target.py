@@ -71,6 +71,6 @@ class Target:
 
     def in_order(self, e: Emitter, value: Any) -> Any:
         """Make LLVM finish `value` before it starts any later load, so that it needs no more registers than planned."""
-        if self.products not in ("pairs", "vnni"):
+        if self.width != 8:  # the others have twice the registers
             return value
         return e.asm(ir.FunctionType(value.type, [value.type]), "", "=v,0,~{memory}", [value], side_effect=True)

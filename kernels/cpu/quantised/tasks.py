@@ -19,8 +19,7 @@ from forerun.kernels.cpu.quantised.products import LARGEST_ACTIVATION, DotProduc
 from forerun.kernels.quantised import QUANT_BLOCK, Coding
 
 ROUNDED_BLOCKS = 8  # in a task
-FACTORS = 2  # rows of scratch for a block's scales: of its two halves, or with its minimums
-_PREFETCH_BYTES = 3072
+_PREFETCH_BYTES = 6144
 _FP8_INPUTS = 8  # whose widened weights stay in registers
 _LEAST_PEAK = 0x0D800000  # the bits of 2 ** -100, whose reciprocal cannot overflow
 
@@ -109,12 +108,12 @@ def round_rows(e: Emitter, layout: Layout) -> None:
             _write_record(e, layout, values, record)
 
 
-def _add_tile(
-    e: Emitter, layout: Layout, dot: DotProduct, codes: Any, factors: Any, records: Any, sums: Any, rows: int
+def _add_integers(
+    e: Emitter, layout: Layout, dot: DotProduct, codes: Any, groups: Any, records: Any, sums: list[Any]
 ) -> None:
-    """Add one block's products for a few rows, which share the unpacking, to their sums."""
+    """Add one block's products for a tile's rows, which share the unpacking, to their `sums`, as in the scratch."""
     target, width, halves = layout.target, layout.target.width, _halves(layout.coding)
-    lanes, size = range(0, PANEL, width), record_bytes(layout.coding)
+    lanes, size, rows = range(0, PANEL, width), record_bytes(layout.coding), len(sums) * width // PANEL
     for half in range(halves):
         totals = dict.fromkeys(itertools.product(range(rows), lanes))
         for first in range(half * QUADS // halves, (half + 1) * QUADS // halves, dot.step):
@@ -126,37 +125,19 @@ def _add_tile(
                 inputs = [e.recast(e.spread(e.offset(records, row * size + 4 * q), I32, width), I8) for q in quads]
                 for lane in lanes:
                     totals[row, lane] = target.in_order(e, dot.add(e, totals[row, lane], weights[lane], inputs))
-        for row in range(rows):
-            step, summed = (
-                e.spread(e.offset(records, row * size + QUANT_BLOCK + at), F32, width) for at in (0, 4 + 4 * half)
-            )
-            for lane in lanes:
-                scale, *minimum = (e.read(e.offset(one, lane, 4), F32, width) for one in factors[half])
-                exact, place = (
-                    e.sitofp(dot.finish(e, totals[row, lane]), scale.type),
-                    e.offset(sums, row * PANEL + lane, 4),
+        for lane in lanes:
+            scale, *minimum = (read(half, I64(lane), width) for read in groups)
+            if minimum and layout.zero:
+                minimum = [e.fsub(*minimum, e.by(e.fmul, scale, layout.zero))]
+            for row in range(rows):
+                step, summed = (
+                    e.spread(e.offset(records, row * size + QUANT_BLOCK + at), F32, width) for at in (0, 4 + 4 * half)
                 )
+                exact = e.sitofp(dot.finish(e, totals[row, lane]), scale.type)
+                index = (row * PANEL + lane) // width
                 product = target.fma(e, exact, step, summed) if layout.zero and not minimum else e.fmul(exact, step)
-                total = target.fma(e, product, scale, e.read(place, F32, width))
-                e.write(place, target.fma(e, summed, minimum[0], total) if minimum else total)
-
-
-def _add_integers(e: Emitter, layout: Layout, codes: Any, groups: Any, records: Any, rows: Any) -> None:
-    """Add one block's products to a band's sums. The block's scales wait in the scratch, as the registers are full."""
-    halves, factors = _halves(layout.coding), []
-    for half in range(halves):
-        scale, *minimum = (read(half, I64(0), PANEL) for read in groups)
-        if minimum and layout.zero:
-            minimum = [e.fsub(*minimum, e.by(e.fmul, scale, layout.zero))]
-        factors.append([e.offset(e.scratch, half + index - FACTORS, 4 * PANEL) for index in range(len(groups))])
-        for place, value in zip(factors[-1], (scale, *minimum), strict=True):
-            e.write(place, value)
-    dot = choose(layout.target, layout.largest, QUADS // halves)
-    with e.loop(e.by(e.udiv, e.offset(rows, dot.rows - 1), dot.rows)) as tile:
-        first = e.by(e.mul, tile, dot.rows)
-        own = e.offset(records, first, record_bytes(layout.coding)), e.offset(e.scratch, first, 4 * PANEL)
-        for count in e.cases(e.least(e.sub(rows, first), I64(dot.rows)), range(1, dot.rows + 1)):
-            _add_tile(e, layout, dot, codes, factors, *own, count)
+                total = target.fma(e, product, scale, sums[index])
+                sums[index] = target.fma(e, summed, minimum[0], total) if minimum else total
 
 
 def _add_floats(e: Emitter, layout: Layout, codes: Any, groups: Any, records: Any, rows: Any) -> None:
@@ -174,9 +155,41 @@ def _add_floats(e: Emitter, layout: Layout, codes: Any, groups: Any, records: An
             e.write(place, target.fma(e, part, scale, e.read(place, F32, width)))
 
 
+def _add_panel(
+    e: Emitter, layout: Layout, data: Any, groups: list[Groups], records: Any, rows: Any, blocks: Any
+) -> None:
+    """Add a panel's products to a band's sums. Each tile of rows runs through all the blocks in a loop of its own."""
+    size, width = record_bytes(layout.coding), layout.target.width
+    stride = e.by(e.mul, rows, size)
+
+    def reach(block: Any, own: Any) -> tuple[Any, Any, Any]:
+        """Return a block's codes, the readers of its groups, and its records. A later block is sent for."""
+        codes = e.offset(data, block, layout.block_bytes)
+        for plane in range(layout.coding.bits):
+            e.prefetch(e.offset(codes, _PREFETCH_BYTES + plane * PLANE_BYTES))
+        for one in groups:
+            one.prefetch(block, _PREFETCH_BYTES // layout.block_bytes)
+        return codes, [partial(one.read, block) for one in groups], e.offset(own, block, stride)
+
+    if layout.coding.fp8:
+        with e.loop(blocks) as block:
+            _add_floats(e, layout, *reach(block, records), rows)
+        return
+    dot = choose(layout.target, layout.largest, QUADS // _halves(layout.coding))
+    with e.loop(tiles := e.by(e.udiv, e.offset(rows, dot.rows - 1), dot.rows)) as tile:
+        first, end = (e.udiv(e.mul(one, rows), tiles) for one in (tile, e.offset(tile, 1)))
+        own, stored = e.offset(records, first, size), e.offset(e.scratch, first, 4 * PANEL)
+        for count in e.cases(e.sub(end, first), range(1, dot.rows + 1)):
+            places = [e.offset(stored, at, 4) for at in range(0, count * PANEL, width)]
+            sums = [e.read(place, F32, width) for place in places]
+            with e.loop(blocks, carried=sums) as block:
+                _add_integers(e, layout, dot, *reach(block, own), sums)
+            for place, total in zip(places, sums, strict=True):
+                e.write(place, total)
+
+
 def multiply(e: Emitter, layout: Layout) -> None:
-    """A task is a panel and a band. Its sums are kept in the scratch, as [rows, 16], after the factors."""
-    e.scratch = e.offset(e.scratch, FACTORS, 4 * PANEL)
+    """A task is a panel and a band. Its sums are kept in the scratch, as [rows, 16]."""
     data, *tables, bias, outputs, out, out_stride, all_records, count, height, blocks = e.arguments(13)
     panels = e.by(e.udiv, e.offset(outputs, PANEL - 1), PANEL)
     panel = e.urem(e.task, panels)
@@ -188,16 +201,7 @@ def multiply(e: Emitter, layout: Layout) -> None:
     with e.loop(rows) as row:
         e.write(e.offset(e.scratch, row, 4 * PANEL), biases)
 
-    start = e.offset(data, e.mul(panel, blocks), layout.block_bytes)
-    with e.loop(blocks) as block:
-        codes = e.offset(start, block, layout.block_bytes)
-        for plane in range(layout.coding.bits):
-            e.prefetch(e.offset(codes, _PREFETCH_BYTES + plane * PLANE_BYTES))
-        for one in groups:
-            one.prefetch(block, _PREFETCH_BYTES // layout.block_bytes)
-        readers = [partial(one.read, block) for one in groups]
-        own_records = e.offset(records, e.mul(block, rows), record_bytes(layout.coding))
-        (_add_floats if layout.coding.fp8 else _add_integers)(e, layout, codes, readers, own_records, rows)
+    _add_panel(e, layout, e.offset(data, e.mul(panel, blocks), layout.block_bytes), groups, records, rows, blocks)
 
     width = e.offset(outputs, panel, -PANEL)
     with e.loop(rows) as row:
