@@ -51,6 +51,9 @@ class CollectOptions(_Options):
     temperature: float | None = Field(
         default=None, ge=0, allow_inf_nan=False, description="For sampling. Default: 0 for half, 0.7 for the rest."
     )
+    approximate: bool = Field(
+        default=False, description="On a CPU, run the model in 8 bits: twice as quick, with nearly the same states."
+    )
     seed: Whole = Field(default=0, ge=0, lt=2**32, description="Fixes the prompts and the replies.")
 
 

@@ -49,6 +49,13 @@ def choose_kernels(name: str, device: torch.device) -> str:
     return "triton"
 
 
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Whether the device has instructions for that. Without them it takes many times as long as float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def make_kernels(
     name: str, device: torch.device, weight_dtype: torch.dtype, batch_invariant: bool = False, quantised: bool = False
 ) -> Kernels:

@@ -103,8 +103,11 @@ def _warn_unless_invariant(model: LoadedModel, kernels_name: str) -> None:
         logger.warning("batch_invariant does not reach transformers' code in %s, so bits may still differ", model.name)
 
 
-def load_target(settings: Settings) -> Target:
-    """On a rank above 0 that a launcher has started, this serves rank 0 and then exits."""
+def load_target(settings: Settings, approximate: bool = False) -> Target:
+    """On a rank above 0 that a launcher has started, this serves rank 0 and then exits.
+
+    With `approximate`, kernels that are quicker in 8 bits round the weights, and the model keeps its identity.
+    """
     launch = follow_if_launched(settings)
     device = launch.device(settings) if launch else hardware.choose_device(settings.device, settings.kernels)
     kernels_name = hardware.choose_kernels(settings.kernels, device)
@@ -127,6 +130,8 @@ def load_target(settings: Settings) -> Target:
         recipe["weight_dtype"] = weight_dtype(settings.dtype, checkpoint.stored_dtype)
         recipe["quantised"] = checkpoint.quantised or bool(checkpoint.rounding)
         kernels = hardware.make_kernels(device=device, **recipe)
+        if approximate and not (ranks or recipe["quantised"]):
+            kernels = hardware.make_kernels(device=device, **recipe | {"quantised": True}).in_8_bits() or kernels
         max_rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * context)
         split = SplitModel(ranks, checkpoint, settings.dtype, kernels, recipe, context, max_rows) if ranks else None
         model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows, split)

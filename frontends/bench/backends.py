@@ -169,6 +169,11 @@ class ForerunBackend(Backend):
         if (device := self._target.kernels.device).type == "cuda":
             torch.cuda.synchronize(device)
 
+    @property
+    def proposers(self) -> list[str]:
+        """The names of those that its engine runs, but for any on standby."""
+        return [runner.label for runner in self._engine._core.speculator.runners if not runner.standby]
+
     def describe(self) -> dict[str, Any]:
         state = self._engine._warm_up_state
         warm_up = {"tokens": state.tokens, "finished": state.finished} if state else None

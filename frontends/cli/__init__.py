@@ -21,6 +21,7 @@ COMMANDS = {
     "tune": ("tune", "Try the installed methods on your prompts, and write the fastest as a config file."),
     "plugins": ("plugin_list", "List the installed proposers, acceptors, observers and trainers, with their options."),
     "check": ("check", "Test a plugin on a tiny model, and exit with 1 if it breaks a rule."),
+    "distill": ("distill", "Train a head for a model within a set time, and write the fastest config with it."),
     "collect": ("training", "Store the model's replies with their hidden states, to train a head on."),
     "train": ("training", "Train a draft head on collected features."),
 }

@@ -16,7 +16,7 @@ from forerun.frontends.cli.flags import SAMPLING_DEFAULTS, ConfigFile, engine_fl
 from forerun.frontends.prompt_files import read_questions
 from forerun.training.options import TRAINING_SETTINGS, CollectOptions, TrainOptions
 
-_PROMPTS_HELP = "Text with a prompt on each line, CSV, JSON Lines or JSON. Default: the model writes its own."
+PROMPTS_HELP = "Text with a prompt on each line, CSV, JSON Lines or JSON. Default: the model writes its own."
 _ENDINGS = {
     "prompts": "every prompt has its reply",
     "minutes": "the time is up; run it again to add more",
@@ -25,7 +25,7 @@ _ENDINGS = {
 
 
 @contextmanager
-def _resumable() -> Iterator[None]:
+def resumable() -> Iterator[None]:
     """Let SIGTERM, which job schedulers send, end the work as tidily as Ctrl-C does."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -40,13 +40,13 @@ def _resumable() -> Iterator[None]:
 @engine_flags(SAMPLING_DEFAULTS, defaults={"speculative_config": "no speculation"})
 @flags_from(CollectOptions, "Collecting")
 def collect(
-    prompts: Annotated[Path | None, typer.Option(help=_PROMPTS_HELP, rich_help_panel="Collecting")] = None,
+    prompts: Annotated[Path | None, typer.Option(help=PROMPTS_HELP, rich_help_panel="Collecting")] = None,
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
     keywords = with_shortcuts(flags) | given(flags, CollectOptions)
     conversations = None if prompts is None else [question.messages for question in read_questions(prompts)]
-    with _resumable():
+    with resumable():
         result = forerun.collect(prompts=conversations, config=config, use_tqdm=True, **keywords)
     print(
         f"Stored {result.replies} replies of {result.tokens} tokens in {flags['out']}, "
@@ -60,7 +60,7 @@ def train(config: ConfigFile = None, **flags: Any) -> None:
     keywords = given(flags, Settings) | given(flags, TrainOptions)
     if "options" in keywords:
         keywords["options"] = parse_json(keywords["options"], "--options")
-    with _resumable():
+    with resumable():
         result = forerun.train(config=config, use_tqdm=True, **keywords)
     print(
         f"Wrote {flags['out']}: {result.best.tokens_per_pass:.2f} tokens per pass on held-out text. "

@@ -1,33 +1,24 @@
 """`forerun tune`."""
 
-import os
-import stat
-import statistics
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from forerun.core.config.files import SUFFIXES, write_config
-from forerun.core.config.server_options import ServerOptions
+from forerun.core.config.files import SUFFIXES
 from forerun.core.config.settings import Settings
 from forerun.core.errors import ConfigError, ForerunError
 from forerun.frontends.bench import display
 from forerun.frontends.bench.backends import ForerunBackend
 from forerun.frontends.bench.trials import make_tasks, run_trials
 from forerun.frontends.cli import bench_flags
+from forerun.frontends.cli.fastest import lasting, scores, write_fastest
 from forerun.frontends.cli.flags import ConfigFile, given
 
 _STAND_IN = "filler"  # it drafts nothing real
-
-
-def _lasting(model: str) -> str:
-    """Return a name for the model that means the same from any working folder."""
-    local = os.path.exists(model) or os.path.isdir(model.rpartition(":")[0])  # a GGUF type may follow a folder
-    return os.path.abspath(model) if local else model
 
 
 def _candidates(drafters: Sequence[str]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -41,30 +32,6 @@ def _candidates(drafters: Sequence[str]) -> tuple[list[dict[str, Any]], list[dic
     lists = [defaults, *([name, *defaults] for name in names if name not in defaults)]
     loaded = [config for name in drafters for config in ({"model": name}, {"method": [{"model": name}, *defaults]})]
     return loaded, [*({"method": several} for several in lists if several[1:]), *({"method": name} for name in names)]
-
-
-def _scores(trials: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """Each lossless candidate's speed-up with its prompts' time included, as a geometric mean over the loads."""
-    by_engine = zip(*(trial["engines"] for trial in trials), strict=True)
-    return {
-        rows[0]["engine"]: statistics.geometric_mean(row["overall_speedup"] for row in rows)
-        for rows in by_engine
-        if all(row["lossless"] for row in rows)
-    }
-
-
-def _write(out: Path, settings: Settings, flags: Collection[str], fastest: dict[str, Any]) -> None:
-    """Write what the flags and the config file set. Variables belong to this machine, so only their model is kept."""
-    source, table = settings._file, settings._in_file
-    kept = settings.model_dump(mode="json", include={"model", *flags, *table}, exclude_none=True)
-    kept |= {key: _lasting(kept[key]) for key in ("model", "tokenizer") if key in kept}
-    # The new file must serve as the old one did, so it takes that one's secrets, and with them its permissions.
-    kept |= {key: value for key, value in table.items() if key in (*ServerOptions.model_fields, "hf_token")}
-    if source and kept.keys() & {"api_key", "hf_token"}:
-        mode = source.path.expanduser().stat().st_mode
-        out.touch()
-        out.chmod(mode | stat.S_IWUSR)
-    write_config(out, kept | {"speculative_config": fastest})
 
 
 @bench_flags.settings_flags
@@ -94,7 +61,7 @@ def tune(
     bench_flags.require_output(out, "--out", SUFFIXES, [prompts])
     if out.exists() and not force:
         raise ConfigError(f"{out} exists; name another file with --out, or replace it with --force")
-    loaded, installed = _candidates([_lasting(name) for name in drafter or ()])
+    loaded, installed = _candidates([lasting(name) for name in drafter or ()])
     asked = [*bench_flags.read_methods(method or (), settings).values(), *bench_flags.adjusted(loaded, settings)]
     configs = bench_flags.by_name([*asked, *bench_flags.adjusted(installed, settings)])
 
@@ -117,6 +84,6 @@ def tune(
         trials = summarise(run_trials(backends, tasks, loads, seconds=allowed))
 
     display.print_tables(trials)
-    best, speedup = max(_scores(trials).items(), key=lambda pair: pair[1])
-    _write(out, settings, given(flags, Settings), configs[best])
+    best, speedup = max(scores(trials).items(), key=lambda pair: pair[1])
+    write_fastest(out, settings, given(flags, Settings), configs[best])
     print(f"Fastest: {best}, at {speedup:.2f} times plain decoding overall. Use it with --config {out}")

@@ -100,7 +100,7 @@ def collect_with(
     if "collect" in settings.observers:
         raise ConfigError("the observer 'collect' is already in the settings; drop it, as collecting adds its own")
     trainer = None if options.method is None else Registry(plugins).find("trainer", options.method, "method to train")
-    target = load_target(settings)
+    target = load_target(settings, options.approximate)
     layers = options.layer_ids or ()
     if trainer and options.layer_ids is None:
         layers = tuple(trainer.plugin.taps(target.model.num_layers) or ())

@@ -135,8 +135,9 @@ class TrainableHead(nn.Module):
         ids = self.d2t + torch.arange(len(self.d2t), device=states.device)
         rows, valid = batch.ahead(batch.anchors, states.shape[1])
         needed, labels = rows.flatten().unique(return_inverse=True)
-        with torch.autocast(states.device.type, enabled=False):
-            wanted = (batch.final[needed] @ self._setup.output[ids].float().T).softmax(1)
+        rows_of_target = self._setup.output[ids].float()
+        # Without their mean the rows give the same distributions, from smaller logits, which bfloat16 rounds less.
+        wanted = (batch.final[needed] @ (rows_of_target - rows_of_target.mean(0)).T).softmax(1, dtype=torch.float32)
         weight = self.lm_head.get_buffer("weight")
         losses, best = cross_entropy(states.flatten(0, 1), weight, wanted, labels, self.training)
         # Where the text left the draft vocabulary, what remains of the distribution is mostly noise.

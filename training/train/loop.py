@@ -13,6 +13,7 @@ import torch
 from tqdm import tqdm
 
 from forerun.core.api.trainer import Trainer
+from forerun.core.device.hardware import multiplies_bfloat16
 from forerun.core.errors import ConfigError
 from forerun.training.options import DEFAULT_MINUTES, TrainOptions
 from forerun.training.train.checkpointer import Checkpointer, Progress
@@ -65,9 +66,11 @@ class Loop:
             return self.progress.run_steps / self.options.steps
         return self.progress.run_seconds / 60 / (self.options.minutes or DEFAULT_MINUTES)
 
-    def _precision(self) -> torch.autocast:
-        kind = self.data.device.type
-        return torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda" and torch.cuda.is_bf16_supported(False))
+    def _precision(self, measuring: bool = False) -> torch.autocast:
+        """A CPU measures in float32, as its engine drafts."""
+        device = self.data.device
+        wanted = not measuring or device.type != "cpu"
+        return torch.autocast(device.type, torch.bfloat16, enabled=wanted and multiplies_bfloat16(device))
 
     def _say(self, line: str) -> None:
         if not self.bar.disable:
@@ -91,7 +94,7 @@ class Loop:
         self.bar.set_postfix_str(f"step {progress.step}, epoch {cursor.epoch + 1}, loss {value:.3f}", False)
 
     def _measure(self, training_loss: float | None = None) -> Evaluation:
-        with self._precision():
+        with self._precision(measuring=True):
             batches = map(self.data.pack, grouped(self.data.held_out(), self.options.batch_tokens))
             figures = measure(self.trainer, batches, self.options.num_speculative_tokens)
         return Evaluation(self.progress.step, self.progress.seconds, self.progress.tokens, training_loss, *figures)

@@ -22,21 +22,25 @@ def cross_entropy(
 
     The gradient is worked out while each chunk of logits is at hand, so that none need be kept.
     """
-    with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
+    with torch.no_grad():
         kept = torch.arange(len(weight), device=weight.device)
         offsets = weight.new_zeros(len(weight))
         if training and len(weight) > _SHORTLIST:
             kept, chances = _shortlist(wanted.mean(0))
             wanted = functional.normalize(wanted[:, kept] / chances, 1)
             weight, offsets = weight[kept], -chances.log()
-        size = max(_CHUNK_NUMBERS[states.device.type] // len(weight), 64)
+        if torch.is_autocast_enabled(kind := states.device.type):  # once, rather than for each chunk
+            weight = weight.to(torch.get_autocast_dtype(kind))
+        size = max(_CHUNK_NUMBERS[kind] // len(weight), 64)
         losses, best, slopes = [], [], []
-        for part, rows in zip(states.float().split(size), labels.split(size), strict=True):
-            logprobs = torch.addmm(offsets, part, weight.T).log_softmax(1)
+        for part, rows in zip(states.split(size), labels.split(size), strict=True):
+            logprobs = (part @ weight.T + offsets).log_softmax(1)
             own = wanted[rows]
-            losses.append(-torch.linalg.vecdot(logprobs, own))
+            losses.append(-(logprobs * own).sum(1))
             best.append(logprobs.max(1).indices)
             if training:
                 slopes.append(logprobs.exp_().sub_(own) @ weight)
-    carrier = ((states - states.detach()) * torch.cat(slopes)).sum(1) if training else 0  # 0, with `slopes` as gradient
+    carrier = (
+        ((states - states.detach()) * torch.cat(slopes).float()).sum(1) if training else 0
+    )  # 0, with `slopes` as gradient
     return torch.cat(losses) + carrier, kept[torch.cat(best)]

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from forerun.core.device.hardware import multiplies_bfloat16
+
 _MOMENTUM, _DECAY = 0.9, 0.05
 _ITERATIONS = 5
 _ADAM_SIZE = 0.2  # the usual size of AdamW's updates, so that one learning rate serves both
@@ -17,7 +19,7 @@ def _orthogonal(matrix: Tensor) -> Tensor:
     """Bring all of a matrix's singular values near 1, by Newton-Schulz iteration."""
     a, b, c = 3.4445, -4.7750, 2.0315  # the coefficients of Muon's polynomial
     tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).to(torch.bfloat16 if matrix.is_cuda else torch.float32)
+    x = (matrix.T if tall else matrix).to(torch.bfloat16 if multiplies_bfloat16(matrix.device) else torch.float32)
     x = x / (x.norm() + 1e-12)
     for _ in range(_ITERATIONS):
         gram = x @ x.T

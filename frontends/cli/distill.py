@@ -1,0 +1,130 @@
+"""`forerun distill`: collects, trains a head, and times it against the default, all within a set time."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forerun.core.config.settings import Settings
+from forerun.core.errors import ConfigError
+from forerun.frontends.bench.backends import ForerunBackend, Load
+from forerun.frontends.bench.prompts import load_questions
+from forerun.frontends.bench.trials import make_tasks, run_trials
+from forerun.frontends.cli import bench_flags
+from forerun.frontends.cli.fastest import lasting, scores, write_fastest
+from forerun.frontends.cli.flags import ConfigFile, flags_from, given
+from forerun.frontends.cli.training import PROMPTS_HELP, resumable
+from forerun.frontends.prompt_files import Question
+from forerun.training.options import CollectOptions, TrainOptions, split
+
+_COLLECTING, _TIMING = 0.45, 0.08  # shares of the time; training has the rest
+_MOST_TIMING_SECONDS = 180
+_TIMED_SHARE, _TIMED_PROMPTS = 8, 12  # one in so many of the user's prompts is kept for timing, up to so many
+_TIMED_TOKENS = 128
+# By method: its options for training, and for drafting. A head that is trained briefly does best with a wide tree.
+_RECIPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "eagle3": ({"num_speculative_tokens": 2}, {"tree_top_k": 4, "tree_depth": 4})
+}
+_OF_COLLECTING = ("max_size", "max_tokens")
+
+
+def _minutes_until(end: float) -> float:
+    """A stage whose time has gone on loading still does its least work."""
+    return max(end - time.monotonic(), 0.01) / 60
+
+
+def _questions(prompts: Path | None, needed: int) -> tuple[list[Question], list[Question]]:
+    """Return the prompts to collect replies to, and those to time on, which the head must not have seen."""
+    found = load_questions(prompts, (), (), None, needed) if prompts else []
+    count = min(len(found) // _TIMED_SHARE, max(_TIMED_PROMPTS, needed))
+    if count < needed:
+        return found, bench_flags.choose_questions(None, None, None, None, [Load(needed, 0, 1)], restarts=True)
+    timed = range(0, len(found), len(found) // count)[:count]
+    return [one for index, one in enumerate(found) if index not in timed], [found[index] for index in timed]
+
+
+def _collect(settings: Settings, options: CollectOptions, questions: Sequence[Question], end: float) -> int:
+    """Reply to the user's prompts, and then to the model's own. Returns the tokens in the store."""
+    from forerun.training.collect.collecting import collect_with
+
+    def run(prompts: Any) -> Any:
+        return collect_with(settings, options.model_copy(update={"minutes": _minutes_until(end)}), prompts, (), True)
+
+    result = run([one.messages for one in questions]) if questions else None
+    return (run(None) if not result or result.stopped_by == "prompts" else result).total_tokens
+
+
+def _race(
+    settings: Settings, head: dict[str, Any], questions: Sequence[Question], loads: Sequence[Load], end: float
+) -> tuple[dict[str, Any], float]:
+    """Return the fastest config with the head, and its speed over the default's."""
+    from forerun.core.registry.plugin_set import load_target
+    from forerun.core.registry.registry import Registry
+    from forerun.frontends.bench.figures import summarise
+
+    settings = settings.model_copy(update={"warm_up": False})  # it could take all the time that is left
+    target = load_target(settings)
+    tasks = make_tasks(questions, target.model, False, loads[0].max_tokens)
+    with ExitStack() as cleanup:
+        cleanup.callback((default := ForerunBackend(bench_flags.DEFAULT, target, settings, {})).close)
+        default.restart(loads[0], 0)
+        usual = [one.name for one in Registry().registered["proposer"].values() if one.default]
+        configs = bench_flags.by_name({"method": [head, *others]} for others in (default.proposers, usual))
+        backends = [ForerunBackend(name, target, settings, table) for name, table in configs.items()]
+        for backend in backends:
+            cleanup.callback(backend.close)
+        trials = summarise(run_trials([default, *backends], tasks, loads, seconds=60 * _minutes_until(end)))
+    speeds = scores(trials)
+    return configs[best := max(configs, key=speeds.__getitem__)], speeds[best]
+
+
+@bench_flags.settings_flags
+@flags_from(CollectOptions, "Collecting", skip=CollectOptions.model_fields.keys() - _OF_COLLECTING)
+def distill(
+    out: Annotated[Path, typer.Option(help="The folder for the features, the head and forerun.toml.")],
+    minutes: Annotated[float, typer.Option(help="How long it may all take.")] = 30,
+    method: Annotated[str, typer.Option(help="The kind of head.")] = "eagle3",
+    prompts: Annotated[Path | None, typer.Option(help=PROMPTS_HELP, rich_help_panel="Collecting")] = None,
+    concurrency: bench_flags.Concurrencies = None,
+    temperature: bench_flags.Temperatures = None,
+    config: ConfigFile = None,
+    **flags: Any,
+) -> None:
+    start = time.monotonic()
+    if not 0 < minutes < math.inf:
+        raise ConfigError(f"--minutes takes a number above 0, not {minutes:g}")
+    settings = bench_flags.read_settings(config, flags)
+    if "speculative_config" in given(flags, Settings):
+        raise ConfigError("--speculative-config is what this command finds; drop it")
+    seed = settings.seed or 0
+    keywords = {name: flags[name] for name in _OF_COLLECTING} | {"out": out / "features", "method": method}
+    collecting = split(CollectOptions, keywords)[0].model_copy(update={"approximate": True, "seed": seed})
+    loads = bench_flags.read_loads(concurrency, temperature, min(_TIMED_TOKENS, collecting.max_tokens), settings)
+    to_collect, to_time = _questions(prompts, max(load.concurrency for load in loads))
+    for_training, for_drafting = _RECIPES.get(method, ({}, {}))
+    training = TrainOptions(method=method, features=collecting.out, out=out / "head", seed=seed, **for_training)
+    bare = settings.model_copy(update={"speculative_config": {}, "observers": {}})
+
+    from forerun.training.train.starting import train_with  # it imports torch, which --help must not wait for
+
+    end = start + 60 * minutes
+    with resumable():
+        tokens = _collect(bare, collecting, to_collect, start + 60 * minutes * _COLLECTING)
+        left = _minutes_until(end - min(60 * minutes * _TIMING, _MOST_TIMING_SECONDS))
+        trained = train_with(bare, training.model_copy(update={"minutes": left}), (), True)
+        head = {"method": method, "model": lasting(str(training.out)), **for_drafting}
+        fastest, speedup = _race(bare, head, to_time, loads, end)
+
+    write_fastest(file := out / "forerun.toml", settings, given(flags, Settings), fastest if speedup > 1 else {})
+    print(f"Wrote {training.out}, from {tokens} tokens: {trained.best.tokens_per_pass:.2f} tokens per pass on its own.")
+    if speedup > 1:
+        print(f"With it, the model ran {speedup:.2f} times as fast as by default. Use it with --config {file}")
+    else:
+        print(
+            f"With it, the model ran only {speedup:.2f} times as fast as by default, so {file} keeps the default. "
+            "Run the command again to collect and train more."
+        )
