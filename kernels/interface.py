@@ -220,8 +220,8 @@ class Kernels(ABC):
         """Return a way to run `operations` many times. They may only call model operations, on fixed tensors."""
         return operations
 
-    def in_8_bits(self) -> Self | None:
-        """Return a back end like this one whose `pack` rounds weights to q8_0, or None if that would not be faster."""
+    def rounding_to(self, bits: Literal[4, 8]) -> Self | None:
+        """Return a back end like this one whose `pack` rounds floats, or None if that would not be faster."""
         return None
 
     rounds_to_4_bits = False  # whether `in_4_bits` ever makes a copy

@@ -15,9 +15,9 @@ class DrafterOptions(BaseModel):
     draft_sample_method: Literal["greedy", "probabilistic"] = Field(
         default="greedy", description="Take its most likely token, or sample at the request's temperature."
     )
-    quantization: Literal["auto", "int8", "none", Quantization] = Field(
+    quantization: Literal["auto", "int4", "int8", "none", Quantization] = Field(
         default="auto",
-        description="int8 rounds its weights to 8 bits, on a CPU. auto does so for a 16-bit draft model, unless "
+        description="int4 and int8 round its weights, on a CPU. auto is int8 there for 16-bit weights, unless "
         "num_speculative_tokens is given. The others are as for the target.",
     )
     draft_tensor_parallel_size: PositiveInt | None = Field(
@@ -38,7 +38,11 @@ class DrafterOptions(BaseModel):
 class HeadOptions(DrafterOptions):
     """The options of a proposer that loads a head: a drafter's, and ways to correct the head's config."""
 
-    quantization: Literal["int8", "none"] = Field(default="none", description="int8 rounds its weights, on a CPU.")
+    quantization: Literal["auto", "int4", "int8", "none"] = Field(
+        default="auto",
+        description="int4 and int8 round its weights, on a CPU. auto is int4 there, unless num_speculative_tokens "
+        "is given.",
+    )
     layer_ids: list[int] | None = Field(
         default=None, min_length=1, description="The layers whose inputs it reads, if not those in its config."
     )

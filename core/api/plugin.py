@@ -107,9 +107,13 @@ class Setup:
             raise ConfigError(problem)
         return self._backend
 
+    def _chosen(self, quantization: str | None) -> str | None:
+        """Whoever fixes the draft's length is measuring or comparing, and expects drafts from the stored weights."""
+        return "none" if quantization == "auto" and self.num_speculative_tokens else quantization
+
     def load_model(self, model: Any, revision: str | None = None, quantization: str | None = None) -> Model:
         """Load another model with the engine's kernels and dtype. The arguments are as in `DrafterOptions`."""
-        return self._engine.load_model(model, revision, quantization)
+        return self._engine.load_model(model, revision, self._chosen(quantization))
 
     def open_head(
         self,
@@ -120,13 +124,13 @@ class Setup:
         allow_other_weights: bool = False,
     ) -> "HeadLoader":
         """Begin to load a head for the target. The arguments are as in `HeadOptions`."""
-        return self._engine.open_head(model, revision, quantization, allow_other_weights)
+        return self._engine.open_head(model, revision, self._chosen(quantization), allow_other_weights)
 
     def open_decoder(
         self, model: Any = None, revision: str | None = None, quantization: str | None = None
     ) -> "DecoderLoader":
         """Begin to load a head that is made of a model family's own layers, by default from the target's checkpoint."""
-        return self._engine.open_decoder(model, revision, quantization)
+        return self._engine.open_decoder(model, revision, self._chosen(quantization))
 
     @property
     def can_round_target(self) -> bool:

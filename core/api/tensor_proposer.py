@@ -1,11 +1,12 @@
 """The protocol for proposers that are neural networks. The core batches, pads and captures their passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from forerun.core.api.plugin import Model
 from forerun.core.api.proposer import Draft, Proposer
 from forerun.core.attention.buffers import Places
 
@@ -41,6 +42,7 @@ class Frontier:
     _place: Callable[[int, int, Tensor | None], Places]
     _sample: Callable[[Tensor, int], tuple[Tensor, Tensor]]
     _promising: Callable[[Tensor], bool]
+    _run_next: Callable[[Model, int, Sequence[tuple[int, float]]], Tensor]
 
     def place(self, start: int, count: int = 1, parents: Tensor | None = None) -> Places:
         """Places for [B * count] rows: each request's temporary rows from `start` on, which follow those it has read.
@@ -49,6 +51,14 @@ class Frontier:
         plus `Needs.lookahead` of them, and any more are padding. Each call overwrites the places of the last.
         """
         return self._place(start, count, parents)
+
+    def run_next(self, model: Model, token: int, guesses: Sequence[tuple[int, float]] = ()) -> Tensor:
+        """Return the logits [V] after a lone request's last token, then after each that you draft, in the target's KV.
+
+        A pass also runs what may follow: your `guesses`, as a chain of tokens with their chances, and those of the
+        engine's other proposers. A token that was guessed needs no pass. Use this or `place` for a draft, not both.
+        """
+        return self._run_next(model, token, guesses)
 
     def sample(self, logits: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """As `Proposal.sample`, for [B, V] logits."""

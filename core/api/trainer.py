@@ -62,6 +62,7 @@ class Trainer(Plugin):
     """A method's trainable module and loss. The loop supplies data, the optimiser, checkpoints and publication."""
 
     module: torch.nn.Module  # its parameters are trained, and its `state_dict` is the head's model.safetensors
+    cpu_autocast: bool = False  # `attempt` may run under bfloat16 autocast on a CPU too, as it does on a GPU
 
     def __init__(self, setup: TrainingSetup) -> None:
         self.options = setup.options

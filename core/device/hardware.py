@@ -15,6 +15,9 @@ from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.reference import ReferenceKernels
 
 
+_BFLOAT16_WIDTH = 256  # narrower matrices take a CPU longer to convert than to multiply
+
+
 def choose_device(name: str, kernels: str) -> torch.device:
     if name == "auto":
         name = "cuda" if kernels != "cpu" and torch.cuda.is_available() else "cpu"
@@ -49,11 +52,11 @@ def choose_kernels(name: str, device: torch.device) -> str:
     return "triton"
 
 
-def multiplies_bfloat16(device: torch.device) -> bool:
-    """Whether the device has instructions for that. Without them it takes many times as long as float32."""
+def multiplies_bfloat16(device: torch.device, width: int) -> bool:
+    """Whether that is quicker for matrices of this width. Without its instructions, it is many times slower."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(False)
-    return torch.cpu._is_avx512_bf16_supported()
+    return width >= _BFLOAT16_WIDTH and torch.cpu._is_avx512_bf16_supported()
 
 
 def make_kernels(

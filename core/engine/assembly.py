@@ -33,7 +33,15 @@ from forerun.core.errors import logger
 from forerun.core.loader.hub import HubAccess
 from forerun.core.logits.compiler import RuleCompiler
 from forerun.core.parallel.follower import follow_if_launched
-from forerun.core.registry.plugin_set import PluginSet, Target, close_plugin, load_target, make_setup, start_plugins
+from forerun.core.registry.plugin_set import (
+    PluginSet,
+    Target,
+    backend_of,
+    close_plugin,
+    load_target,
+    make_setup,
+    start_plugins,
+)
 from forerun.core.registry.registry import Choice, Registry
 from forerun.core.registry.selection import Selection, select, select_observer
 from forerun.core.registry.volunteers import start_with_volunteers
@@ -137,6 +145,7 @@ class _Builder:
                     no_slot=self.setup.max_num_seqs,
                     max_context=reach,
                     graphs=self._graphs,
+                    shortlist=backend_of(self.setup).shortlist,
                     fixed_width=self.plugins.fixed_nodes is not None,
                 )
             elif loaded.needs.kv_layers:

@@ -1,5 +1,6 @@
 """Loads a draft head strictly: every tensor asked for must be there, and every one there must be asked for."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -17,7 +18,9 @@ from forerun.core.models.head_config import HeadConfig
 from forerun.core.models.head_layer import HeadLayer
 from forerun.core.models.head_output import HeadOutput
 from forerun.core.models.loaded import LoadedModel, in_range
+from forerun.core.models.native.model import NativeModel
 from forerun.core.models.positions import rotary_table
+from forerun.core.models.shortlist import Shortlist
 from forerun.kernels.interface import Kernels, KVShape, Norm, Rotary
 
 Module = Callable[[Tensor], Tensor]
@@ -48,13 +51,15 @@ class HeadLoader(CheckpointInfo):
         *,
         _target: LoadedModel,
         _kernels: Kernels,
+        _fine_kernels: Kernels,  # for what 4 bits would spoil: tables, and layers that read the target's raw states
+        _shortlist: Shortlist | None,
         _dtype: str,
         _dummy: bool,
     ) -> None:
         super().__init__(model, revision)
         self.kv_layers: tuple[KVShape, ...] = ()  # of the layers made so far, for `Needs`
         self._target = _target
-        self._kernels = _kernels
+        self._kernels, self._fine_kernels, self._shortlist = _kernels, _fine_kernels, _shortlist
         self._dtype = _dtype
         self._dummy = _dummy
 
@@ -132,6 +137,10 @@ class HeadLoader(CheckpointInfo):
         )
 
     @functools.cached_property
+    def _fine_weights(self) -> WeightReader:
+        return dataclasses.replace(self._weights, kernels=self._fine_kernels)  # they share the record of what is read
+
+    @functools.cached_property
     def tensor_names(self) -> frozenset[str]:
         return frozenset(self._weights.stored)
 
@@ -144,7 +153,8 @@ class HeadLoader(CheckpointInfo):
         return self._weights.tensor(name, shape, floating)
 
     def linear(self, module: str, inputs: int, outputs: int, bias: bool = False) -> Module:
-        return functools.partial(multiply, self._kernels, matrix=self._weights.linear(inputs, {module: outputs}, bias))
+        matrix = self._fine_weights.linear(inputs, {module: outputs}, bias)
+        return functools.partial(multiply, self._kernels, matrix=matrix)
 
     def norm(self, module: str, width: int, eps: float | None = None) -> Module:
         """An RMS norm, by default with the config's `eps`."""
@@ -218,7 +228,7 @@ class HeadLoader(CheckpointInfo):
         return self.tensor(name, padded, *shape, floating=floating)[:rows]
 
     def _looking_up(self, table: Tensor) -> Module:
-        kernels, matrix = self._kernels, self._weights.pack(table)
+        kernels, matrix = self._kernels, self._fine_weights.pack(table)
         return lambda ids: look_up(kernels, matrix, in_range(kernels, ids, matrix.outputs)).unflatten(0, ids.shape)
 
     def table(self, name: str, width: int, *, by_logit: bool = False) -> Module:
@@ -266,16 +276,21 @@ class HeadLoader(CheckpointInfo):
         With `inputs`, it is a layer from that width to the same vocabulary, which the head must store.
         """
         config = self.decoder
-        head, vocab_size = self._target.head, self._target.vocab_size
+        head: Module = self._target.head
+        vocab_size = self._target.vocab_size
         every_id = self._draft_ids
         kept = every_id < vocab_size  # the head's padding may go beyond the target's
         whole = torch.equal(every_id[kept], torch.arange(vocab_size, device="cpu"))
         ids = None if whole else every_id[kept].to(self._kernels.device)
+        shortlist = self._shortlist if whole else None
         required = inputs or config.hidden_size != self._target.hidden_size
         if self.has(f"{module}.weight") or required or (self._dummy and ids is not None):
             matrix = self._weights.pack(self._for_logits(f"{module}.weight", inputs or config.hidden_size))
             own = functools.partial(multiply, self._kernels, matrix=matrix, dtype=torch.float32)
-            return HeadOutput(own, ids, vocab_size, self._kernels)
+            cut = shortlist.cut(self._kernels, matrix) if shortlist else None
+            return HeadOutput(cut or own, ids, vocab_size, self._kernels)
+        if shortlist and type(native := self._target.causal_lm) is NativeModel:
+            head = shortlist.cut(self._kernels, native.lent.output, in_4_bits=True) or head
         return HeadOutput(head if ids is None else lambda x: head(x)[..., ids], ids, vocab_size, self._kernels)
 
     def finish(self) -> None:

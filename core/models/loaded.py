@@ -29,6 +29,7 @@ class Placed:
     reach: int  # every position is below it
     block: int = 0  # passing rows for each request; 0 if the rows are committed
     target_kv: PagedKV | None = None  # if the target has run every committed row
+    tapped: dict[int, Tensor] | None = None  # `Model.run` puts the hidden states here that the keys name
 
 
 def in_range(kernels: Kernels, indices: Tensor, count: int) -> Tensor:
@@ -126,7 +127,9 @@ class LoadedModel:
         shape = (count if rows is None else len(rows), self.vocab_size)
         logits = torch.empty(shape, dtype=torch.float32, device=self._kernels.device)
         inputs = Inputs(in_range(self._kernels, ids, self.vocab_size), placed.rows)
-        self.causal_lm.forward(inputs, placed.kv, rows, logits)
+        tapped = self.causal_lm.forward(inputs, placed.kv, rows, logits, tuple(placed.tapped or ()))
+        if placed.tapped:
+            placed.tapped.update(tapped)
         return logits
 
 

@@ -29,6 +29,7 @@ from forerun.core.loader.tokenizer_choice import choose_tokenizer
 from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.native.model import NativeModel
 from forerun.core.models.positions import context_limit, short_context
+from forerun.core.models.shortlist import Shortlist
 from forerun.core.parallel.follower import follow_if_launched
 from forerun.core.parallel.split_model import SplitModel, started_ranks
 from forerun.core.registry.generation_config import GenerationSettings
@@ -131,7 +132,8 @@ def load_target(settings: Settings, approximate: bool = False) -> Target:
         recipe["quantised"] = checkpoint.quantised or bool(checkpoint.rounding)
         kernels = hardware.make_kernels(device=device, **recipe)
         if approximate and not (ranks or recipe["quantised"]):
-            kernels = hardware.make_kernels(device=device, **recipe | {"quantised": True}).in_8_bits() or kernels
+            with_small_cache: dict[str, Any] = recipe | {"quantised": True}
+            kernels = hardware.make_kernels(device=device, **with_small_cache).rounding_to(8) or kernels
         max_rows = min(settings.max_num_batched_tokens, settings.max_num_seqs * context)
         split = SplitModel(ranks, checkpoint, settings.dtype, kernels, recipe, context, max_rows) if ranks else None
         model = LoadedModel(checkpoint, tokenizer, settings.dtype, kernels, context, max_rows, split)
@@ -154,6 +156,7 @@ def make_setup(settings: Settings, target: Target, registry: Registry) -> Setup:
         dtype=settings.dtype,
         dummy=target.checkpoint.dummy,
         identify=target.identify,
+        shortlist=Shortlist(model.vocab_size),
         registry=registry,
         hub=HubAccess.of(settings),
         skip_tokenizers=settings.skip_tokenizer_init,
@@ -219,9 +222,13 @@ def _check_fit(plugin_set: PluginSet) -> None:
                 )
 
 
-def build_plugin(choice: Choice, setup: Setup, nodes: int | None) -> Any:
+def backend_of(setup: Setup) -> SetupBackend:
     assert isinstance(setup._backend, SetupBackend)
-    with setup._backend.hub.in_force():  # for a `CheckpointInfo` that the plugin makes itself
+    return setup._backend
+
+
+def build_plugin(choice: Choice, setup: Setup, nodes: int | None) -> Any:
+    with backend_of(setup).hub.in_force():  # for a `CheckpointInfo` that the plugin makes itself
         return choice.build(dataclasses.replace(setup, num_speculative_tokens=nodes))
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from forerun.core.attention.states import recurrent
 from forerun.core.config.settings import Quantization
@@ -20,6 +20,7 @@ from forerun.core.models.loaded import LoadedModel
 from forerun.core.models.native.model import NativeModel
 from forerun.core.models.native.rounded import RoundedModel
 from forerun.core.models.positions import context_limit
+from forerun.core.models.shortlist import Shortlist
 from forerun.core.registry.registry import Registry
 from forerun.kernels.interface import Kernels
 
@@ -33,7 +34,8 @@ def mean(xs):
 ```
 Sure! 12 * 7 = 84. "Danke schön," she said, and went home to Berlin in 1998. 今天天气很好。"""
 _SAMPLE_TOKENS = 96
-_BY_KERNELS = ("auto", "int8", "none")  # the other quantisations are the loader's work, and are not for heads
+_BITS: dict[str | None, Literal[4, 8]] = {"int4": 4, "int8": 8}
+_BY_KERNELS = ("auto", "int4", "int8", "none")  # the other quantisations are the loader's work, and are not for heads
 
 
 def _require_known(quantization: str | None, *known: str) -> None:
@@ -41,21 +43,22 @@ def _require_known(quantization: str | None, *known: str) -> None:
         raise key_error(unknown("quantization", str(quantization), known), "quantization")
 
 
-def _kernels_for(kernels: Kernels, quantization: str | None, in_16_bits: bool = False) -> Kernels:
-    if quantization == "auto" and in_16_bits:
-        return kernels.in_8_bits() or kernels
-    if quantization != "int8":
+def _kernels_for(kernels: Kernels, quantization: str | None, auto: Literal[4, 8] | None) -> Kernels:
+    """`auto` is the bits that a drafter gets by default, if the kernels are quicker so."""
+    if quantization == "auto" and auto:
+        return kernels.rounding_to(auto) or kernels
+    if quantization not in _BITS:
         return kernels
-    if (rounding := kernels.in_8_bits()) is None:
-        problem = "speculative_config: quantization 'int8' needs the cpu kernels; drop it, or choose those"
+    if (rounding := kernels.rounding_to(_BITS[quantization])) is None:
+        problem = f"speculative_config: quantization {quantization!r} needs the cpu kernels; drop it, or choose those"
         raise key_error(problem, "quantization")
     return rounding
 
 
 def _require_unquantised(drafter: Checkpoint, quantization: str | None) -> None:
-    if drafter.quantised and quantization == "int8":
-        problem = f"speculative_config: {drafter.name!r} is already quantised, so it cannot run as int8; drop that"
-        raise key_error(problem, "quantization")
+    if drafter.quantised and quantization in _BITS:
+        problem = f"{drafter.name!r} is already quantised, so it cannot run as {quantization}; drop that"
+        raise key_error(f"speculative_config: {problem}", "quantization")
 
 
 def _tokenizer_of(drafter: Checkpoint) -> Tokenizer | None:
@@ -79,6 +82,7 @@ class SetupBackend:
     dtype: str
     dummy: bool
     identify: Identifier
+    shortlist: Shortlist
     registry: Registry
     hub: HubAccess
     skip_tokenizers: bool
@@ -91,20 +95,39 @@ class SetupBackend:
         _require_unquantised(other, quantization)
         return other
 
+    def _kernels_of(self, drafter: Checkpoint, quantization: str | None) -> Kernels:
+        in_16_bits = not drafter.quantised and weight_dtype(self.dtype, drafter.stored_dtype).itemsize == 2
+        return _kernels_for(self.kernels, quantization, 8 if in_16_bits else None)
+
+    def _shortlist_for(self, quantization: str | None) -> Shortlist | None:
+        """Whoever asks for the stored weights gets the whole output layer too."""
+        return self.shortlist if self.kernels.rounds_to_4_bits and quantization not in (None, "none") else None
+
     def load_model(self, model: Any, revision: str | None, quantization: str | None) -> LoadedModel:
         other = self._open(model, revision, quantization)
         with self.hub.in_force():
             tokenizer = None if self.skip_tokenizers else _tokenizer_of(other)
-        in_16_bits = not other.quantised and weight_dtype(self.dtype, other.stored_dtype).itemsize == 2
-        own = _kernels_for(self.kernels, quantization, in_16_bits)
+        own = self._kernels_of(other, quantization)
         limit = min(self.target.max_context, context_limit(other.text_config)[0])
-        return LoadedModel(other, tokenizer, self.dtype, own, limit, self.target.max_rows)
+        loaded = LoadedModel(other, tokenizer, self.dtype, own, limit, self.target.max_rows)
+        if (shortlist := self._shortlist_for(quantization)) and isinstance(native := loaded.causal_lm, NativeModel):
+            native.cut_output = shortlist.cut(own, native.lent.output)
+        return loaded
 
     def open_head(self, model: Any, revision: str | None, quantization: str | None, any_weights: bool) -> HeadLoader:
         _require_known(quantization, *_BY_KERNELS)
-        own = _kernels_for(self.kernels, quantization)
+        own = _kernels_for(self.kernels, quantization, 4)
         with self.hub.in_force():
-            head = HeadLoader(model, revision, _target=self.target, _kernels=own, _dtype=self.dtype, _dummy=self.dummy)
+            head = HeadLoader(
+                model,
+                revision,
+                _target=self.target,
+                _kernels=own,
+                _fine_kernels=own if own is self.kernels else _kernels_for(self.kernels, "int8", None),
+                _shortlist=self._shortlist_for(quantization),
+                _dtype=self.dtype,
+                _dummy=self.dummy,
+            )
         if not self.dummy:
             require_target(head, self.identify, any_weights)
         return head
@@ -120,7 +143,7 @@ class SetupBackend:
             checkpoint = own
             _require_known(quantization, *_BY_KERNELS, *filter(None, [checkpoint.stored_as, checkpoint.rounding]))
             _require_unquantised(checkpoint, quantization)
-        kernels = _kernels_for(self.kernels, quantization)
+        kernels = self._kernels_of(checkpoint, quantization)
         return DecoderLoader(checkpoint, _target=self.target, _kernels=kernels, _dtype=self.dtype)
 
     def why_not_rounded(self) -> str | None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from forerun.core.device.graphs import power_of_two
 from forerun.core.device.transfer import integers, upload
 from forerun.core.scheduler.request import Completion
+from forerun.core.spec_decode.cascade import Help
 from forerun.core.spec_decode.device_drafter import DeviceDrafter, Drafted
 from forerun.core.spec_decode.draft_sampler import sampling_tables
 from forerun.core.worker.verifier import Accepted
@@ -93,7 +94,11 @@ class AheadDrafter(DeviceDrafter):
         return self._draft(segments, tokens.flatten(), ahead, keys, *sampling, width=self.demand.nodes)
 
     def propose(
-        self, completions: Sequence[Completion], limits: Sequence[int], promising: Callable[[list[list[float]]], bool]
+        self,
+        completions: Sequence[Completion],
+        limits: Sequence[int],
+        promising: Callable[[list[list[float]]], bool],
+        help: Help | None = None,
     ) -> Drafted:
         queued, assumed = self._queued, self._assumed
         self.discard_queued()
@@ -105,7 +110,7 @@ class AheadDrafter(DeviceDrafter):
             and limit == min(one.end - len(completion.tokens), self.demand.nodes)
         ]
         if queued is None or len(rows) < len(completions):
-            return super().propose(completions, limits, promising)
+            return super().propose(completions, limits, promising, help)
         for completion in completions:
             self._unread[completion.slot].drafted = True
         return queued if rows == list(range(len(assumed))) else self._select(queued, rows)

@@ -1,13 +1,14 @@
 """Runs a `TensorProposer`: feeds it committed rows, and keeps its drafts on the device."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from forerun.core.api.observer import Span
+from forerun.core.api.plugin import Model
 from forerun.core.api.proposer import Admission, Needs
 from forerun.core.api.tensor_proposer import Frontier, Reading, TensorProposer
 from forerun.core.api.untrusted import vet
@@ -18,7 +19,9 @@ from forerun.core.device.graphs import CudaGraphRunner, power_of_two
 from forerun.core.device.hardware import zeros
 from forerun.core.device.transfer import integers, upload
 from forerun.core.models.loaded import Placed
+from forerun.core.models.shortlist import Shortlist
 from forerun.core.scheduler.request import Completion
+from forerun.core.spec_decode.cascade import Cascade, Guessing, Help
 from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
 from forerun.core.worker.memory import Demand
 from forerun.kernels.interface import SIZE, DraftTensors
@@ -26,6 +29,7 @@ from forerun.kernels.interface import SIZE, DraftTensors
 _FREE_ROWS = 64  # so many rows take a GPU hardly longer than one
 _NO_ROWS = Segment(0, 0, ())
 _Row = tuple[int, ...]
+_Promising = Callable[[list[list[float]]], bool]
 _Piece = tuple[Segment, Tensor | None]  # some of one request's rows, with their hidden states
 # The drafts, whether they were sampled, their faults as `untrusted.vet` gives them, and their confidence.
 Drafted = tuple[DraftTensors, bool, Tensor, Tensor | None]
@@ -70,6 +74,7 @@ class DeviceDrafter:
     no_slot: int  # what marks padding: the `max_num_seqs` that the proposer was told, which memory may have lowered
     max_context: int
     graphs: bool
+    shortlist: Shortlist
     fixed_width: bool  # drafts are meant to be whole, so one graph serves even those that are cut short
     target_kv: PagedKV | None = None  # set once it exists, if the proposer has taps or drafts in it
 
@@ -78,12 +83,16 @@ class DeviceDrafter:
         self.kernels = kernels = self.sampler.kernels
         self._passing = self.demand.nodes + needs.lookahead
         self._capacity = max(self.demand.rows, self.demand.requests * (self._passing + 1))
-        self._buffers = InputBuffers(self._capacity, self._passing if needs.trees else 0, self.kv.blocks, kernels)
+        self._buffers = InputBuffers(
+            self._capacity, self._passing if needs.trees or needs.target_kv else 0, self.kv.blocks, kernels
+        )
         width = len(needs.taps) * self.demand.hidden_size
         self._hidden = zeros((self._capacity, width), kernels.dtype, kernels.device)
         self._graph_runner = CudaGraphRunner(self.name, kernels.device)
         self._unread: dict[int, _Unread] = {}
-        self._promising: Callable[[list[list[float]]], bool] | None = None
+        self._promising: _Promising | None = None
+        self._guessing = Guessing() if needs.target_kv else None
+        self._cascade: Cascade | None = None  # of the draft that is being made
 
     @staticmethod
     def room(nodes: int, needs: Needs) -> StateRoom:
@@ -160,30 +169,64 @@ class DeviceDrafter:
         return Places(Placed(metadata, kv, reach, count // len(segments) if nodes else 0, self.target_kv))
 
     def propose(
-        self, completions: Sequence[Completion], limits: Sequence[int], promising: Callable[[list[list[float]]], bool]
+        self, completions: Sequence[Completion], limits: Sequence[int], promising: _Promising, help: Help | None = None
     ) -> Drafted:
         """Read the unread rows and draft. `promising` says whether chains of these confidences merit another node."""
+        unread = [self._unread[one.slot] for one in completions]
+        if self._guessing and self.target_kv and len(unread) == 1:
+            place = (self._buffers, self.target_kv, unread[0].slot, unread[0].start, self.max_context)
+            self._cascade = Cascade(self._guessing, help or Help(limits[0]), *place)
+        try:
+            result = self._propose(completions, unread, [one.tokens[-1] for one in completions], limits, promising)
+        finally:
+            self._cascade = None
+        for one in unread:
+            one.drafted = True
+        return result
+
+    def read_on(
+        self, completion: Completion, promising: _Promising
+    ) -> Callable[[Sequence[int], Tensor | None, int], Drafted]:
+        """Return a way to draft after rows that are not committed. Each call adds some, in temporary entries."""
+        own = self._unread[completion.slot]
+        further = replace(own, tokens=[*own.tokens])
+
+        def draft(tokens: Sequence[int], hidden: Tensor | None, limit: int) -> Drafted:
+            if hidden is not None:
+                if further.drafted:
+                    further.drop(len(further.tokens))
+                further.tokens += tokens
+                further.hidden = hidden if further.hidden is None else torch.cat([further.hidden, hidden])
+            further.drafted = True
+            return self._propose([completion], [further], further.tokens[-1:], [limit], promising)
+
+        return draft
+
+    def _propose(
+        self,
+        completions: Sequence[Completion],
+        unread: Sequence[_Unread],
+        last_tokens: Sequence[int],
+        limits: Sequence[int],
+        promising: _Promising,
+    ) -> Drafted:
         self._promising = None if self.kernels.capturable else promising
         static = self.graphs and self.proposer.capturable
-        unread = [self._unread[one.slot] for one in completions]
         requests = power_of_two(len(unread), self.demand.requests) if static else len(unread)
         rows = self.rows_for(sum(len(one.tokens) for one in unread), requests) if static else 0
         segments, ids, _ = self._stage([one.take(len(one.tokens)) for one in unread], requests, rows)
         ahead, keys = [], []  # for each request: the segment that its draft starts from, and what `_draft` unbinds
         last = -1
-        for row, (completion, one, limit) in enumerate(zip(completions, unread, limits, strict=True)):
+        for row, (token, one, limit) in enumerate(zip(last_tokens, unread, limits, strict=True)):
             last += len(one.tokens)
             ahead.append((row, 1, one.slot, one.start + len(one.tokens), 0, one.first))
-            keys.append((one.slot, completion.tokens[-1], limit, last, limit + self.proposer.needs.lookahead))
+            keys.append((one.slot, token, limit, last, limit + self.proposer.needs.lookahead))
         inputs = (segments, ids, *self._tables(completions, ahead, keys, requests))
         width = self.demand.nodes if static and self.fixed_width else max(limits)
         try:
-            result = self._graph_runner.run(self._draft, static, *inputs, width=width)
+            return self._graph_runner.run(self._draft, static, *inputs, width=width)
         finally:
             self._promising = None
-        for one in unread:
-            one.drafted = True
-        return result
 
     def rows_for(self, unread: int, requests: int) -> int:
         """The bucket for a draft's unread rows. They differ with every verdict, so a coarse one saves many graphs."""
@@ -234,8 +277,13 @@ class DeviceDrafter:
         def promising(confidence: Tensor) -> bool:
             return self._promising is None or self._promising(confidence.tolist())
 
+        def run_next(model: Model, token: int, guesses: Sequence[tuple[int, float]]) -> Tensor:
+            if not self._cascade:
+                raise ValueError("run_next() needs Needs(target_kv=True), and a frontier of one request")
+            return self._cascade.run_next(model, token, guesses)
+
         state = None if self.proposer.needs.target_kv else self.proposer.read(self._reading(segments, ids, last))
-        frontier = Frontier(slots, last_tokens, limits.clone(), width, place, sample, promising)
+        frontier = Frontier(slots, last_tokens, limits.clone(), width, place, sample, promising, run_next)
         draft = self.proposer.draft(frontier, state)
         nodes, faults = vet(draft, limits, width, self.proposer.needs, self.sampler.probs)
         return nodes, draft.probs is not None, faults, None if draft.confidence is None else draft.confidence.float()

@@ -1,7 +1,9 @@
 """Keeps one proposer in step with the target, and asks it for drafts."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
@@ -20,6 +22,7 @@ from forerun.core.scheduler.chunk_output import ChunkOutput, committed_states
 from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.request import Completion, Request
 from forerun.core.scheduler.scheduler import Chunk
+from forerun.core.spec_decode.cascade import Head, Help
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
 from forerun.core.spec_decode.guarded_proposer import GuardedProposer
@@ -28,6 +31,7 @@ from forerun.kernels.interface import BLOCK
 
 _FAIR_TRIAL = 50  # drafts
 _NEAR_ZERO = 0.08  # of the drafts; a sound head has a token accepted in half of them or more
+_LEAST_GUESS = 0.5  # a head that guesses for another proposer goes deeper only along a path that is so likely
 _WAITING_ROWS = 1024  # of features that one completion may hold for the proposer, beyond the newest pass's
 _READ_WHEN_IDLE = 256  # waiting rows that a head reads at once, so that their pages can be cached
 
@@ -41,6 +45,7 @@ class DraftRequest:
     floors: tuple[float, ...] = ()  # as in `Proposal`
     reach: Callable[[Completion, Sequence[float]], float] | None = None  # the chance that a whole chain is accepted
     branching: bool = True  # if not, only one path of each draft will be used
+    help: Help | None = None  # for a lone request's draft in the target's KV cache
 
 
 @dataclass
@@ -308,8 +313,11 @@ class ProposerRunner(GuardedProposer[Completion]):
                 return True
             return max(map(request.reach, completions, chains)) >= request.floors[depth]
 
+        # A draft that a seed must replay cannot depend on whether its request is alone.
+        cuts = request.reach and len(completions) == 1 and not self.has_own_noise
         try:
-            nodes, sampled, faults, confidence = drafter.propose(completions, limits, promising)
+            with drafter.shortlist.of(completions[0], completions[0].tokens) if cuts else nullcontext():
+                nodes, sampled, faults, confidence = drafter.propose(completions, limits, promising, request.help)
         except Exception as error:
             self._fault("draft", error, completions)
             return None
@@ -318,6 +326,33 @@ class ProposerRunner(GuardedProposer[Completion]):
         if not drafter.kernels.capturable or any(completion.processors.active for completion in completions):
             drafts.read_now(drafter.kernels.device)
         return drafts
+
+    def as_head(self, completion: Completion, room: int) -> Head | None:
+        """Lend the proposer to guess within another's draft of up to `room` tokens, if its reading can be undone."""
+        drafter, needs = self.on_device, self.proposer.needs
+        if not (drafter and needs.taps and self.follows(completion)) or needs.probs or drafter.kv.states:
+            return None
+        if self._observes or len(completion.tokens) + room > self.max_context:
+            return None
+        self.catch_up([completion])
+        if not self.follows(completion):
+            return None
+        draft = drafter.read_on(completion, lambda chains: math.prod(chains[0]) >= _LEAST_GUESS)
+
+        def guess(tokens: Sequence[int], hidden: Tensor | None, nodes: int) -> Tree:
+            if not self.follows(completion):
+                return NO_DRAFT
+            try:
+                with drafter.shortlist.of(completion, completion.tokens):
+                    found, _, faults, confidence = draft(tokens, hidden, min(nodes, self.max_nodes))
+            except Exception as error:
+                self._fault("draft", error, [completion])
+                return NO_DRAFT
+            drafts = DraftBatch([0], [nodes], found, False, None, faults, confidence)
+            drafts.read_now(drafter.kernels.device)
+            return drafts.downloaded()[0]
+
+        return Head(needs.taps, guess)
 
     def _draft_on_host(self, request: DraftRequest) -> DraftBatch | None:
         drafts = self.ask(dict(request.asked.values()), request.floors, request.branching)

@@ -44,8 +44,8 @@ class Trial:
     group: str | None = None  # the name of its tasks, if each kind is timed apart
 
 
-def make_tasks(questions: Sequence[Question], model: Any, raw: bool, max_tokens: int) -> list[Task]:
-    """Tokenize the questions. The first task is an extra one, for the untimed warm-up."""
+def make_tasks(questions: Sequence[Question], model: Any, raw: bool, max_tokens: int | None) -> list[Task]:
+    """Tokenize the questions, which must leave room for any `max_tokens`. An extra first task is for the warm-up."""
     from forerun.core.chat.dialect import Dialect  # it imports torch, which `--help` must not wait for
 
     if (tokenizer := model.tokenizer) is None:
@@ -58,7 +58,7 @@ def make_tasks(questions: Sequence[Question], model: Any, raw: bool, max_tokens:
                 raise RequestError("a conversation needs a chat template; give plain text, or choose a chat model")
             text = question.messages[0]["content"]
             ids = chat.token_ids(question.messages) if chat else tokenizer.encode(text, special_tokens=True)
-            if seed and len(ids) + max_tokens > model.max_context:
+            if seed and max_tokens and len(ids) + max_tokens > model.max_context:
                 problem = f"its {len(ids)} tokens and {max_tokens} more exceed the context of {model.max_context}"
                 raise RequestError(f"{problem}; lower --max-tokens, or leave it out")
         except RequestError as error:

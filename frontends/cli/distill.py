@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -68,7 +69,11 @@ def _race(
 
     settings = settings.model_copy(update={"warm_up": False})  # it could take all the time that is left
     target = load_target(settings)
-    tasks = make_tasks(questions, target.model, False, loads[0].max_tokens)
+    # A refusal would come too late, so what does not fit the context is cut.
+    context = target.model.max_context
+    loads = [replace(load, max_tokens=min(load.max_tokens, context // 2)) for load in loads]
+    tasks = make_tasks(questions, target.model, raw=False, max_tokens=None)
+    tasks = [replace(task, ids=task.ids[loads[0].max_tokens - context :]) for task in tasks]
     with ExitStack() as cleanup:
         cleanup.callback((default := ForerunBackend(bench_flags.DEFAULT, target, settings, {})).close)
         default.restart(loads[0], 0)
@@ -94,7 +99,7 @@ def distill(
     config: ConfigFile = None,
     **flags: Any,
 ) -> None:
-    start = time.monotonic()
+    start, out = time.monotonic(), out.expanduser()
     if not 0 < minutes < math.inf:
         raise ConfigError(f"--minutes takes a number above 0, not {minutes:g}")
     settings = bench_flags.read_settings(config, flags)
@@ -109,8 +114,12 @@ def distill(
     training = TrainOptions(method=method, features=collecting.out, out=out / "head", seed=seed, **for_training)
     bare = settings.model_copy(update={"speculative_config": {}, "observers": {}})
 
-    from forerun.training.train.starting import train_with  # it imports torch, which --help must not wait for
+    from forerun.training.train.checkpointer import Checkpointer  # they import torch, which --help must not wait for
+    from forerun.training.train.starting import train_with
 
+    work = Checkpointer(training.out, None).work  # which refuses a folder that holds something else
+    if (file := out / "forerun.toml").exists() and not work.exists():
+        raise ConfigError(f"{file} exists, and would be replaced; choose a new folder for --out")
     end = start + 60 * minutes
     with resumable():
         tokens = _collect(bare, collecting, to_collect, start + 60 * minutes * _COLLECTING)
@@ -119,7 +128,7 @@ def distill(
         head = {"method": method, "model": lasting(str(training.out)), **for_drafting}
         fastest, speedup = _race(bare, head, to_time, loads, end)
 
-    write_fastest(file := out / "forerun.toml", settings, given(flags, Settings), fastest if speedup > 1 else {})
+    write_fastest(file, settings, given(flags, Settings), fastest if speedup > 1 else {})
     print(f"Wrote {training.out}, from {tokens} tokens: {trained.best.tokens_per_pass:.2f} tokens per pass on its own.")
     if speedup > 1:
         print(f"With it, the model ran {speedup:.2f} times as fast as by default. Use it with --config {file}")

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, Self
+from typing import Concatenate, Literal, ParamSpec, Self
 
 import torch
 from torch import Tensor
@@ -45,11 +45,11 @@ class CpuKernels(ReferenceKernels):
 
     rounds_to_4_bits = True
 
-    def __init__(self, in_8_bits: bool = False, small_cache: bool = False) -> None:
+    def __init__(self, bits: int | None = None, small_cache: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
         if small_cache and HAS_HALF:
             self.kv_dtype = torch.float16
-        self._in_8_bits = in_8_bits
+        self._bits = bits  # that `pack` rounds to
         self._threads = ThreadPool()
         self._recorded: list[Job] | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)  # small matrices share huge pages
@@ -69,8 +69,8 @@ class CpuKernels(ReferenceKernels):
         finally:
             self._recorded = None
 
-    def in_8_bits(self) -> Self:
-        return type(self)(True, self.kv_dtype != self.dtype)
+    def rounding_to(self, bits: Literal[4, 8]) -> Self:
+        return type(self)(bits, self.kv_dtype != self.dtype)
 
     def in_4_bits(self, matrix: Matrix, importance: Tensor) -> Matrix:
         if type(matrix) is not Matrix or matrix.inputs % QUANT_BLOCK:
@@ -93,13 +93,15 @@ class CpuKernels(ReferenceKernels):
         return self._shared
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
-        if self._in_8_bits and isinstance(weight, Tensor):
+        if self._bits == 8 and isinstance(weight, Tensor):
             weight = round_to("q8_0", weight.cpu())
         if isinstance(weight, Quantised):
             return self.pack_fused([weight], bias)
-        data = self._allocate(linear.packed_shape(*weight.shape), weight.dtype)
+        shape, rounds = linear.packed_shape(*weight.shape), self._bits == 4 and not weight.shape[1] % QUANT_BLOCK
+        data = weight.new_zeros(shape, device="cpu") if rounds else self._allocate(shape, weight.dtype)
         self._launch(linear.pack(weight.cpu(), data))
-        return linear.as_matrix(weight, None if bias is None else bias.cpu(), data)
+        matrix = linear.as_matrix(weight, None if bias is None else bias.cpu(), data)
+        return self.in_4_bits(matrix, torch.ones(matrix.inputs, device="cpu")) if rounds else matrix
 
     def pack_fused(self, weights: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
         if not quantised.pack_together(weights):

@@ -21,6 +21,8 @@ class DFlashTrainer(forerun.Trainer):
         num_hidden_layers: PositiveInt = Field(default=1, description="Its decoder layers.")
         mask_token_id: NonNegativeInt | None = Field(default=None, description="Default: the vocabulary's last.")
 
+    cpu_autocast = True
+
     def __init__(self, setup: forerun.TrainingSetup) -> None:
         super().__init__(setup)
         vocab_size, width = setup.embedding.shape

@@ -47,10 +47,7 @@ class DraftModel(forerun.TensorProposer):
         super().__init__(setup)
         if _is_head(given := forerun.CheckpointInfo(self.options.model, self.options.revision)):
             raise forerun.ModelError(f"{given.name!r} is a head, not a whole language model; leave 'method' out")
-        # Whoever fixes the draft's length is measuring or comparing, and expects drafts from unquantised weights.
-        exact = self.options.quantization == "auto" and setup.num_speculative_tokens
-        quantization = "none" if exact else self.options.quantization
-        self._model = setup.load_model(self.options.model, self.options.revision, quantization)
+        self._model = setup.load_model(self.options.model, self.options.revision, self.options.quantization)
         if not share_vocabulary(self._model, setup.target):
             self.substitute = RetokenisingDrafter(setup, self._model, _MOST_NODES)
             return

@@ -90,10 +90,14 @@ class Eagle3(forerun.TensorProposer):
         for depth in range(frontier.width):
             logits, state = network.predict(state)
             steps.append(output.sample(frontier, logits, depth) if self.needs.probs else output.best(logits))
-            if depth + 1 < frontier.width:
-                state = network.run(network.embed(steps[-1][0]), state, frontier.place(depth))
+            if depth + 1 == frontier.width:
+                break
+            if not (self.needs.probs or frontier.promising(torch.stack([step[1] for step in steps], 1))):
+                break
+            state = network.run(network.embed(steps[-1][0]), state, frontier.place(depth))
         tokens, chances = (torch.stack(column, 1) for column in zip(*steps, strict=True))
-        return forerun.Draft(tokens, frontier.limits, **{"probs" if self.needs.probs else "confidence": chances})
+        lengths = frontier.limits.clamp(max=len(steps))
+        return forerun.Draft(tokens, lengths, **{"probs" if self.needs.probs else "confidence": chances})
 
 
 @forerun.hookimpl

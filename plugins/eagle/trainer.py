@@ -14,6 +14,7 @@ class Eagle3Trainer(forerun.Trainer):
     """Trains a one-layer EAGLE3 head with a pruned vocabulary."""
 
     Options = forerun.TrainerOptions
+    cpu_autocast = True
 
     def __init__(self, setup: forerun.TrainingSetup) -> None:
         super().__init__(setup)

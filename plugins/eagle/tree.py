@@ -38,6 +38,9 @@ def grow(network: Network, frontier: forerun.Frontier, output: Tensor, top_k: in
         if level + 1 == min(depth, frontier.width):
             break
         kept = _most_likely_first(scores, top_k)
+        # The likeliest path's chance is spread evenly over its nodes.
+        if not frontier.promising((scores.gather(1, kept[:, :1]) / (level + 1)).exp().expand(-1, level + 1)):
+            break
         row_parents = torch.cat([row_parents, rows.gather(1, kept // top_k)], 1)
         nodes, reached = kept + (candidates(top_k, level) if level else 0), scores.gather(1, kept)
         rows = torch.arange(level * top_k, (level + 1) * top_k, device=own.device).expand(requests, -1)
@@ -50,4 +53,5 @@ def grow(network: Network, frontier: forerun.Frontier, output: Tensor, top_k: in
     chosen, ranks = order[:, : frontier.width], order.argsort(1)
     parents = parents.gather(1, chosen)
     parents = torch.where(parents < 0, -1, ranks.gather(1, parents.clamp(min=0)))
-    return forerun.Draft(tokens.gather(1, chosen), frontier.limits, parents, confidence=own.gather(1, chosen).exp())
+    lengths = frontier.limits.clamp(max=chosen.shape[1])
+    return forerun.Draft(tokens.gather(1, chosen), lengths, parents, confidence=own.gather(1, chosen).exp())

@@ -12,7 +12,7 @@ from torch import Tensor
 import forerun
 from forerun.plugins.self_draft.guesses import Guesser
 
-_MOST_NODES, _MOST_GUESSES = 15, 7
+_MOST_NODES = 15
 _LEAST_SIZE = 2e7  # layers times the width squared; a smaller model's step is mostly fixed work
 # A new engine does not yet know what a draft costs, and finding out with many requests or deep drafts is dear.
 _MOST_REQUESTS, _LEAST_REACH = 3, 0.4  # past the first, arithmetic bounds a pass, and fewer bits save little
@@ -106,14 +106,13 @@ class SelfDraft(forerun.TensorProposer):
         sampled = [slot in self._sampled for slot in slots]
         chains = _Chains([[] for _ in slots], [[] for _ in slots])
         while self._goes_on(chains, frontier):
-            # Each right guess spares a pass. Several requests' chains would soon differ in length, so they go without.
-            most = min(frontier.width - chains.depth - 1, _MOST_GUESSES) if len(slots) == 1 else 0
-            guesses = self._guessers[slots[0]].guess(chains.tokens[0], most)
-            rows = self._model.run(frontier.place(chains.depth, 1 + len(guesses)), torch.tensor(last + guesses))
-            for logits, guess in zip(rows.split(len(slots)), [*guesses, None], strict=True):
-                self._extend(chains, frontier, logits, sampled)
-                if (last := [tokens[-1] for tokens in chains.tokens]) != [guess]:
-                    break
+            if len(slots) == 1:  # each right guess spares a pass, but several chains would soon differ in length
+                guesses = self._guessers[slots[0]].guess(chains.tokens[0])
+                logits = frontier.run_next(self._model, last[0], guesses)[None]
+            else:
+                logits = self._model.run(frontier.place(chains.depth), torch.tensor(last))
+            self._extend(chains, frontier, logits, sampled)
+            last = [tokens[-1] for tokens in chains.tokens]
         return forerun.Draft(
             torch.tensor(chains.tokens),
             frontier.limits.clamp(max=chains.depth),

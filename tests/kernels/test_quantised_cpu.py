@@ -165,7 +165,7 @@ def test_packed_weights_are_within_three_percent_of_their_size_in_a_file(name, s
 
 
 def test_a_drafters_weights_in_8_bits_are_within_half_a_step():
-    kernels, weight, table = CpuKernels().in_8_bits(), torch.randn(40, 96).bfloat16(), torch.empty(40, 96)
+    kernels, weight, table = CpuKernels().rounding_to(8), torch.randn(40, 96).bfloat16(), torch.empty(40, 96)
     kernels.lookup(matrix := kernels.pack(weight), torch.arange(40), table)
     assert matrix.data.nbytes == 48 * 96
     assert_close(table, weight.float(), atol=float(weight.abs().max()) / 220, rtol=0)

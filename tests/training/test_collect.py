@@ -190,3 +190,22 @@ def test_a_program_that_never_closes_its_writer_loses_nothing(tmp_path):
         [sys.executable, "-c", WRITER.replace("while", "if").replace("writer.flush()", "pass"), tmp_path], check=True
     )
     assert [len(batch.load().features) for batch in forerun.read_features(tmp_path)] == [64]
+
+
+def test_approximate_states_are_near_the_models_own_and_share_its_store(tmp_path):
+    model = build(hidden_size=64, intermediate_size=96, head_dim=16)  # rows of whole blocks
+    for prompt, approximate in ((PROMPT, False), (PROMPT[1:], True)):
+        forerun.collect(
+            model,
+            [ids(prompt)],
+            out=tmp_path,
+            layer_ids=[1],
+            max_tokens=6,
+            feature_dtype="float32",
+            approximate=approximate,
+        )
+    errors = {}
+    for tokens, _, taps, _ in sequences(tmp_path):
+        exact = features(model, tokens, [1])[0, :-1].detach()
+        errors[tokens[0]] = float((taps[:-1].flatten(1) - exact).norm() / exact.norm())
+    assert errors[PROMPT[0]] < 1e-4 < errors[PROMPT[1]] < 0.05

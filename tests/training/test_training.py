@@ -286,6 +286,16 @@ def test_another_packages_trainer_uses_the_same_loop_and_schema_1_serves_only_a_
         forerun.train(model, method="eagle3", features=folder, out=tmp_path / "third")
 
 
+@pytest.mark.filterwarnings("error:Mismatch dtype")
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+def test_a_head_wide_enough_for_bfloat16_learns_from_a_store_in_float16(tmp_path, method):
+    model, store = build(hidden_size=256, vocab_size=128).half(), tmp_path / "features"
+    forerun.collect(model, prompts(20, 0), out=store, method=method, max_tokens=12, feature_dtype="float16")
+    given = {"steps": 8, "batch_tokens": 128, "learning_rate": 0.003}
+    history = forerun.train(model, method=method, features=store, out=tmp_path / "head", **given).history
+    assert history[-1].training_loss < history[1].training_loss - 0.2
+
+
 def test_a_model_of_another_family_gets_a_head_too(tmp_path):
     model = build("gpt2", intermediate_size="omit", num_key_value_heads="omit", head_dim="omit")
     forerun.collect(model, [ids([token]) for token in range(64)], out=tmp_path / "f", method="eagle3", max_tokens=30)

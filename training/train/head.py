@@ -34,7 +34,7 @@ class _Fusion(nn.Module):
         self.register_buffer("scale", size.log2().round().neg().exp2(), persistent=False)  # so saving rounds nothing
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight * self.scale)
+        return functional.linear(x, self.weight * self.scale).float()  # the residual stream stays wide under autocast
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self.weight.detach() * self.scale

@@ -69,8 +69,10 @@ class Loop:
     def _precision(self, measuring: bool = False) -> torch.autocast:
         """A CPU measures in float32, as its engine drafts."""
         device = self.data.device
-        wanted = not measuring or device.type != "cpu"
-        return torch.autocast(device.type, torch.bfloat16, enabled=wanted and multiplies_bfloat16(device))
+        wanted = device.type != "cpu" or (self.trainer.cpu_autocast and not measuring)
+        return torch.autocast(
+            device.type, torch.bfloat16, enabled=wanted and multiplies_bfloat16(device, self.data.width)
+        )
 
     def _say(self, line: str) -> None:
         if not self.bar.disable:
@@ -79,8 +81,9 @@ class Loop:
     def _step(self, examples: Sequence[Example], cursor: Cursor) -> None:
         progress, options = self.progress, self.options
         self.data.seed(f"{options.seed} {progress.step}")  # so that a resumed run draws what it would have
+        batch = self.data.pack(examples)
         with self._precision():
-            loss = self.trainer.attempt(self.data.pack(examples)).loss
+            loss = self.trainer.attempt(batch).loss
         loss.backward()
         if not math.isfinite(value := float(loss.detach())):
             raise self._diverged(value)

@@ -19,7 +19,9 @@ def _orthogonal(matrix: Tensor) -> Tensor:
     """Bring all of a matrix's singular values near 1, by Newton-Schulz iteration."""
     a, b, c = 3.4445, -4.7750, 2.0315  # the coefficients of Muon's polynomial
     tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).to(torch.bfloat16 if multiplies_bfloat16(matrix.device) else torch.float32)
+    x = (matrix.T if tall else matrix).to(
+        torch.bfloat16 if multiplies_bfloat16(matrix.device, min(matrix.shape)) else torch.float32
+    )
     x = x / (x.norm() + 1e-12)
     for _ in range(_ITERATIONS):
         gram = x @ x.T

@@ -23,7 +23,7 @@ class TrainingData:
         if own and other and (own.is_relative_to(other) or other.is_relative_to(own)):
             raise FeatureError(f"{options.held_out} would be trained on too; keep --held-out apart from --features")
         read = partial(Corpus, teacher=teacher, needs_taps=needs_taps, max_length=options.max_length, bar=bar)
-        self.device = teacher.output.device
+        self.device, self.width = teacher.output.device, teacher.output.shape[1]
         self.corpus = read(options.features, hold_out=options.held_out is None)
         self._other = read(options.held_out, hold_out=False) if options.held_out else None
         stored = self.corpus.layer_ids

@@ -20,6 +20,7 @@ from forerun.core.models.native.loader import Loader
 from forerun.core.models.native.source import Source
 from forerun.core.models.native.stack import Stack
 from forerun.core.models.shard import WHOLE, Shard
+from forerun.core.models.shortlist import CutOutput
 from forerun.kernels.interface import AttentionMetadata, Kernels, Matrix
 
 _RECORDINGS = 64  # passes of different sizes that are kept ready to replay
@@ -54,6 +55,7 @@ class NativeModel(CausalLM):
     """A decoder, or one rank's share of it. It runs in fixed buffers, so that a pass can be replayed."""
 
     capturable = True
+    cut_output: CutOutput | None = None  # a drafter's
 
     def __init__(
         self,
@@ -125,6 +127,8 @@ class NativeModel(CausalLM):
             self._project(normed if logit_rows is None else normed.index_select(0, logit_rows), logits)
 
     def _project(self, normed: Tensor, out: Tensor) -> None:
+        if self.cut_output and self.cut_output.fill(normed, out):
+            return
         own = out if self._shard is WHOLE else out.new_empty(len(out), self._head.outputs)
         self._kernels.linear(normed, self._head, own)
         if len(out):
