@@ -14,7 +14,6 @@ from forerun.kernels.interface import Kernels
 from forerun.kernels.memory import lazy_zeros
 from forerun.kernels.reference import ReferenceKernels
 
-
 _BFLOAT16_WIDTH = 256  # narrower matrices take a CPU longer to convert than to multiply
 
 
