@@ -75,6 +75,7 @@ class InputBuffers:
         slots, positions, entries, first, seen, ends = self._columns[:, :count].unbind()
         tree = self._tree[:count]
         branching = nodes is not None and nodes.parents is not None
+        assert not (nodes and nodes.parents is not None and nodes.parents.shape[1] > tree.shape[1]), "too wide a tree"
         rows = AttentionMetadata(segments, slots, positions, entries, first, seen, ends, tree, self._table, branching)
         self._kernels.prepare(rows, nodes, skip, ids)
         return rows

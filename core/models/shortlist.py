@@ -13,6 +13,7 @@ from forerun.kernels.interface import Kernels, Matrix, QuantisedMatrix
 
 _COMMON_SHARE, _FEWEST_COMMON, _MOST_COMMON = 4, 8192, 32768  # one in so many ids is common, within these bounds
 _RARE_SHARE = 8  # a request's list has at most one rare token for so many common ones, as those are kept in floats
+_UNLISTED = -1e4  # as a logit; infinity would make NaN of a plugin's sums
 _RECENT, _MOST_MISSED = 32, 0.25  # tokens; and the share of them that a list may have lacked, if it is to be used
 
 
@@ -67,7 +68,7 @@ class Shortlist:
 
 @dataclass(frozen=True, eq=False)
 class CutOutput:
-    """An output layer that scores only the current shortlist, if there is one. Other tokens get minus infinity."""
+    """An output layer that scores only the current shortlist, if there is one. Other tokens get no chance."""
 
     shortlist: Shortlist
     kernels: Kernels
@@ -86,7 +87,7 @@ class CutOutput:
         if not ((listed := self.shortlist.current) and len(rows)):
             return False
         self.kernels.linear(rows, self.common, out[:, : self.common.outputs])
-        out[:, self.common.outputs :] = -torch.inf
+        out[:, self.common.outputs :] = _UNLISTED
         ids, weights = listed.rows.get(self) or (torch.zeros(0, dtype=torch.int64), rows[:0].clone())
         if len(ids) < len(listed.ids):
             fresh = torch.tensor([*listed.ids][len(ids) :]).clamp(max=self.whole.outputs - 1)

@@ -21,7 +21,7 @@ from forerun.core.device.transfer import integers, upload
 from forerun.core.models.loaded import Placed
 from forerun.core.models.shortlist import Shortlist
 from forerun.core.scheduler.request import Completion
-from forerun.core.spec_decode.cascade import Cascade, Guessing, Help
+from forerun.core.spec_decode.cascade import MOST_GUESSES, Cascade, Guessing, Help
 from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
 from forerun.core.worker.memory import Demand
 from forerun.kernels.interface import SIZE, DraftTensors
@@ -83,9 +83,9 @@ class DeviceDrafter:
         self.kernels = kernels = self.sampler.kernels
         self._passing = self.demand.nodes + needs.lookahead
         self._capacity = max(self.demand.rows, self.demand.requests * (self._passing + 1))
-        self._buffers = InputBuffers(
-            self._capacity, self._passing if needs.trees or needs.target_kv else 0, self.kv.blocks, kernels
-        )
+        guesses = MOST_GUESSES if needs.target_kv else 0
+        tree_width = max(self._passing if needs.trees else 0, guesses)
+        self._buffers = InputBuffers(max(self._capacity, guesses + 1), tree_width, self.kv.blocks, kernels)
         width = len(needs.taps) * self.demand.hidden_size
         self._hidden = zeros((self._capacity, width), kernels.dtype, kernels.device)
         self._graph_runner = CudaGraphRunner(self.name, kernels.device)

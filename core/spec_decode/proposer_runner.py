@@ -288,7 +288,7 @@ class ProposerRunner(GuardedProposer[Completion]):
 
     def catch_up(self, completions: Sequence[Completion]) -> int:
         """Show the proposer what it has not seen of these completions, and return how many rows that was."""
-        behind = [one for one in completions if self._backlogs[one].observed < one.computed]
+        behind = [one for one in completions if one in self._backlogs and self._backlogs[one].observed < one.computed]
         rows = sum(one.computed - self._seen(one) for one in behind)
         if behind:
             self.observe(behind, [self._take_backlog(one) for one in behind])
@@ -350,6 +350,7 @@ class ProposerRunner(GuardedProposer[Completion]):
                 return NO_DRAFT
             drafts = DraftBatch([0], [nodes], found, False, None, faults, confidence)
             drafts.read_now(drafter.kernels.device)
+            self.report_faults(drafts, {0: completion})
             return drafts.downloaded()[0]
 
         return Head(needs.taps, guess)

@@ -1,26 +1,32 @@
 """`forerun distill`: collects, trains a head, and times it against the default, all within a set time."""
 
 import math
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from forerun.core.config.files import read_config
 from forerun.core.config.settings import Settings
+from forerun.core.config.spelling import fold
 from forerun.core.errors import ConfigError
 from forerun.frontends.bench.backends import ForerunBackend, Load
 from forerun.frontends.bench.prompts import load_questions
 from forerun.frontends.bench.trials import make_tasks, run_trials
 from forerun.frontends.cli import bench_flags
-from forerun.frontends.cli.fastest import lasting, scores, write_fastest
+from forerun.frontends.cli.fastest import lasting, replace_fastest, scores, write_fastest
 from forerun.frontends.cli.flags import ConfigFile, flags_from, given
 from forerun.frontends.cli.training import PROMPTS_HELP, resumable
 from forerun.frontends.prompt_files import Question
 from forerun.training.options import CollectOptions, TrainOptions, split
+
+if TYPE_CHECKING:
+    from forerun.training.collect.collecting import CollectResult
 
 _COLLECTING, _TIMING = 0.45, 0.08  # shares of the time; training has the rest
 _MOST_TIMING_SECONDS = 180
@@ -48,15 +54,15 @@ def _questions(prompts: Path | None, needed: int) -> tuple[list[Question], list[
     return [one for index, one in enumerate(found) if index not in timed], [found[index] for index in timed]
 
 
-def _collect(settings: Settings, options: CollectOptions, questions: Sequence[Question], end: float) -> int:
-    """Reply to the user's prompts, and then to the model's own. Returns the tokens in the store."""
+def _collect(settings: Settings, options: CollectOptions, questions: Sequence[Question], end: float) -> "CollectResult":
+    """Reply to the user's prompts, and then to the model's own."""
     from forerun.training.collect.collecting import collect_with
 
-    def run(prompts: Any) -> Any:
+    def run(prompts: Any) -> "CollectResult":
         return collect_with(settings, options.model_copy(update={"minutes": _minutes_until(end)}), prompts, (), True)
 
     result = run([one.messages for one in questions]) if questions else None
-    return (run(None) if not result or result.stopped_by == "prompts" else result).total_tokens
+    return run(None) if not result or result.stopped_by == "prompts" else result
 
 
 def _race(
@@ -105,35 +111,50 @@ def distill(
     settings = bench_flags.read_settings(config, flags)
     if "speculative_config" in given(flags, Settings):
         raise ConfigError("--speculative-config is what this command finds; drop it")
-    seed = settings.seed or 0
+    seed, method = (settings.seed or 0) % 2**32, fold(method)
     keywords = {name: flags[name] for name in _OF_COLLECTING} | {"out": out / "features", "method": method}
-    collecting = split(CollectOptions, keywords)[0].model_copy(update={"approximate": True, "seed": seed})
+    collecting, _ = split(CollectOptions, keywords)
+    collecting = collecting.model_copy(update={"approximate": True, "seed": seed})
     loads = bench_flags.read_loads(concurrency, temperature, min(_TIMED_TOKENS, collecting.max_tokens), settings)
     to_collect, to_time = _questions(prompts, max(load.concurrency for load in loads))
     for_training, for_drafting = _RECIPES.get(method, ({}, {}))
-    training = TrainOptions(method=method, features=collecting.out, out=out / "head", seed=seed, **for_training)
+    training = TrainOptions(method=method, features=collecting.out, out=out / method, seed=seed, **for_training)
     bare = settings.model_copy(update={"speculative_config": {}, "observers": {}})
+    if (file := out / "forerun.toml").exists():
+        if not collecting.out.exists():
+            raise ConfigError(f"{file} exists, and is not from this command; choose a new folder for --out")
+        read_config(file)
 
     from forerun.training.train.checkpointer import Checkpointer  # they import torch, which --help must not wait for
     from forerun.training.train.starting import train_with
 
-    work = Checkpointer(training.out, None).work  # which refuses a folder that holds something else
-    if (file := out / "forerun.toml").exists() and not work.exists():
-        raise ConfigError(f"{file} exists, and would be replaced; choose a new folder for --out")
+    Checkpointer(training.out, None)  # it refuses a folder that holds something else
     end = start + 60 * minutes
     with resumable():
-        tokens = _collect(bare, collecting, to_collect, start + 60 * minutes * _COLLECTING)
+        stored = _collect(bare, collecting, to_collect, start + 60 * minutes * _COLLECTING)
+        if is_full := stored.stopped_by == "max_size":
+            print(f"note: {collecting.out} is full; raise --max-size to collect more", file=sys.stderr)
+        if stored.total_tokens <= collecting.max_tokens:
+            flag = "--max-size" if is_full else "--minutes"
+            raise ConfigError(f"only {stored.total_tokens} tokens were collected, too few to train on; raise {flag}")
         left = _minutes_until(end - min(60 * minutes * _TIMING, _MOST_TIMING_SECONDS))
         trained = train_with(bare, training.model_copy(update={"minutes": left}), (), True)
         head = {"method": method, "model": lasting(str(training.out)), **for_drafting}
         fastest, speedup = _race(bare, head, to_time, loads, end)
 
-    write_fastest(file, settings, given(flags, Settings), fastest if speedup > 1 else {})
-    print(f"Wrote {training.out}, from {tokens} tokens: {trained.best.tokens_per_pass:.2f} tokens per pass on its own.")
-    if speedup > 1:
+    chosen = fastest if speedup > 1 else {}
+    if file.exists():
+        replace_fastest(file, chosen)
+    else:
+        write_fastest(file, settings, given(flags, Settings), chosen)
+    print(
+        f"Wrote {training.out}, from {stored.total_tokens} tokens: "
+        f"{trained.best.tokens_per_pass:.2f} tokens per pass on its own."
+    )
+    if chosen:
         print(f"With it, the model ran {speedup:.2f} times as fast as by default. Use it with --config {file}")
     else:
         print(
             f"With it, the model ran only {speedup:.2f} times as fast as by default, so {file} keeps the default. "
-            "Run the command again to collect and train more."
+            "Run the command again to train more."
         )

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from forerun.core.config.files import write_config
+from forerun.core.config.files import read_config, write_config
 from forerun.core.config.server_options import ServerOptions
-from forerun.core.config.settings import Settings
+from forerun.core.config.settings import SPECULATIVE, Settings
+from forerun.core.config.spelling import fold
 
 
 def lasting(model: str) -> str:
@@ -40,3 +41,14 @@ def write_fastest(out: Path, settings: Settings, flags: Collection[str], fastest
         out.touch()
         out.chmod(mode | stat.S_IWUSR)
     write_config(out, kept | {"speculative_config": fastest})
+
+
+def replace_fastest(path: Path, fastest: dict[str, Any]) -> None:
+    """Change only the speculative config of a TOML file, which its user may have edited."""
+    import tomlkit
+
+    document = tomlkit.parse(read_config(path).text)
+    for key in [key for key in document if fold(key) == fold(SPECULATIVE)]:
+        del document[key]
+    document[SPECULATIVE] = fastest
+    path.write_text(tomlkit.dumps(document), "utf-8")

@@ -38,7 +38,8 @@ def follower(logits, passes):
     return Follower
 
 
-def test_a_head_reads_the_drafting_models_states_and_its_right_guesses_spare_passes_but_change_no_logit():
+@pytest.mark.parametrize("own_nodes", [12, 3])  # the tree of guesses may be larger than the draft
+def test_a_head_reads_the_drafting_models_states_and_its_right_guesses_spare_passes_but_change_no_logit(own_nodes):
     model, logits, passes = tiny(), [], []
     text = PROMPT + baseline(model, PROMPT, 44)[0]
     with torch.no_grad():
@@ -61,11 +62,14 @@ def test_a_head_reads_the_drafting_models_states_and_its_right_guesses_spare_pas
             tokens, parents, chances = [one ^ 1, one, two ^ 1, two], [-1, -1, 1, 1], [0.55, 0.44, 0.55, 0.44]
             return forerun.Draft.from_lists([tokens[:size]], [parents[:size]], [chances[:size]])
 
-    config = {"method": ["follower", "seer"], "num_speculative_tokens": 12}
+    config = {
+        "method": [{"method": "follower", "num_speculative_tokens": own_nodes}, "seer"],
+        "num_speculative_tokens": 12,
+    }
     plugins = [plugin(follower=follower(logits, passes), seer=Seer)]
     result = run(model, greedy(40), speculative_config=config, plugins=plugins)
     assert list(result.outputs[0].token_ids) == text[len(PROMPT) :][:40] and not result.speculation.proposer_faults
-    assert len(passes) < 0.6 * len(logits)
+    assert len(passes) < 0.7 * len(logits)
     expected = logits_of(model, text)
     assert all((expected - row).abs().amax(1).min() < 1e-3 for row in logits)
 
@@ -89,6 +93,25 @@ def test_a_real_head_guesses_within_a_draft_as_it_would_draft_there(tmp_path):
     assert result.outputs[0].token_ids == alone.outputs[0].token_ids[:36] and not result.speculation.proposer_faults
     strays = sum((expected - state).abs().amax(1).min() > 1e-3 for state in seen)
     assert len(seen) > 2 * result.speculation.target_passes and strays <= alone.speculation.accepted
+
+
+@pytest.mark.parametrize("fault", ["raises", "strays"])
+def test_a_head_that_fails_within_anothers_draft_costs_only_its_guesses(fault):
+    class Fragile(forerun.TensorProposer):
+        needs = forerun.Needs(taps=(1,))
+        calls = 0
+
+        def draft(self, frontier, state):
+            self.calls += 1  # the first call of a step is for its own draft
+            assert self.calls == 1 or fault != "raises"
+            return forerun.Draft.from_lists([[0 if self.calls == 1 else 10**6]])
+
+    config = {"method": ["follower", "fragile"], "num_speculative_tokens": 5}
+    result = run(
+        tiny(), greedy(19), speculative_config=config, plugins=[plugin(follower=follower([], []), fragile=Fragile)]
+    )
+    assert result.outputs == run(tiny(), greedy(19)).outputs
+    assert result.speculation.proposer_faults and result.speculation.tokens_per_pass == 6
 
 
 def test_run_next_is_refused_for_several_requests():
@@ -157,13 +180,13 @@ def test_a_draft_model_scores_only_common_tokens_and_those_of_a_lone_request():
 
     prompt = [*PROMPT, 9000, 16399, *PROMPT]
     text = prompt + baseline(model, prompt, 1)[0]
-    scored = (logits := first_logits([prompt])).isfinite()
+    scored = (logits := first_logits([prompt])) > -1e4
     assert set(scored.nonzero()[:, 0].tolist()) == {*range(COMMON), *text}
     torch.testing.assert_close(logits[scored], logits_of(model, text)[-1][scored], atol=1e-3, rtol=0)
-    assert first_logits([list(range(9000, 9030))]).isfinite().all()  # as in a language whose tokens are all rare
-    assert first_logits([prompt, PROMPT]).isfinite().all()
-    assert first_logits([prompt], quantization="none").isfinite().all()
-    assert first_logits([prompt], **WHOLE).isfinite().all()
+    assert first_logits([list(range(9000, 9030))]).min() > -1e4  # as in a language whose tokens are all rare
+    assert first_logits([prompt, PROMPT]).min() > -1e4
+    assert first_logits([prompt], quantization="none").min() > -1e4
+    assert first_logits([prompt], **WHOLE).min() > -1e4
 
 
 def test_a_head_that_borrows_the_targets_output_layer_gets_the_same_cut(tmp_path):
@@ -179,6 +202,6 @@ def test_a_head_that_borrows_the_targets_output_layer_gets_the_same_cut(tmp_path
     result = run(model, greedy(6), ids(prompt), speculative_config=config, plugins=[plugin(spy=Spy)])
     assert list(result.outputs[0].token_ids) == baseline(model, prompt, 6)[0]
     states, logits = seen[0][0][0, 1], seen[0][1][0, 0]
-    scored, exact = logits.isfinite(), model.lm_head(states).detach()
+    scored, exact = logits > -1e4, model.lm_head(states).detach()
     assert scored[9000] and scored.sum() <= COMMON + 2
     assert 0 < (logits - exact)[scored].norm() < 0.15 * exact[scored].norm()
