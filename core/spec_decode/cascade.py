@@ -4,6 +4,7 @@ Each pass of that model also runs a small tree of guesses, and so often gives th
 result does not depend on the tree around it, so guesses change only how soon the draft is made.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +27,8 @@ MOST_GUESSES = 7
 _OFFERED, _HEAD, _OWN = range(3)  # who guessed: the step's other proposers, a head that reads on, or the caller
 _PRICED_PASSES = 32  # from one estimate of what rows cost to the next
 _LEAST_PRICE = 0.02  # of a pass, for each row
-_RECENT, _USELESS, _RETRY = 32, 0.2, 16  # a head whose recent hits are so rare is asked only once in so many passes
+_FIRST_TRIALS, _RECENT = 12, 32  # of a head's calls
+_RETRY = 48  # a head that does not pay is asked only once in so many passes
 
 
 @dataclass(frozen=True)
@@ -47,34 +49,44 @@ class Help:
 
 
 class Guessing:
-    """What one proposer's passes have shown of their guesses and their cost."""
+    """What one proposer's passes have shown of their guesses and their cost. Times are in passes without guesses."""
 
     def __init__(self) -> None:
         self.calibration = Calibration(3)
         self._costs = PassCost(PRICINGS["cpu", False])
-        self._seconds = [1 + 0.1 * rows for rows in range(MOST_GUESSES + 1)]  # by guesses, in passes without any
-        self._passes, self._head_hits = 0, 1.0
+        self._times = [1 + 0.1 * rows for rows in range(MOST_GUESSES + 1)]  # by the number of guesses
+        self._seconds = math.inf  # of a pass without any
+        self._passes = self._asked = 0  # the second counts those that a head guessed for
+        self._head_gain = 0.0  # how much faster those lately were for it, after its own time
         self._sizes: set[int] = set()
 
     def wants_head(self) -> bool:
-        return self._head_hits > _USELESS or not self._passes % _RETRY
+        return self._head_gain > 0 or self._asked < _FIRST_TRIALS or not self._passes % _RETRY
 
-    def count_head(self, hit: bool) -> None:
-        self._head_hits += (hit - self._head_hits) / _RECENT
+    def count_head(self, with_it: Sequence[float], without: Sequence[float], seconds: float) -> None:
+        """Count a head's call, by the reaches of the guesses, likeliest first."""
+        self._asked += 1
+        gain = max(self._speeds(with_it, min(seconds / self._seconds, 1))) - max(self._speeds(without))
+        self._head_gain += (gain - self._head_gain) / min(self._asked, _RECENT)
 
     def count_pass(self, guesses: int, seconds: float) -> None:
         if guesses in self._sizes:  # the first of a size records its launches
             self._costs.record(1 + guesses, 1, seconds, with_prompt=False)
         self._sizes.add(guesses)
         self._passes += 1
-        if not self._passes % _PRICED_PASSES:
-            plain, added = self._costs.curve(1, MOST_GUESSES, 0.5)
-            self._seconds = [1 + max(one / plain, rows * _LEAST_PRICE) for rows, one in enumerate(added.tolist())]
+        if self._passes < _PRICED_PASSES:
+            self._seconds = min(self._seconds, seconds)
+        elif not self._passes % _PRICED_PASSES:
+            self._seconds, added = self._costs.curve(1, MOST_GUESSES, 0.5)
+            self._times = [1 + max(one / self._seconds, rows * _LEAST_PRICE) for rows, one in enumerate(added.tolist())]
+
+    def _speeds(self, reaches: Sequence[float], spent: float = 0) -> list[float]:
+        pairs = zip(accumulate(reaches, initial=1.0), self._times, strict=False)
+        return [tokens / (time + spent) for tokens, time in pairs]
 
     def worth_running(self, reaches: Sequence[float]) -> int:
         """Count the guesses, from the likeliest on, that give the most tokens in a second."""
-        speeds = [tokens / time for tokens, time in zip(accumulate(reaches, initial=1.0), self._seconds, strict=False)]
-        return speeds.index(max(speeds))
+        return (speeds := self._speeds(reaches)).index(max(speeds))
 
 
 @dataclass(eq=False)
@@ -95,7 +107,6 @@ class Cascade:
     _segments: Tensor | None = None
     _tapped: dict[int, Tensor] = field(default_factory=dict)
     _unread: tuple[list[int], list[Tensor]] = field(default_factory=lambda: ([], []))  # by the head: tokens and states
-    _head_firsts: frozenset[int] = frozenset()  # its guesses at the next token
 
     def __post_init__(self) -> None:
         self._candidates = Candidates(self.guessing.calibration)
@@ -105,9 +116,6 @@ class Cascade:
             raise ValueError(f"run_next() has room for {self.help.room + 1} tokens; stop at the limit")
         self._count += 1
         if self._logits is not None:
-            if self._head_firsts:
-                self.guessing.count_head(token in self._head_firsts)
-            self._head_firsts = frozenset()
             self._candidates.grade([token])
             wanted = (self._path[-1] if self._path else -1, token)
             if wanted in (nodes := list(zip(self._tree.parents, self._tree.tokens, strict=True))):
@@ -132,17 +140,20 @@ class Cascade:
             return NO_DRAFT
         chain, chances = zip(*guesses, strict=True) if guesses else ((), ())
         offers = [(_OWN, Tree(chain, tuple(range(-1, len(chain) - 1)), chances))]
+        spent = None  # seconds, by the head
         if self._count == 1 and self.help.offered:
             offers.append((_OFFERED, self.help.offered))
         elif self.help.head and self.guessing.wants_head():
-            (tokens, states), self._unread = self._unread, ([], [])
+            start, (tokens, states), self._unread = time.perf_counter(), self._unread, ([], [])
             offers.append((_HEAD, self.help.head.guess(tokens, torch.cat(states) if states else None, room)))
-        candidates = self._candidates
-        candidates.merge(offers)
-        self._head_firsts = frozenset(candidates.first_tokens(_HEAD))
-        ranked = candidates.ranked()[:room]
-        count = self.guessing.worth_running([candidates.nodes[node].reach for node in ranked])
-        return candidates.tree(ranked[:count], [""] * 3)
+            spent = time.perf_counter() - start
+        self._candidates.merge(offers)
+        ranked = self._candidates.ranked()[:room]
+        reaches = [self._candidates.nodes[node].reach for node in ranked]
+        if spent is not None:
+            (own := Candidates(self.guessing.calibration)).merge(offers[:1])
+            self.guessing.count_head(reaches, [node.reach for node in own.nodes[:room]], spent)
+        return self._candidates.tree(ranked[: self.guessing.worth_running(reaches)], [""] * 3)
 
     def _run(self, model: Model, token: int) -> Tensor:
         tree, start = self._tree, time.perf_counter()
