@@ -1,6 +1,7 @@
 """What commonly follows what in English, spelt as text so that it serves any model until that has taught its own.
 
-`benchmarks/recycle_english.py` wrote the file, from the warm-up of SmolLM2-360M-Instruct. It holds no user's text.
+`benchmarks/recycle_english.py` wrote the file, from SmolLM2-360M-Instruct's replies to its own prompts.
+It holds no user's text.
 """
 
 import json
