@@ -44,6 +44,7 @@ class Needs:
     max_nodes: PositiveInt = 16  # the most nodes that it is asked for, when the budget sets itself
     long_nodes: NonNegativeInt = 0  # likewise, for a nearly certain chain; it must then heed `Proposal.floors`
     warm_up_in_parts: bool = False  # call `warm_up` again as more is written, so that a first start need not wait
+    continues: bool = False  # it heeds `Proposal.drafted`, and is quick enough to guess within another's draft
 
     def __post_init__(self) -> None:
         if self.warm_up_in_parts and not self.warm_up:
@@ -141,6 +142,7 @@ class Proposal:
     _branching: bool
     _sample: Callable[[Tensor, int, Sequence[int]], tuple[Tensor, Tensor]]
     _forced: Callable[[int, Sequence[int]], tuple[int, ...]] = lambda row, path: ()
+    drafted: tuple[int, ...] = ()  # with `Needs.continues`: tokens that follow a lone request's last, to draft on from
 
     def forced(self, row: int, path: Sequence[int] = ()) -> tuple[int, ...]:
         """If the structured output of request number `row` dictates what follows the drafted `path`, spell its start.

@@ -49,7 +49,7 @@ from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.input_processor import InputProcessor
 from forerun.core.scheduler.scheduler import SCORED_ROWS, DraftPolicy, Scheduler
 from forerun.core.spec_decode.ahead_drafter import AheadDrafter
-from forerun.core.spec_decode.budget import STEP_NODES, Budget
+from forerun.core.spec_decode.budget import STEP_NODES, Budget, Role
 from forerun.core.spec_decode.costs import PRICINGS, share_of_experts
 from forerun.core.spec_decode.device_drafter import DeviceDrafter
 from forerun.core.spec_decode.draft_sampler import DraftSampler
@@ -173,7 +173,8 @@ class _Builder:
         device, widths = self.target.kernels.device, [one.max_nodes for one in runners if not one.standby]
         pricing = PRICINGS[device.type, self._graphs and self.target.model.capturable]
         pricing = dataclasses.replace(pricing, picked=share_of_experts(self.target.checkpoint.text_config))
-        budget = Budget(widths, pricing, demand.longest) if runners and not self.plugins.fixed_nodes else None
+        roles: list[Role] = ["helped" if one.needs.target_kv else "head" if one.needs.taps else None for one in chosen]
+        budget = Budget(widths, pricing, demand.longest, roles) if runners and not self.plugins.fixed_nodes else None
         return Speculator(runners, budget, demand, not self.plugins.trees, Stopwatch(device))
 
     def _model_runner(self, demand: Demand, tables: Tables, probs: Tensor, only: ProposerRunner | None) -> ModelRunner:

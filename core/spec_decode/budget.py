@@ -6,8 +6,8 @@ they are made, the step verifies the nodes that give the most expected tokens pe
 
 import time
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
-from typing import TypeAlias
+from itertools import accumulate, zip_longest
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -41,12 +41,14 @@ _LENIENCE = 0.7  # a proposer's own confidence is not calibrated, so its floors 
 
 # Of a proposer's node: its index, the chance that would decide whether to verify it, its true chance, and its share.
 Credit: TypeAlias = tuple[int, float, float, float]
+Role: TypeAlias = Literal["helped", "head", None]  # it drafts in the target's KV cache, or reads hidden states
 
 
 class ProposerStats:
     """One proposer's recent record: what each node of its drafts was worth, what they cost, and its planned width."""
 
-    def __init__(self, most: int, pricing: Pricing) -> None:
+    def __init__(self, most: int, pricing: Pricing, role: Role = None) -> None:
+        self.role = role
         self.cost = DraftCost(pricing)
         self.width = 0  # nodes for each request
         self._floors: tuple[float, ...] = ()
@@ -93,6 +95,9 @@ class ProposerStats:
         self._seconds += (seconds - self._seconds) / 16
 
     def is_cheaper_than(self, other: "ProposerStats") -> bool:
+        """A head counts as dearer than a proposer that it can guess for, so that it is judged by what it adds to it."""
+        if {self.role, other.role} == {"helped", "head"}:
+            return self.role == "helped"
         return self._seconds < other._seconds / 2
 
     def record_call(self, sizes: Sequence[int], seconds: float) -> None:
@@ -204,10 +209,10 @@ class ProposerStats:
 class Budget:
     """Sets each proposer's width before a step, and then the number of nodes that the step verifies."""
 
-    def __init__(self, most: Sequence[int], pricing: Pricing, longest: int = 0) -> None:
+    def __init__(self, most: Sequence[int], pricing: Pricing, longest: int = 0, roles: Sequence[Role] = ()) -> None:
         """`most` has each proposer's largest planned draft. A nearly certain one may have `longest` nodes."""
         self.pricing = pricing
-        self.stats = [ProposerStats(nodes, pricing) for nodes in most]
+        self.stats = [ProposerStats(nodes, pricing, role) for nodes, role in zip_longest(most, roles)]
         self._passes = PassCost(pricing)
         self._most, self._longest = max(most), max(*most, longest)
         self._requests = self._age = 0  # the requests that the plan is for, and the steps so far
@@ -291,7 +296,7 @@ class Budget:
         return (*planned[:width], *[max((NEARLY_CERTAIN, *planned[width - 1 : width + 1]))] * (limit - width))
 
     def forget(self, proposer: int, most: int) -> None:
-        self.stats[proposer] = ProposerStats(most, self.pricing)
+        self.stats[proposer] = ProposerStats(most, self.pricing, self.stats[proposer].role)
         self._requests = 0  # which calls for a new plan
 
     def _row_seconds(self, rows: int, extra: int) -> list[float]:

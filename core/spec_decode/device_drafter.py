@@ -21,8 +21,9 @@ from forerun.core.device.transfer import integers, upload
 from forerun.core.models.loaded import Placed
 from forerun.core.models.shortlist import Shortlist
 from forerun.core.scheduler.request import Completion
-from forerun.core.spec_decode.cascade import MOST_GUESSES, Cascade, Guessing, Help
+from forerun.core.spec_decode.cascade import Cascade, Help
 from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
+from forerun.core.spec_decode.guessing import MOST_GUESSES, Guessing
 from forerun.core.worker.memory import Demand
 from forerun.kernels.interface import SIZE, DraftTensors
 
@@ -91,7 +92,7 @@ class DeviceDrafter:
         self._graph_runner = CudaGraphRunner(self.name, kernels.device)
         self._unread: dict[int, _Unread] = {}
         self._promising: _Promising | None = None
-        self._guessing = Guessing() if needs.target_kv else None
+        self._guessing: dict[int, Guessing] = {}  # by the number of helpers, of which a lone proposer has none
         self._cascade: Cascade | None = None  # of the draft that is being made
 
     @staticmethod
@@ -173,9 +174,12 @@ class DeviceDrafter:
     ) -> Drafted:
         """Read the unread rows and draft. `promising` says whether chains of these confidences merit another node."""
         unread = [self._unread[one.slot] for one in completions]
-        if self._guessing and self.target_kv and len(unread) == 1:
+        if self.proposer.needs.target_kv and self.target_kv and len(unread) == 1:
+            help = help or Help(limits[0])
+            if (helpers := len(help.helpers)) not in self._guessing:
+                self._guessing[helpers] = Guessing(helpers)
             place = (self._buffers, self.target_kv, unread[0].slot, unread[0].start, self.max_context)
-            self._cascade = Cascade(self._guessing, help or Help(limits[0]), *place)
+            self._cascade = Cascade(self._guessing[helpers], help, *place)
         try:
             result = self._propose(completions, unread, [one.tokens[-1] for one in completions], limits, promising)
         finally:
@@ -186,18 +190,20 @@ class DeviceDrafter:
 
     def read_on(
         self, completion: Completion, promising: _Promising
-    ) -> Callable[[Sequence[int], Tensor | None, int], Drafted]:
-        """Return a way to draft after rows that are not committed. Each call adds some, in temporary entries."""
+    ) -> Callable[[Sequence[int], Sequence[Tensor], int], Drafted]:
+        """Return a way to draft after tokens that are not committed, with their states. They take temporary entries."""
         own = self._unread[completion.slot]
-        further = replace(own, tokens=[*own.tokens])
+        further, taken = replace(own, tokens=[*own.tokens]), 0
 
-        def draft(tokens: Sequence[int], hidden: Tensor | None, limit: int) -> Drafted:
-            if hidden is not None:
+        def draft(tokens: Sequence[int], states: Sequence[Tensor], limit: int) -> Drafted:
+            nonlocal taken
+            if new := tokens[taken:]:
                 if further.drafted:
                     further.drop(len(further.tokens))
-                further.tokens += tokens
+                hidden = torch.cat(list(states))[taken:]
+                further.tokens += new
                 further.hidden = hidden if further.hidden is None else torch.cat([further.hidden, hidden])
-            further.drafted = True
+            further.drafted, taken = True, len(tokens)
             return self._propose([completion], [further], further.tokens[-1:], [limit], promising)
 
         return draft

@@ -80,7 +80,13 @@ class GuardedProposer(Generic[R]):
             for request in requests:  # nobody knows what the proposer has now seen of them
                 self.give_up(request)
 
-    def ask(self, limits: Mapping[R, int], floors: Sequence[float] = (), branching: bool = False) -> list[Answer]:
+    def ask(
+        self,
+        limits: Mapping[R, int],
+        floors: Sequence[float] = (),
+        branching: bool = False,
+        drafted: tuple[int, ...] = (),
+    ) -> list[Answer]:
         """Return each request's draft, of at most so many nodes."""
         proposal = Proposal(
             slots=tuple(request.slot for request in limits),
@@ -91,6 +97,7 @@ class GuardedProposer(Generic[R]):
             _branching=branching and self.proposer.needs.trees,
             _sample=partial(self._sample, list(limits)),
             _forced=partial(self._forced, list(limits)),
+            drafted=drafted,
         )
         try:
             draft = self.proposer.propose(proposal)

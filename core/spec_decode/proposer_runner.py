@@ -1,7 +1,6 @@
 """Keeps one proposer in step with the target, and asks it for drafts."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -22,8 +21,8 @@ from forerun.core.scheduler.chunk_output import ChunkOutput, committed_states
 from forerun.core.scheduler.counters import SpecDecodeCounters
 from forerun.core.scheduler.request import Completion, Request
 from forerun.core.scheduler.scheduler import Chunk
-from forerun.core.spec_decode.cascade import Head, Help
-from forerun.core.spec_decode.device_drafter import DeviceDrafter
+from forerun.core.spec_decode.cascade import Help
+from forerun.core.spec_decode.device_drafter import DeviceDrafter, Drafted
 from forerun.core.spec_decode.draft_sampler import DraftSampler, sampling_tables
 from forerun.core.spec_decode.guarded_proposer import GuardedProposer
 from forerun.core.spec_decode.own_cache import OwnCache
@@ -31,7 +30,6 @@ from forerun.kernels.interface import BLOCK
 
 _FAIR_TRIAL = 50  # drafts
 _NEAR_ZERO = 0.08  # of the drafts; a sound head has a token accepted in half of them or more
-_LEAST_GUESS = 0.5  # a head that guesses for another proposer goes deeper only along a path that is so likely
 _WAITING_ROWS = 1024  # of features that one completion may hold for the proposer, beyond the newest pass's
 _READ_WHEN_IDLE = 256  # waiting rows that a head reads at once, so that their pages can be cached
 
@@ -111,10 +109,10 @@ class ProposerRunner(GuardedProposer[Completion]):
     @property
     def _fills_pages(self) -> bool:
         """Whether a page that it has not read is lost to the prefix cache, so that even an idle head should read."""
-        return self.caching and self.has_taps and bool(self.on_device) and not self._observes
+        return self.caching and self.has_taps and bool(self.on_device) and not self.observes
 
     @property
-    def _observes(self) -> bool:
+    def observes(self) -> bool:
         return type(self.proposer).observe is not Proposer.observe
 
     def rows_kept(self, completion: Completion) -> int:
@@ -122,7 +120,7 @@ class ProposerRunner(GuardedProposer[Completion]):
         if not (self.on_device and self.follows(completion)) or self.proposer.needs.target_kv:
             return 0
         # A proposer that observes hidden states itself may keep them anywhere.
-        if self.has_taps and self._observes:
+        if self.has_taps and self.observes:
             return 0
         return self.on_device.rows_read(completion.slot)
 
@@ -327,33 +325,18 @@ class ProposerRunner(GuardedProposer[Completion]):
             drafts.read_now(drafter.kernels.device)
         return drafts
 
-    def as_head(self, completion: Completion, room: int) -> Head | None:
-        """Lend the proposer to guess within another's draft of up to `room` tokens, if its reading can be undone."""
-        drafter, needs = self.on_device, self.proposer.needs
-        if not (drafter and needs.taps and self.follows(completion)) or needs.probs or drafter.kv.states:
-            return None
-        if self._observes or len(completion.tokens) + room > self.max_context:
-            return None
-        self.catch_up([completion])
-        if not self.follows(completion):
-            return None
-        draft = drafter.read_on(completion, lambda chains: math.prod(chains[0]) >= _LEAST_GUESS)
-
-        def guess(tokens: Sequence[int], hidden: Tensor | None, nodes: int) -> Tree:
-            if not self.follows(completion):
-                return NO_DRAFT
-            try:
-                with drafter.shortlist.of(completion, completion.tokens):
-                    found, _, faults, confidence = draft(tokens, hidden, min(nodes, self.max_nodes))
-            except Exception as error:
-                self._fault("draft", error, [completion])
-                return NO_DRAFT
-            drafts = DraftBatch([0], [nodes], found, False, None, faults, confidence)
-            drafts.read_now(drafter.kernels.device)
-            self.report_faults(drafts, {0: completion})
-            return drafts.downloaded()[0]
-
-        return Head(needs.taps, guess)
+    def guess_on_device(self, completion: Completion, draft: Callable[[], Drafted]) -> Tree:
+        """Read a draft that is made within another proposer's, and contain its faults."""
+        assert self.on_device
+        try:
+            with self.on_device.shortlist.of(completion, completion.tokens):
+                nodes, _, faults, confidence = draft()
+        except Exception as error:
+            self._fault("draft", error, [completion])
+            return NO_DRAFT
+        (drafts := DraftBatch([0], [], nodes, False, None, faults, confidence)).read_now(self.sampler.kernels.device)
+        self.report_faults(drafts, {0: completion})
+        return drafts.downloaded()[0]
 
     def _draft_on_host(self, request: DraftRequest) -> DraftBatch | None:
         drafts = self.ask(dict(request.asked.values()), request.floors, request.branching)

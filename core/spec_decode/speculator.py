@@ -6,7 +6,6 @@ change to its request.
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from forerun.core.attention.draft_batch import DraftBatch
@@ -17,8 +16,8 @@ from forerun.core.scheduler.chunk_output import ChunkOutput
 from forerun.core.scheduler.request import Completion
 from forerun.core.scheduler.scheduler import Chunk
 from forerun.core.spec_decode.budget import STEP_NODES, Budget
-from forerun.core.spec_decode.cascade import MOST_GUESSES, Help
 from forerun.core.spec_decode.choosing import MergedDrafts, Ranking
+from forerun.core.spec_decode.helping import gather_help
 from forerun.core.spec_decode.merging import Calibration, Candidates, own_reaches
 from forerun.core.spec_decode.proposer_runner import DraftRequest, ProposerRunner
 from forerun.core.worker.memory import FEW_REQUESTS, Demand
@@ -148,7 +147,8 @@ class Speculator:
             if (rows := runner.catch_up(request.readers)) > _LONG_READING * len(request.readers):
                 self._readings.append((number, rows, watch.lap()))
             if last[number] and len(request.asked) == 1:
-                request.help = self._help(next(iter(request.asked)), chunks)
+                [index] = request.asked
+                request.help = gather_help(self.runners, chunks[index], self._offers.get(index, {}))
             trees, drafts = runner.propose_and_read(request)
             for index, tree in trees.items():  # to drop a sampled token for what it is would bias the output
                 pruned = tree if runner.has_own_noise else chunks[index].completion.processors.prune(tree)
@@ -191,16 +191,6 @@ class Speculator:
         for index, tree in runner.propose_and_read(request)[0].items():
             if pruned := chunks[index].completion.processors.prune(tree):
                 self._offers.setdefault(index, {})[number] = pruned
-
-    def _help(self, index: int, chunks: Sequence[Chunk]) -> Help:
-        """Gather what the other proposers can do for a chunk's draft in the target's KV cache."""
-        completion, room = chunks[index].completion, chunks[index].draft_limit
-        (candidates := self._candidates_of(completion)).merge(self._offers.get(index, {}).items())
-        likeliest = candidates.ranked()[:MOST_GUESSES]
-        offered = candidates.tree(likeliest, [runner.label for runner in self.runners])
-        offered = replace(offered, confidence=tuple(candidates.nodes[node].chance for node in likeliest))
-        heads = (runner.as_head(completion, room) for runner in self.runners if runner.has_taps)
-        return Help(room, offered, next(filter(None, heads), None))
 
     def _speed_so_far(self, chunks: Sequence[Chunk]) -> float:
         """The tokens per second that a lone request should get from the drafts that have been made for it."""

@@ -161,11 +161,15 @@ def run_trials(
         for backend in (backend for backend in backends if backend.restarts or not trials):
             backend.restart(load, max(len(task.ids) for task in tasks))
             list(backend.run([warm_up], Load(1, load.temperature, min(_WARM_UP_TOKENS, load.max_tokens)), Clock(), []))
-        gc.collect()  # or whichever engine is running pays for the garbage of those that were closed
+        # Otherwise whichever engine is running pays for the garbage of closed ones, and for a search of all imports.
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
         for name, share in shares.items():
             now = time.perf_counter()
             trials.setdefault(index, []).append(
                 _run_trial(backends, share[index], load, name, now + (end - now) / left)
             )
             left -= 1
+    gc.unfreeze()
     return [trial for index in sorted(trials) for trial in trials[index]]

@@ -45,7 +45,7 @@ class Recycle(forerun.Proposer):
 
         draft_sample_method: Literal["greedy"] = Field(default="greedy", description="Its drafts are never sampled.")
 
-    needs = forerun.Needs(trees=True, likeliest=_LIKELIEST, warm_up=True, warm_up_in_parts=True)
+    needs = forerun.Needs(trees=True, likeliest=_LIKELIEST, warm_up=True, warm_up_in_parts=True, continues=True)
     learns = True
 
     def __init__(self, setup: forerun.Setup) -> None:
@@ -105,7 +105,11 @@ class Recycle(forerun.Proposer):
 
     def propose(self, proposal: forerun.Proposal) -> forerun.Draft:
         requests = [self._requests[slot] for slot in proposal.slots]
-        return proposal.grow([(one.table, tuple(one.recent), one.siblings) for one in requests], self._children)
+        roots = [
+            (one.table, (*one.recent, *proposal.drafted)[-ORDERS[-1] :], () if proposal.drafted else one.siblings)
+            for one in requests
+        ]
+        return proposal.grow(roots, self._children)
 
 
 @forerun.hookimpl

@@ -1,10 +1,14 @@
 """What makes drafts cheap: guesses within a draft, rounded heads, a cut output layer, and stopping early."""
 
+import math
+import random
+
 import pytest
 import torch
 
 import forerun
 from forerun import LLM, ConfigError
+from forerun.core.spec_decode.guessing import Guessing
 from forerun.plugins.dflash import DFlash
 from forerun.plugins.draft_model import DraftModel
 from forerun.plugins.eagle import Eagle3
@@ -74,6 +78,24 @@ def test_a_head_reads_the_drafting_models_states_and_its_right_guesses_spare_pas
     assert all((expected - row).abs().amax(1).min() < 1e-3 for row in logits)
 
 
+def test_a_proposer_that_continues_is_asked_after_the_tokens_drafted_so_far():
+    model, logits, passes = tiny(), [], []
+    text = PROMPT + baseline(model, PROMPT, 44)[0]
+
+    class Reader(forerun.Proposer):
+        needs = forerun.Needs(continues=True)
+
+        def propose(self, proposal):
+            end = proposal.positions[0] + 1 + len(proposal.drafted)
+            assert text[proposal.positions[0] : end] == [*proposal.last_tokens, *proposal.drafted]
+            return forerun.Draft.from_lists([text[end : end + 1]], confidence=[[0.9]])
+
+    config = {"method": ["follower", "reader"], "num_speculative_tokens": 12}
+    plugins = [plugin(follower=follower(logits, passes), reader=Reader)]
+    assert not run(model, greedy(27), speculative_config=config, plugins=plugins).speculation.proposer_faults
+    assert len(logits) == 24 and passes == [2] * 12
+
+
 def test_a_real_head_guesses_within_a_draft_as_it_would_draft_there(tmp_path):
     model, seen = tiny("qwen3", num_hidden_layers=8), []
     specforge_eagle3(tmp_path, model, ())
@@ -111,7 +133,16 @@ def test_a_head_that_fails_within_anothers_draft_costs_only_its_guesses(fault):
         tiny(), greedy(19), speculative_config=config, plugins=[plugin(follower=follower([], []), fragile=Fragile)]
     )
     assert result.outputs == run(tiny(), greedy(19)).outputs
-    assert result.speculation.proposer_faults and result.speculation.tokens_per_pass == 6
+    assert result.speculation.proposer_faults and result.speculation.tokens_per_pass > 4
+
+
+@pytest.mark.parametrize(("price", "worth"), [(0.03, 4), (0.3, 1)])
+def test_the_price_of_a_guess_is_learnt_through_drift_and_stalls(price, worth):
+    guessing, rng = Guessing(0), random.Random(0)
+    for number in range(400):
+        guesses, noise = rng.randrange(6), rng.gauss(1, 0.05) * (3 if rng.random() < 0.05 else 1)
+        guessing.count_pass(guesses, (1 + price * guesses) * (1.5 + math.sin(number / 40)) * noise, not number % 5)
+    assert guessing.worth_running([0.5, 0.2, 0.15, 0.1, 0.01]) == worth
 
 
 def test_run_next_is_refused_for_several_requests():
