@@ -39,9 +39,7 @@ class HeadOptions(DrafterOptions):
     """The options of a proposer that loads a head: a drafter's, and ways to correct the head's config."""
 
     quantization: Literal["auto", "int4", "int8", "none"] = Field(
-        default="auto",
-        description="int4 and int8 round its weights, on a CPU. auto is int4 there, unless num_speculative_tokens "
-        "is given.",
+        default="none", description="int4 and int8 round its weights, on a CPU. auto is int4 there, under the budget."
     )
     layer_ids: list[int] | None = Field(
         default=None, min_length=1, description="The layers whose inputs it reads, if not those in its config."

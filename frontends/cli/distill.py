@@ -34,7 +34,7 @@ _TIMED_SHARE, _TIMED_PROMPTS = 8, 12  # one in so many of the user's prompts is 
 _TIMED_TOKENS = 128
 # By method: its options for training, and for drafting. A head that is trained briefly does best with a wide tree.
 _RECIPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "eagle3": ({"num_speculative_tokens": 2}, {"tree_top_k": 4, "tree_depth": 4})
+    "eagle3": ({"num_speculative_tokens": 2}, {"tree_top_k": 3, "tree_depth": 3})
 }
 _OF_COLLECTING = ("max_size", "max_tokens")
 

@@ -1,6 +1,6 @@
 """What DFlash, DFlash2 and DSpark share: one pass over a block of masks, which attend to the target's states."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal, ClassVar, Literal
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -29,6 +29,9 @@ class BlockProposer(forerun.TensorProposer):
         """The options of a proposer that drafts a block."""
 
         parallel_drafting: Literal[True] = Field(default=True, description="It always drafts in parallel.")
+        quantization: Literal["auto", "int4", "int8", "none"] = Field(
+            default="auto", description=forerun.HeadOptions.model_fields["quantization"].description
+        )
         input_embedding_scale: PositiveFloat | None = Field(
             default=None, description="What it multiplies the embedding's rows by, if not what its layout implies."
         )

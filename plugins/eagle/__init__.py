@@ -1,6 +1,6 @@
 """The `eagle3` proposer."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
@@ -21,6 +21,9 @@ class Eagle3(forerun.TensorProposer):
     class Options(forerun.HeadOptions):
         """The options of the `eagle3` proposer."""
 
+        quantization: Literal["auto", "int4", "int8", "none"] = Field(
+            default="auto", description=forerun.HeadOptions.model_fields["quantization"].description
+        )
         tree_top_k: PositiveInt = Field(default=1, description="Above 1, draft a tree this wide, not a chain.")
         tree_depth: PositiveInt | None = Field(default=None, description="The tree's greatest depth.")
 

@@ -22,7 +22,7 @@ def test_it_goes_from_a_model_to_a_head_and_a_config_and_a_second_run_carries_on
     code, out, err = cli(*command, "--prompts", "prompts.txt", "--max-model-len", 99)
     assert code == 0 and "times as fast as by default" in out, err
     table = read_config(file := tmp_path / "out/forerun.toml").table
-    with_head = [{"method": "eagle3", "model": str(tmp_path / "out/eagle3"), "tree_top_k": 4, "tree_depth": 4}]
+    with_head = [{"method": "eagle3", "model": str(tmp_path / "out/eagle3"), "tree_top_k": 3, "tree_depth": 3}]
     assert table["speculative_config"].get("method", [])[:1] == ([] if "keeps the default" in out else with_head)
     llm, plain = LLM(config=file), LLM(target(), speculative_config=PLAIN)
     assert llm.engine.max_model_len == 99
