@@ -1,6 +1,6 @@
 """What DFlash, DFlash2 and DSpark share: one pass over a block of masks, which attend to the target's states."""
 
-from typing import Any, Literal, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, PositiveFloat
