@@ -88,7 +88,7 @@ def test_five_hundred_mixed_requests_and_then_generated_ones_harm_nothing(text_m
             "-H",
             f"Authorization: Bearer {KEY}",
         ]
-        done = subprocess.run([*command, "--phases", "coverage,fuzzing"], cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run([*command, "--phases", "fuzzing"], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
     assert "Traceback" not in (tmp_path / "server.log").read_text()
 

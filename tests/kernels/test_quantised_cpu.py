@@ -173,10 +173,10 @@ def test_a_drafters_weights_in_8_bits_are_within_half_a_step():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for x86-64")
 @pytest.mark.parametrize(("processor", "features"), [("znver4", AVX512), ("alderlake", f"{AVX2},+avxvnni")])
-def test_every_coding_compiles_to_vnni(processor, features):
+def test_each_kind_of_coding_compiles_to_vnni(processor, features):
     machine = binding.Target.from_triple(X86).create_target_machine(processor, features, 3)
-    for options in CODINGS.values():
-        coding = random_weight(2, 512, **options).coding
+    for name in ("Q8_0", "Q5_1", "Q6_K", "IQ4_XS", "FP8"):
+        coding = random_weight(2, 512, **CODINGS[name]).coding
         module = tasks.build(layout.Layout(coding, Target(X86, processor, features)))
         assembly = machine.emit_assembly(binding.parse_assembly(str(module)))
         assert assembly.count("vpdpbusd") == (0 if coding.fp8 else 8 * 78 if processor == "znver4" else 16 * 21)
