@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from forerun.core.api.plugin import Model
-from forerun.core.attention.buffers import InputBuffers, Places, Segment, lay_out
+from forerun.core.attention.buffers import InputBuffers, Places, Segment
 from forerun.core.attention.draft_batch import as_nodes
 from forerun.core.attention.kv_cache import PagedKV
 from forerun.core.attention.tree import NO_DRAFT, Tree
@@ -114,9 +114,10 @@ class Cascade:
 
     def _run(self, model: Model, token: int) -> Tensor:
         tree, start = self._tree, time.perf_counter()
-        self._segments, ids, _ = lay_out([Segment(self.slot, self.start + len(self._drafted), [token], len(tree))])
-        rows = self.buffers.place(self._segments, len(ids), as_nodes([tree]) if tree else None, ids=ids)
-        self._tapped = dict.fromkeys(self._taps, ids)  # the pass fills it in
-        self._logits = model.run(Places(Placed(rows, self.kv, self.reach, tapped=self._tapped)), ids)
+        segment = Segment(self.slot, self.start + len(self._drafted), [token], len(tree))
+        inputs = self.buffers.fill([segment], as_nodes([tree]) if tree else None)
+        self._segments = inputs.rows.segments
+        self._tapped = dict.fromkeys(self._taps, inputs.ids)  # the pass fills it in
+        self._logits = model.run(Places(Placed(inputs.rows, self.kv, self.reach, tapped=self._tapped)), inputs.ids)
         self.guessing.count_pass(len(tree), time.perf_counter() - start, not self._drafted)
         return self._logits

@@ -9,7 +9,7 @@ from torch import Tensor
 from forerun.core.attention.tree import Tree
 from forerun.core.scheduler.request import Completion
 from forerun.core.scheduler.scheduler import Chunk
-from forerun.core.spec_decode.cascade import Guess, Help, Helper
+from forerun.core.spec_decode.cascade import Help, Helper
 from forerun.core.spec_decode.guessing import MOST_GUESSES
 from forerun.core.spec_decode.proposer_runner import ProposerRunner
 
@@ -24,35 +24,36 @@ def _can_read_on(runner: ProposerRunner, end: int) -> bool:
     return end <= runner.max_context
 
 
-def _guess_of(runner: ProposerRunner, completion: Completion) -> Guess:
-    if runner.on_device:
-        draft = runner.on_device.read_on(completion, lambda chains: math.prod(chains[0]) >= _LEAST_PATH)
+def _helper(runner: ProposerRunner, completion: Completion, offered: Tree | None) -> Helper:
+    """Lend a proposer that has caught up, and that can draft on."""
+    if not runner.on_device:
 
-    def guess(drafted: Sequence[int], states: Sequence[Tensor], nodes: int) -> Tree:
-        nodes = min(nodes, runner.max_nodes)
-        if runner.on_device:
-            return runner.guess_on_device(completion, partial(draft, drafted, states, nodes))
-        return runner.ask({completion: nodes}, (_LEAST_CHANCE,) * MOST_GUESSES, True, tuple(drafted))[0][0]
+        def on_host(drafted: Sequence[int], states: Sequence[Tensor], nodes: int) -> Tree:
+            limits = {completion: min(nodes, runner.max_nodes)}
+            return runner.ask(limits, (_LEAST_CHANCE,) * MOST_GUESSES, True, tuple(drafted))[0][0]
 
-    return guess
+        return Helper(offered, on_host)
+    draft = runner.on_device.read_on(completion, lambda chains: math.prod(chains[0]) >= _LEAST_PATH)
+
+    def on_device(drafted: Sequence[int], states: Sequence[Tensor], nodes: int) -> Tree:
+        return runner.guess_on_device(completion, partial(draft, drafted, states, min(nodes, runner.max_nodes)))
+
+    return Helper(offered, on_device, runner.proposer.needs.taps)
 
 
 def gather_help(runners: Sequence[ProposerRunner], chunk: Chunk, offers: Mapping[int, Tree]) -> Help:
     """`offers` has the drafts that the proposers have made for the chunk in this step."""
     completion, helpers = chunk.completion, list[Helper]()
     for number, runner in enumerate(runners):
-        needs = runner.proposer.needs
+        needs, helper = runner.proposer.needs, Helper(offers.get(number))
         if runner.on_device:
-            is_first = not any(helper.taps for helper in helpers)
+            is_first = not any(one.taps for one in helpers)
             is_able = is_first and _can_read_on(runner, len(completion.tokens) + chunk.draft_limit)
         else:
             is_able = needs.continues
-        if is_able := is_able and not needs.probs:
+        if is_able and not needs.probs:
             runner.catch_up([completion])
-        if is_able and runner.follows(completion):
-            helpers.append(
-                Helper(offers.get(number), _guess_of(runner, completion), needs.taps * bool(runner.on_device))
-            )
-        else:
-            helpers.append(Helper(offers.get(number)))
+            if runner.follows(completion):  # a fault in catching up loses it the request
+                helper = _helper(runner, completion, helper.offered)
+        helpers.append(helper)
     return Help(chunk.draft_limit, helpers)

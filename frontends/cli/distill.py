@@ -32,7 +32,7 @@ _COLLECTING, _TIMING = 0.45, 0.08  # shares of the time; training has the rest
 _MOST_TIMING_SECONDS = 180
 _TIMED_SHARE, _TIMED_PROMPTS = 8, 12  # one in so many of the user's prompts is kept for timing, up to so many
 _TIMED_TOKENS = 128
-# By method: its options for training, and for drafting. A head that is trained briefly does best with a wide tree.
+# By method: its options for training, and for drafting.
 _RECIPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "eagle3": ({"num_speculative_tokens": 2}, {"tree_top_k": 3, "tree_depth": 3})
 }

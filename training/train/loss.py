@@ -40,7 +40,6 @@ def cross_entropy(
             best.append(logprobs.max(1).indices)
             if training:
                 slopes.append(logprobs.exp_().sub_(own) @ weight)
-    carrier = (
-        ((states - states.detach()) * torch.cat(slopes).float()).sum(1) if training else 0
-    )  # 0, with `slopes` as gradient
+    # This is 0, with `slopes` as its gradient.
+    carrier = ((states - states.detach()) * torch.cat(slopes).float()).sum(1) if training else 0
     return torch.cat(losses) + carrier, kept[torch.cat(best)]
